@@ -1,0 +1,3 @@
+from hotlap.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Error, timing and statistics: one harness for every command."""

@@ -1,0 +1,1 @@
+"""Sources, signatures and samples."""
