@@ -1,5 +1,6 @@
 """Atomic writes: a reader sees the old content or the new, never a part."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -50,3 +51,12 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def write_json(path: Path, document: Any) -> None:
     with replacing_file(path) as scratch:
         scratch.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def json_digest(document: Any) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,249 @@
+"""How far a model's outputs are from the reference's. docs/accuracy.md states the rules."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from hotlap.errors import InputError, brief
+from hotlap.model.signature import as_text, format_shape, is_float
+
+GUARD = 5.0
+"""No single sample or channel may be beyond this many times the tolerance."""
+CHANNEL_FLOOR = 1e-4
+"""A channel smaller than this share of the output's typical size is judged as if it had that size."""
+
+Metric = str | Callable[[Any, Any], float] | None
+OutputKind = Literal["exact", "derived", "unverifiable"]
+"""For integers, booleans and strings: "derived" ones come from floats, so a share of them may differ."""
+Outputs = Sequence[Sequence[Any]]
+"""For each call, the list of its outputs."""
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    error: float = 0.0
+    worst_sample: float = 0.0
+    worst_sample_index: int = 0
+    worst_channel: float = 0.0
+    cosine: float | None = None
+    top1_changed: int | None = None
+    top1_total: int | None = None
+    fault: str | None = None
+    """What makes this output wrong at any tolerance."""
+
+    @property
+    def least_tolerance(self) -> float:
+        return math.inf if self.fault else max(self.error, self.worst_sample / GUARD, self.worst_channel / GUARD)
+
+    def explain(self, tolerance: float) -> str:
+        if self.fault:
+            return f"'{self.name}' {self.fault}"
+        if self.error > tolerance:
+            return f"error {self.error:.2g} in '{self.name}' is over {tolerance:g}"
+        part, error = max(("sample", self.worst_sample), ("channel", self.worst_channel), key=lambda pair: pair[1])
+        return f"one {part} of '{self.name}' is off by {error:.2g}, over {GUARD:g}× the tolerance"
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    outputs: list[OutputError]
+    samples: int
+    unverifiable: list[str] = field(default_factory=list)
+    metric_value: float | None = None
+
+    @property
+    def error(self) -> float:
+        if self.metric_value is not None:
+            return self.metric_value
+        return max((output.error for output in self.outputs), default=0.0)
+
+    @property
+    def least_tolerance(self) -> float:
+        """The smallest tolerance that passes, guards included. Infinite when nothing could be checked."""
+        if not self.outputs or any(output.fault for output in self.outputs):
+            return math.inf
+        if self.metric_value is not None:
+            return self.metric_value
+        return max(output.least_tolerance for output in self.outputs)
+
+    def passes(self, tolerance: float) -> bool:
+        return self.least_tolerance <= tolerance
+
+    def explain(self, tolerance: float) -> str:
+        """Why it does not pass."""
+        if not self.outputs:
+            return "no output can be checked"
+        worst = max(self.outputs, key=lambda output: output.least_tolerance)
+        if self.metric_value is not None and not worst.fault:
+            return f"the metric is {self.metric_value:.2g}, over {tolerance:g}"
+        return worst.explain(tolerance)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Accuracy":
+        return cls(**{**document, "outputs": [OutputError(**output) for output in document["outputs"]]})
+
+
+def check_metric(metric: Metric) -> None:
+    if not (metric in (None, "top1", "cosine") or callable(metric)):
+        raise InputError(f"The metric must be 'top1', 'cosine' or a function, not {metric!r}.")
+
+
+def measure_accuracy(
+    names: Sequence[str],
+    reference: Outputs,
+    outputs: Outputs,
+    kinds: Mapping[str, OutputKind] | None = None,
+    metric: Metric = None,
+) -> Accuracy:
+    """Compare the calls' outputs with the reference's. Outputs not in `kinds` are "exact"."""
+    errors, unverifiable = [], []
+    for index, name in enumerate(names):
+        kind = (kinds or {}).get(name, "exact")
+        pairs = [(expected[index], actual[index]) for expected, actual in zip(reference, outputs, strict=True)]
+        error = None if kind == "unverifiable" else _compare(name, pairs, kind == "derived")
+        if error is None:
+            unverifiable.append(name)
+        else:
+            errors.append(error)
+    faulty = any(error.fault for error in errors)
+    value = None if metric is None or faulty else _apply_metric(metric, errors, reference, outputs)
+    return Accuracy(errors, len(reference), unverifiable, value)
+
+
+def _apply_metric(metric: Metric, errors: list[OutputError], reference: Outputs, outputs: Outputs) -> float:
+    # An output that the metric says nothing about keeps its plain error.
+    if metric == "top1":
+        shares = [(e.top1_changed or 0) / e.top1_total if e.top1_total else e.error for e in errors]
+        return max(shares, default=0.0)
+    if metric == "cosine":
+        return max((e.error if e.cosine is None else max(0.0, 1 - e.cosine) for e in errors), default=0.0)
+    assert callable(metric)
+    try:
+        values = [float(metric(list(want), list(got))) for want, got in zip(reference, outputs, strict=True)]
+    except Exception as error:
+        raise InputError(
+            f"The metric failed ({type(error).__name__}: {brief(error)}). "
+            "It is given two lists for each call, the reference's outputs and the candidate's, and returns a number."
+        ) from error
+    return math.inf if any(map(math.isnan, values)) else sum(values) / len(values)
+
+
+def _leaves(value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """A nested output's arrays, each with a label of its place and keys."""
+    if isinstance(value, dict):
+        keys = sorted(value)
+        yield repr(keys), np.array([[value[key] for key in keys]])
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from ((f"{index}.{label}", array) for label, array in _leaves(item))
+    elif value is not None:
+        yield "", np.asarray(value)
+
+
+def _compare(name: str, pairs: list[tuple[Any, Any]], derived: bool) -> OutputError | None:
+    """None when the reference holds nothing to compare with."""
+    arrays: list[tuple[np.ndarray, np.ndarray]] = []
+    for expected, actual in pairs:
+        wanted, got = dict(_leaves(expected)), dict(_leaves(actual))
+        if wanted.keys() != got.keys():
+            return OutputError(name, math.inf, fault="has another structure")
+        for label, want in wanted.items():
+            have = got[label]
+            if want.dtype.kind in "OSU" and have.dtype.kind in "OSU":
+                want, have = as_text(want), as_text(have)
+            if want.shape != have.shape:
+                fault = f"has shape {format_shape(have.shape)}, not {format_shape(want.shape)}"
+                return OutputError(name, math.inf, fault=fault)
+            if want.dtype != have.dtype:
+                return OutputError(name, math.inf, fault=f"is {have.dtype.name}, not {want.dtype.name}")
+            arrays.append((want, have))
+    if not any(want.size for want, _ in arrays):
+        return OutputError(name)
+    if is_float(arrays[0][0].dtype):
+        return _compare_floats(name, arrays)
+    differing = sum(int(np.count_nonzero(want != have)) for want, have in arrays)
+    total = sum(want.size for want, _ in arrays)
+    fault = f"differs in {differing} of {total} values that must be exact" if differing and not derived else None
+    return OutputError(name, differing / total, fault=fault)
+
+
+def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> OutputError | None:
+    axes = _channel_axes([want.shape for want, _ in arrays])
+    channel_error: dict[int, Any] = dict.fromkeys(axes, 0.0)
+    channel_size: dict[int, Any] = dict.fromkeys(axes, 0.0)
+    rows = []  # per sample: squared error, squared size, number of values
+    cosines: list[float] = []
+    finite_values = changed = answers = 0
+    for original, candidate in arrays:
+        wide = np.complex128 if original.dtype.kind == "c" else np.float64
+        want, have = original.astype(wide), candidate.astype(wide)
+        finite = np.isfinite(want)
+        if not (np.isfinite(have) == finite).all() or not np.array_equal(want[~finite], have[~finite], equal_nan=True):
+            return OutputError(name, math.inf, fault="has a NaN or infinity that differs from the reference")
+        finite_values += int(finite.sum())
+        if want.size and want.ndim and want.shape[-1] > 1 and wide is np.float64:
+            moved = want.argmax(-1) != have.argmax(-1)
+            changed, answers = changed + int(moved.sum()), answers + moved.size
+        want, have = np.where(finite, want, 0), np.where(finite, have, 0)
+        error, size = np.abs(have - want) ** 2, np.abs(want) ** 2
+        rows.append((float(error.sum()), float(size.sum()), want.size))
+        if want.size:
+            cosines.append(_cosine(want, have))
+        for axis in axes:
+            others = tuple(other for other in range(want.ndim) if other != axis)
+            channel_error[axis] = channel_error[axis] + error.sum(others)
+            channel_size[axis] = channel_size[axis] + size.sum(others)
+    if not finite_values:
+        return None
+    errors, sizes, counts = np.array(rows).T
+    # The mean square is the typical size. Where the reference is all zero, errors are absolute.
+    typical = sizes.sum() / counts.sum() or 1.0
+    by_sample = np.sqrt(errors / np.maximum(sizes, typical * np.maximum(counts, 1)))
+    worst_channel = 0.0
+    for axis in axes if sizes.sum() else ():
+        floor = CHANNEL_FLOOR**2 * sizes.sum() / len(channel_size[axis])
+        worst = np.sqrt(channel_error[axis] / np.maximum(channel_size[axis], floor)).max()
+        worst_channel = max(worst_channel, float(worst))
+    pooled = math.sqrt(errors.sum() / (sizes.sum() or 1.0))
+    if not math.isfinite(pooled):
+        return OutputError(name, math.inf, fault="is too large to compare")
+    return OutputError(
+        name,
+        error=pooled,
+        worst_sample=float(by_sample.max()),
+        worst_sample_index=int(by_sample.argmax()),
+        worst_channel=worst_channel,
+        cosine=float(np.mean(cosines)),
+        top1_changed=changed if answers else None,
+        top1_total=answers or None,
+    )
+
+
+def _channel_axes(shapes: list[tuple[int, ...]]) -> list[int]:
+    """Channels lie on the last axis or, in channels-first layouts, on axis 1. Both are judged where they keep one size."""
+    if len({len(shape) for shape in shapes}) > 1 or not shapes[0]:
+        return []
+    last = len(shapes[0]) - 1
+    return [axis for axis in {min(1, last), last} if len({shape[axis] for shape in shapes}) == 1 and shapes[0][axis] > 1]
+
+
+def _cosine(want: np.ndarray, have: np.ndarray) -> float:
+    """The mean over the last axis's vectors. Two zero vectors agree; one alone does not."""
+    want, have = (np.atleast_1d(array) for array in (want, have))
+    lengths = np.linalg.norm(want, axis=-1) * np.linalg.norm(have, axis=-1)
+    dots = (want.conj() * have).sum(-1).real
+    return float(np.mean(np.where(lengths > 0, dots / np.where(lengths > 0, lengths, 1), (want == have).all(-1))))
+
+
+def looks_like_class_scores(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether changed top-1 answers are worth showing for an output."""
+    if any(word in name.lower() for word in ("logit", "score", "prob", "class")):
+        return True
+    return len(shape) in (1, 2) and not any(word in name.lower() for word in ("embed", "hidden", "pool", "feat"))

@@ -1,0 +1,158 @@
+"""What a graph's wiring says about its inputs and outputs, read without running it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx
+from onnx import TensorProto
+
+_FLOATS = {code for name, code in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE"}
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+_READS_SHAPE_ONLY = {"Shape", "Size"}
+_KEEPS_VALUES = {"Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Expand", "Slice"}
+_COMPUTES_IN_FLOAT = {"TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", "DequantizeLinear"}
+# For each operator, the inputs whose values (not shapes) decide an output's shape or the path taken.
+_SHAPE_DECIDERS = {
+    "NonZero": (0,), "Unique": (0,), "NonMaxSuppression": (0, 1, 2, 3, 4), "Compress": (1,), "If": (0,),
+    "Reshape": (1,), "Expand": (1,), "Tile": (1,), "Range": (0, 1, 2), "ConstantOfShape": (0,), "TopK": (1,),
+    "Slice": (1, 2, 3, 4), "Pad": (1,), "Resize": (2, 3), "Upsample": (1,), "Split": (1,), "OneHot": (1,),
+    "SplitToSequence": (1,), "MaxUnpool": (2,),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    table_sizes: dict[str, int]
+    """For each input used as an index into a constant table, the smallest such table's rows."""
+    from_floats: frozenset[str]
+    """Outputs computed from float values, whatever their own type."""
+    random: frozenset[str]
+    """Outputs that a random operator feeds."""
+    has_protected_floats: bool
+    """Whether lowering the whole graph's precision would reach something that must stay exact."""
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def read_facts(model: onnx.ModelProto) -> GraphFacts:
+    if model.functions:
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+    flow = _Flow(model.graph)
+    outputs = {value.name for value in model.graph.output}
+    inputs = [value.name for value in model.graph.input]
+    from_floats = flow.downstream(flow.float_origins())
+    return GraphFacts(
+        table_sizes={name: size for name in inputs if (size := flow.table_size(name))},
+        from_floats=frozenset(outputs & from_floats),
+        random=frozenset(outputs & flow.random_values()),
+        has_protected_floats=bool(flow.protected_values() & from_floats & flow.data_values()),
+    )
+
+
+def protected_values(graph: onnx.GraphProto) -> set[str]:
+    """Values that must not lose precision: they decide a shape, or feed an output that cannot be checked."""
+    return _Flow(graph).protected_values()
+
+
+class _Flow:
+    """The graph as edges between value names. A node with subgraphs counts as reading all that they read."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.graph = graph
+        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        self.writers = {name: node for node in graph.node for name in node.output}
+        self.constant_shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+        for node in graph.node:
+            for name in self._reads(node):
+                self.readers[name].append(node)
+            if node.op_type == "Constant" and node.attribute:
+                self.constant_shapes[node.output[0]] = node.attribute[0].t.dims
+
+    @staticmethod
+    def _reads(node: onnx.NodeProto) -> set[str]:
+        if node.op_type in _READS_SHAPE_ONLY:
+            return set()
+        names = {name for inner in all_nodes([node]) for name in inner.input if name}
+        return names | {value.name for graph in subgraphs(node) for value in graph.output}
+
+    @staticmethod
+    def _reach(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set[str]:
+        seen, frontier = set(), list(start)
+        while frontier:
+            if (name := frontier.pop()) and name not in seen:
+                seen.add(name)
+                frontier.extend(step(name))
+        return seen
+
+    def downstream(self, start: Iterable[str]) -> set[str]:
+        return self._reach(start, lambda name: [out for node in self.readers.get(name, ()) for out in node.output])
+
+    def upstream(self, start: Iterable[str]) -> set[str]:
+        return self._reach(start, lambda name: self._reads(self.writers[name]) if name in self.writers else ())
+
+    def data_values(self) -> set[str]:
+        return self.downstream(value.name for value in self.graph.input if value.name not in self.constant_shapes)
+
+    def float_origins(self) -> list[str]:
+        def makes_floats(node: onnx.NodeProto) -> bool:
+            return node.op_type in _COMPUTES_IN_FLOAT or any(
+                attribute.t.data_type in _FLOATS or (attribute.name == "to" and attribute.i in _FLOATS)
+                for attribute in node.attribute
+            )
+
+        origins = [tensor.name for tensor in self.graph.initializer if tensor.data_type in _FLOATS]
+        origins += [value.name for value in self.graph.input if value.type.tensor_type.elem_type in _FLOATS]
+        return origins + [out for node in self.graph.node if any(map(makes_floats, all_nodes([node]))) for out in node.output]
+
+    def random_values(self) -> set[str]:
+        nodes = [node for node in self.graph.node if any(inner.op_type in _RANDOM for inner in all_nodes([node]))]
+        return self.downstream(name for node in nodes for name in node.output)
+
+    def protected_values(self) -> set[str]:
+        deciders: set[str] = set()
+        for node in self.graph.node:
+            inner = {other.op_type for graph in subgraphs(node) for other in all_nodes(graph.node)}
+            if node.op_type == "Loop" or inner & {"NonZero", "Unique", "NonMaxSuppression", "Compress"}:
+                deciders |= self._reads(node) | set(node.output)
+            deciders.update(node.input[at] for at in _SHAPE_DECIDERS.get(node.op_type, ()) if at < len(node.input))
+        return self.upstream(deciders | ({value.name for value in self.graph.output} & self.random_values()))
+
+    def table_size(self, name: str) -> int | None:
+        def same_values(value: str) -> list[str]:
+            readers = self.readers.get(value, ())
+            return [node.output[0] for node in readers if node.op_type in _KEEPS_VALUES and node.input[0] == value]
+
+        sizes = []
+        for value in self._reach([name], same_values):
+            for node in self.readers.get(value, ()):
+                if node.op_type in ("Gather", "GatherElements") and node.input[1] == value:
+                    shape = self._table_shape(node.input[0])
+                    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+                    if -len(shape) <= axis < len(shape):
+                        sizes.append(shape[axis])
+                elif node.op_type == "EmbedLayerNormalization" and value in node.input[:2]:
+                    sizes.extend(self._table_shape(node.input[list(node.input).index(value) + 2])[:1])
+        return min(sizes, default=None)
+
+    def _table_shape(self, name: str) -> list[int]:
+        while name in self.writers and self.writers[name].op_type in ("Cast", "Identity", "DequantizeLinear"):
+            name = self.writers[name].input[0]
+        for value in self.graph.input:
+            if value.name == name and all(axis.dim_value > 0 for axis in value.type.tensor_type.shape.dim):
+                return [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+        return list(self.constant_shapes.get(name, ()))
