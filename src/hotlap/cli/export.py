@@ -1,0 +1,167 @@
+"""`hotlap export`: modules to checked ONNX files, or a plan's winner to files for another runtime."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hotlap.cli.common import JsonFlag, VerboseFlag, command
+
+
+def export(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODULE...|PLAN",
+            help="file.py:name, package.module:name, a .pt2 file or a folder of them; or a plan.",
+            show_default=False,
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="OUT.onnx, or a folder for several modules or a plan.")
+    ],
+    samples: Annotated[Path | None, typer.Option(help="A .npz or .npy file, or a folder with one per call.")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=1x128", help="An input's shape. Repeat for each input.")
+    ] = None,
+    opset: Annotated[int | None, typer.Option(help="The ONNX opset.  [default: 18]")] = None,
+    weights: Annotated[Path | None, typer.Option(help="A state dict to load: safetensors, or from torch.save.")] = None,
+    input_name: Annotated[list[str] | None, typer.Option(help="Rename the inputs. Repeat, in order.")] = None,
+    output_name: Annotated[list[str] | None, typer.Option(help="Rename the outputs. Repeat, in order.")] = None,
+    static: Annotated[bool, typer.Option("--static", help="Fix every axis, the batch included.")] = False,
+    tolerance: Annotated[float | None, typer.Option(help="The error allowed.  [default: 1e-4 for float32]")] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
+    ] = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Export PyTorch modules to ONNX, checked against eager mode; or a plan's winner, for use outside Python."""
+    with command(as_json, verbose) as outcome:
+        from hotlap.errors import InputError
+
+        options = {
+            "samples": samples,
+            "shapes": _shapes(shape or []),
+            "opset": opset,
+            "weights": weights,
+            "input_names": input_name or None,
+            "output_names": output_name or None,
+            "dynamic": False if static else None,
+            "tolerance": tolerance,
+            "allow_pickle": allow_pickle or None,
+        }
+        options = {key: value for key, value in options.items() if value is not None}
+        if output.suffix.lower() == ".pte":
+            raise InputError("hotlap cannot write ExecuTorch (.pte) files yet. Export to a path ending in .onnx.")
+        if any((Path(source) / "plan.json").is_file() for source in sources):
+            if len(sources) > 1 or options:
+                raise InputError("A plan is exported by itself, as it was tuned: hotlap export PLAN -o FOLDER.")
+            outcome.document = _export_plan(Path(sources[0]), output, as_json)
+            return
+        results = _export_modules(_targets(sources, output), options, verbose)
+        outcome.document = {**(results[0] if len(results) == 1 else {}), "results": results}
+        outcome.exit_status = max(result.get("exit_status", 0) for result in results)
+        if not as_json:
+            _show(results)
+
+
+def _shapes(texts: list[str]) -> dict[str, str] | None:
+    from hotlap.errors import InputError
+
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"--shape takes NAME=SIZES, such as input_ids=1x128, not '{text}'.")
+    return dict(text.rsplit("=", 1) for text in texts) or None
+
+
+def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
+    from hotlap.plans.export import export_plan
+
+    files = [str(file) for file in export_plan(plan, folder)]
+    if not as_json:
+        print("\n".join(f"Wrote {file}" for file in files))
+    return {"plan": str(plan), "files": files}
+
+
+def _targets(sources: list[str], output: Path) -> list[tuple[str, Path]]:
+    """Each module, with the file that it becomes."""
+    from hotlap.errors import InputError
+    from hotlap.model.pytorch import name_of
+
+    modules = []
+    for source in sources:
+        if not Path(source).is_dir():
+            modules.append(source)
+        elif programs := sorted(file for file in Path(source).glob("*.pt2") if not file.name.startswith(".")):
+            modules += map(str, programs)
+        else:
+            raise InputError(f"The folder {source} is no plan, and holds no .pt2 files.")
+    if output.suffix.lower() == ".onnx" and not output.is_dir():
+        if len(modules) > 1:
+            raise InputError(f"{len(modules)} modules cannot go into one file. Give -o a folder.")
+        return [(modules[0], output)]
+    if output.is_file() or (output.suffix and not output.is_dir() and len(modules) == 1):
+        raise InputError(f"-o takes a file ending in .onnx or a folder, not {output}.")
+    targets: dict[str, tuple[str, Path]] = {}
+    for module in modules:
+        name, number = name_of(module), 1
+        while name.lower() in targets:
+            number += 1
+            name = f"{name_of(module)}-{number}"
+        targets[name.lower()] = (module, output / f"{name}.onnx")
+    return list(targets.values())
+
+
+def _export_modules(targets: list[tuple[str, Path]], options: dict[str, Any], verbose: bool) -> list[dict[str, Any]]:
+    import sys
+    import traceback
+    from dataclasses import asdict
+
+    from hotlap.errors import HotlapError, InputError, brief
+    from hotlap.plans.module_export import export as export_module
+
+    results = []
+    for source, path in targets:
+        print(f"Exporting {source}", file=sys.stderr)
+        try:
+            result = export_module(source, path=path, **options)
+        except Exception as error:
+            if len(targets) == 1:
+                raise
+            if verbose:
+                traceback.print_exc()
+            known = isinstance(error, HotlapError)
+            status = error.exit_status if isinstance(error, HotlapError) else InputError.exit_status
+            reason = str(error) if known else f"{type(error).__name__}: {brief(error)}"
+            results.append({"module": source, "status": "failed", "reason": reason, "exit_status": status})
+        else:
+            results.append({"module": source, "status": "ok", **asdict(result), "path": str(result.path)})
+    return results
+
+
+def _show(results: list[dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    if len(results) == 1:
+        (result,) = results
+        print(f"Wrote {result['path']} (opset {result['opset']}, {result['exporter']} exporter)")
+        for name, shape in result["inputs"].items():
+            print(f"  input   {name} [{', '.join(map(str, shape))}]")
+        for name in result["outputs"]:
+            print(f"  output  {name}")
+        sizes = "; ".join(f"{axis} {', '.join(map(str, each))}" for axis, each in result["checked_sizes"].items())
+        print(f"Error against eager mode: {result['error']:.2g}" + (f", checked at {sizes}" if sizes else ""))
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in ("module", "result", "exporter", "error", "file"):
+        table.add_column(heading, overflow="fold")
+    for result in results:
+        details = (result["exporter"], f"{result['error']:.2g}", result["path"]) if result["status"] == "ok" else ()
+        table.add_row(result["module"], result["status"], *details)
+    console.print(table)
+    for result in results:
+        if result["status"] != "ok":
+            print(f"{result['module']}: {result['reason']}")

@@ -1,0 +1,146 @@
+"""Choosing a module's calls: from samples in Python or in files, from shapes, or from a program's own example."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from hotlap.errors import InputError, brief
+from hotlap.model import sample_files
+from hotlap.model.generate import parse_shapes
+from hotlap.model.pytorch.examples import (
+    MAX_SAMPLES,
+    call_by_name,
+    calls_from,
+    floating_dtype,
+    generated_calls,
+    owned,
+    try_call,
+)
+from hotlap.model.pytorch.interface import Arguments, Call, forward_signature
+from hotlap.model.pytorch.loading import Opened
+from hotlap.model.signature import Shapes, Signature, ValueSpec
+
+
+class Inputs(NamedTuple):
+    calls: list[Call]
+    layout: Literal["calls", "rows", "generated"] = "calls"
+
+
+def read_inputs(
+    opened: Opened,
+    samples: Any = None,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    batch: int | None = None,
+    to_inputs: Callable[[Any], Any] | None = None,
+    limit: int = MAX_SAMPLES,
+) -> Inputs:
+    """With samples, `shapes` adds one more call: the first sample, cut or repeated to those shapes."""
+    module = opened.module
+    sizes = _parse(shapes)
+    if isinstance(samples, str | os.PathLike):
+        inputs = _from_files(module, Path(samples).expanduser(), sizes, batch, limit)
+    elif samples is not None:
+        inputs = Inputs(calls_from(module, samples, to_inputs, limit))
+        if batch is not None:
+            inputs = Inputs(_rebatched(module, inputs.calls, batch), "rows")
+    elif opened.example:
+        inputs = Inputs([owned(Call(*opened.example), None)], "generated")
+    elif sizes:
+        sizes = {name: (batch, *shape[1:]) if batch and shape else shape for name, shape in sizes.items()}
+        return Inputs(generated_calls(module, sizes), "generated")
+    else:
+        example = next(iter(forward_signature(module).parameters), "x")
+        raise InputError(
+            f"A module does not declare its inputs. Give samples, or shapes such as --shape {example}=1x3x224x224."
+        )
+    if sizes and (reshaped := _reshaped(module, inputs.calls[0], sizes)):
+        inputs.calls.append(reshaped)
+    return inputs
+
+
+def _parse(shapes: Mapping[str, Any] | None) -> Shapes:
+    names = shapes if isinstance(shapes, Mapping) else ()
+    return parse_shapes(shapes, Signature(tuple(ValueSpec(name, "tensor(float)", None) for name in names), ()))
+
+
+def _reshaped(module: torch.nn.Module, call: Call, shapes: Shapes) -> Call | None:
+    arguments = Arguments.of(forward_signature(module), call)
+    tensors = dict(zip(arguments.tensor_names(), arguments.flatten(*call), strict=True))
+    changed = False
+    for name, shape in shapes.items():
+        if name not in tensors or tensors[name].ndim != len(shape):
+            given = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in tensors.items())
+            raise InputError(f"The shape {list(shape)} for '{name}' fits none of the samples' inputs: {given}.")
+        changed |= tensors[name].shape != shape
+        for axis, size in enumerate(shape):
+            tensor = tensors[name]
+            tensors[name] = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    return arguments.unflatten(tensors.values()) if changed else None
+
+
+def _rebatched(module: torch.nn.Module, calls: Sequence[Call], batch: int) -> list[Call]:
+    """One example of many rows, cut into calls. Several examples are calls already."""
+    if len(calls) > 1:
+        return list(calls)
+    arguments = Arguments.of(forward_signature(module), calls[0])
+    tensors = arguments.flatten(*calls[0])
+    count = _common_length({name: t.shape for name, t in zip(arguments.tensor_names(), tensors, strict=True)})
+    starts = range(0, count, batch)[:MAX_SAMPLES]
+    return [arguments.unflatten(tensor[start : start + batch] for tensor in tensors) for start in starts]
+
+
+def _common_length(shapes: Mapping[str, Sequence[int]]) -> int:
+    lengths = {name: shape[0] if len(shape) else 0 for name, shape in shapes.items()}
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        found = ", ".join(f"'{name}' {length}" for name, length in lengths.items())
+        raise InputError(
+            f"The samples cannot be cut along axis 0, whose lengths are {found}. "
+            "Give the arrays one more leading axis (a stack of calls), or use a folder with one file for each call."
+        )
+    return next(iter(lengths.values()))
+
+
+def _from_files(module: torch.nn.Module, path: Path, shapes: Shapes, batch: int | None, limit: int) -> Inputs:
+    signature, floating = forward_signature(module), floating_dtype(module)
+    names = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = names or [f"input_{position}" for position in range(16)]
+    known = Signature(tuple(ValueSpec(name, "optional(tensor(float))", None) for name in names), ())
+
+    def call(arrays: Mapping[str, np.ndarray]) -> Call:
+        return owned(call_by_name(signature, {name: np.asarray(array) for name, array in arrays.items()}), floating)
+
+    if path.is_dir():
+        return Inputs(
+            [call(sample_files.read_call(file, known)) for file in sample_files.calls_in_folder(path)[:limit]]
+        )
+    arrays = sample_files.read_call(path, known)
+    if text := [name for name, array in arrays.items() if array.dtype.kind in "SUMmV"]:
+        raise InputError(f"The samples for '{text[0]}' are not numbers, and a module takes tensors.")
+    count, rows = _common_length({name: array.shape for name, array in arrays.items()}), batch or 1
+
+    def cut(index: int) -> Call:
+        return call({name: array[index * rows : (index + 1) * rows] for name, array in arrays.items()})
+
+    def unstacked(index: int) -> Call:
+        return call({name: array[index] for name, array in arrays.items()})
+
+    # A module declares no ranks, so the file is read in the first way that the module accepts.
+    readings: list[tuple[Callable[[int], Call], int, Any]] = [
+        (cut, -(-count // rows), "rows"),
+        (unstacked, count, "calls"),
+        (lambda _: call(arrays), 1, "rows"),
+    ]
+    if any(name in arrays and arrays[name].ndim == len(shape) + 1 for name, shape in shapes.items()):
+        readings = readings[1:2]
+    failures = []
+    for reading, calls, layout in readings:
+        failures.append(try_call(module, reading(0)))
+        if failures[-1] is None:
+            return Inputs([reading(index) for index in range(min(calls, limit))], layout)
+    given = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in arrays.items())
+    raise InputError(f"The module fails on the samples in {path} ({given}): {brief(failures[0] or ValueError())}")

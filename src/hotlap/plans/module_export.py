@@ -1,0 +1,151 @@
+"""`hotlap.export`: a PyTorch module as an ONNX file that was checked against eager mode."""
+
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hotlap.errors import InputError, import_extra
+from hotlap.measure.error import GUARD, OutputKind, measure_accuracy
+from hotlap.settings import StrPath
+
+if TYPE_CHECKING:
+    from hotlap.model.pytorch.conversion import Judge
+    from hotlap.model.pytorch.study import Study
+
+log = logging.getLogger("hotlap")
+
+OLDEST_OPSET = 11
+CHECKED_SAMPLES = 24
+_FULL_PRECISION = 1e-4
+_HALF_PRECISION = {"float16": 1e-2, "bfloat16": 5e-2}
+# A channel near zero, seen in one or two calls, is all rounding. So channels get the guard of the usual tolerance.
+_CHANNEL_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """An export that passed its check."""
+
+    path: Path
+    exporter: str
+    """torchscript or dynamo."""
+    opset: int
+    error: float
+    tolerance: float
+    inputs: dict[str, list[int | str]]
+    """Each input's shape; a dynamic axis is a name."""
+    outputs: list[str]
+    checked_sizes: dict[str, list[int]]
+    """The sizes at which each dynamic axis was compared with eager mode."""
+    notices: list[str]
+
+
+def export(
+    module: Any,
+    samples: Any = None,
+    path: StrPath | None = None,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic: bool = True,
+    tolerance: float | None = None,
+    to_inputs: Callable[[Any], Any] | None = None,
+    weights: StrPath | None = None,
+    allow_pickle: bool = False,
+) -> ExportResult:
+    """Write a module to an ONNX file whose answers match eager mode, at the samples' sizes and at others.
+
+    The batch axis is dynamic, as is every axis that varies among the samples and `shapes`; `dynamic=False` fixes them
+    all. If no exporter passes, CheckError names the axis or operator at fault and nothing is written. The module is
+    never changed.
+    """
+    target = _target(path)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"The tolerance must be a number from 0 up, not {tolerance}.")
+    import_extra("torch", "torch")
+    from hotlap.model.pytorch import conversion
+    from hotlap.model.pytorch.inputs import read_inputs
+    from hotlap.model.pytorch.loading import open_module
+    from hotlap.model.pytorch.study import study_module
+
+    opset = _checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
+    opened = open_module(module, weights, allow_pickle)
+    calls = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs).calls
+    study = study_module(
+        opened.module, calls, input_names=input_names, output_names=output_names, run_at_most=CHECKED_SAMPLES
+    )
+    if not dynamic:
+        study = conversion.fixed(study, set(study.interface.axes()))
+    tolerance = export_tolerance(study) if tolerance is None else tolerance
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent) as scratch:
+        written = Path(scratch) / target.name
+        converted = conversion.convert(study, written, judge_within(tolerance), opset)
+        for file in (written.with_name(f"{written.name}.data"), written):  # the weights first
+            if file.exists():
+                file.replace(target.with_name(file.name))
+
+    interface = converted.study.interface
+    notices = [*opened.notices, *converted.study.notices]
+    notices += [f"Output '{name}' is random, so only its shape was checked." for name in sorted(study.random_outputs)]
+    for notice in notices:
+        log.warning("%s", notice)
+    inputs = {port.name: list(port.shape) for port in interface.inputs}
+    outputs = list(interface.output_names)
+    return ExportResult(
+        target, converted.exporter, opset, converted.error, tolerance, inputs, outputs, converted.checked_sizes, notices
+    )
+
+
+def export_tolerance(study: "Study") -> float:
+    """What rounding alone can explain, at the lowest precision that the module works in."""
+    dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in study.module.parameters()}
+    return max(_HALF_PRECISION.get(dtype, _FULL_PRECISION) for dtype in (*dtypes, *study.interface.output_dtypes))
+
+
+def judge_within(tolerance: float) -> "Judge":
+    def judge(study: "Study", reference: list[list[Any]], outputs: list[list[Any]]) -> tuple[float, str | None]:
+        names = study.interface.output_names
+        for expected, actual in zip(reference, outputs, strict=True):
+            for name, want, have in zip(names, expected, actual, strict=True):
+                if name in study.random_outputs and want.shape != have.shape:
+                    return math.inf, f"'{name}' has shape {list(have.shape)}, not {list(want.shape)}"
+        kinds: dict[str, OutputKind] = dict.fromkeys(study.random_outputs, "unverifiable")
+        accuracy = measure_accuracy(names, reference, outputs, kinds)
+        if not accuracy.outputs:
+            return math.inf, "no output can be checked: each is random, or holds no finite value"
+        for output in accuracy.outputs:
+            close = output.error <= tolerance and output.worst_sample <= GUARD * tolerance
+            if output.fault or not close or output.worst_channel > GUARD * max(tolerance, _CHANNEL_TOLERANCE):
+                return accuracy.error, output.explain(tolerance)
+        return accuracy.error, None
+
+    return judge
+
+
+def _target(path: StrPath | None) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError("Give the path to write, ending in .onnx.")
+    target = Path(path).expanduser()
+    if target.suffix.lower() == ".pte":
+        raise InputError("hotlap cannot write ExecuTorch (.pte) files yet. Export to a path ending in .onnx.")
+    if target.suffix.lower() != ".onnx" or target.is_dir():
+        raise InputError(f"The path to write must be a file ending in .onnx, not {target}.")
+    return target
+
+
+def _checked_opset(opset: int) -> int:
+    import onnx
+
+    newest = onnx.defs.onnx_opset_version()
+    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= newest:
+        raise InputError(f"The opset must be from {OLDEST_OPSET} to {newest}, not {opset}.")
+    return opset
