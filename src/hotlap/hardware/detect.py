@@ -50,7 +50,9 @@ def numbered(chips: Iterable[Chip]) -> list[Chip]:
     for chip in sorted(chips, key=place):
         result.append(replace(chip, index=seen[chip.kind]))
         seen[chip.kind] += 1
-    return result
+    # OpenVINO counts Intel's GPUs from the integrated one.
+    intel = [chip.id for kind in ("igpu", "gpu") for chip in result if (chip.vendor, chip.kind) == ("intel", kind)]
+    return [replace(c, ordinals={**c.ordinals, "openvino": intel.index(c.id)}) if c.id in intel else c for c in result]
 
 
 def chip_for(device: str) -> Chip | None:

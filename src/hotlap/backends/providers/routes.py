@@ -1,0 +1,204 @@
+"""Choosing a provider and a chip: the order of trying, and a record of every step down from it."""
+
+import logging
+import re
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
+
+from hotlap.backends.providers import installed
+from hotlap.backends.providers.provider import Obstacle, Provider
+from hotlap.backends.providers.request import DeviceRequest
+from hotlap.backends.providers.table import CPU, DIRECTML, OPENVINO, PROVIDERS, QNN, WEBGPU
+from hotlap.errors import DeviceError
+from hotlap.hardware.chips import Chip, Kind
+from hotlap.hardware.detect import cpu_chip, detect
+
+T = TypeVar("T")
+UNIDENTIFIED = "not identified"
+_PLATFORM_NAMES = {"linux": "Linux", "win32": "Windows", "darwin": "macOS"}
+
+log = logging.getLogger("hotlap")
+_logged: set[str] = set()
+_logging = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Route:
+    provider: Provider
+    chip: Chip
+
+    def __str__(self) -> str:
+        return "cpu" if self.provider is CPU else f"{self.chip.id} ({self.provider.name})"
+
+    @property
+    def is_installed(self) -> bool:
+        return installed.form_of(self.provider) is not None
+
+    @property
+    def device_value(self) -> str | None:
+        return self.provider.device_value(self.chip) if self.provider.device_value else None
+
+    def obstacle(self) -> Obstacle | None:
+        """What rules this route out before anything is tried."""
+        provider, chip = self.provider, self.chip
+        unreachable = provider.device_value and self.device_value is None and chip.name != UNIDENTIFIED
+        # DirectML has a driver of its own, and does not heed what hides a GPU from CUDA.
+        if chip.problem and (unreachable or provider is not DIRECTML):
+            return Obstacle(chip.problem, chip.fix)
+        if not self.is_installed:
+            return _absence(provider)
+        if unreachable:
+            return Obstacle(f"{provider.name}'s driver does not list this device", provider.libraries_fix)
+        return provider.cannot_reach(chip) if provider.cannot_reach else None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A route that was passed over."""
+
+    device: str
+    provider: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.provider} on {self.device}: {self.reason}"
+
+
+def routes_for(request: DeviceRequest, *, chips: list[Chip] | None = None, searching: bool = False) -> list[Route]:
+    """Every route that would honour the request, best first, whether or not it is installed.
+
+    Without a search, `auto` leaves out those that compile for minutes or lose precision.
+    """
+    named = request.named_provider
+    if request.kind == "cpu" and not request.index:
+        return _honouring_options([Route(named or CPU, cpu_chip())], request) if _drives_cpu(named) else []
+    chips = chips or detect()
+    routes = [route for provider in ([named] if named else PROVIDERS) for route in _routes_of(provider, chips, request)]
+    if request.kind:
+        kind = request.kind
+        if kind == "gpu" and not any(chip.kind == "gpu" for chip in chips) and any(c.kind == "igpu" for c in chips):
+            kind = "igpu"  # with no card, the integrated GPU is the GPU
+        routes = [route for route in routes if route.chip.kind == kind and request.index in (None, route.chip.index)]
+    elif named:
+        routes = [route for route in routes if route.chip.kind != "cpu" or _cpu_is_meant(named, routes, request)]
+        if request.index is not None:
+            numbered = named.device_key == "device_id"
+            routes = [r for r in routes if str(request.index) == (r.device_value if numbered else str(r.chip.index))]
+    elif searching:
+        routes = [route for route in routes if route.chip.kind != "cpu" or route.provider is CPU]
+    else:
+        routes = [route for route in routes if route.chip.kind in route.provider.automatic]
+    return _honouring_options(routes, request)
+
+
+def first_working(request: DeviceRequest, attempt: Callable[[Route], T]) -> tuple[T, list[Fallback]]:
+    """Try each route until `attempt` does not raise DeviceError. Nothing outside the request is ever tried."""
+    if broken := installed.runtime_obstacle():
+        raise DeviceError(str(broken))
+    passed: list[tuple[Route, str]] = []
+    for route in routes_for(request):
+        if obstacle := route.obstacle():
+            passed.append((route, str(obstacle)))
+            continue
+        try:
+            result = attempt(route)
+        except DeviceError as error:
+            passed.append((route, str(error)))
+            continue
+        # A provider that is absent matters only if that left an accelerator unused.
+        fallbacks = summarise([entry for entry in passed if entry[0].is_installed or route.chip.kind == "cpu"])
+        for fallback in fallbacks:
+            log_once(f"Using {route}, not {fallback}")
+        return result, fallbacks
+    raise unavailable(request, summarise(passed))
+
+
+def summarise(passed: list[tuple[Route, str]]) -> list[Fallback]:
+    """Keep every failure, but of the providers that a chip lacks, only the first, and only if it has none."""
+    explained = {route.chip.id for route, _ in passed if route.is_installed}
+    fallbacks: dict[tuple[str, str], Fallback] = {}
+    for route, reason in passed:
+        if route.is_installed or route.chip.id not in explained:
+            explained.add(route.chip.id)
+            fallbacks.setdefault((route.chip.id, reason), Fallback(route.chip.id, route.provider.name, reason))
+    return list(fallbacks.values())
+
+
+def unavailable(request: DeviceRequest, fallbacks: list[Fallback]) -> DeviceError:
+    if len(fallbacks) == 1:
+        return DeviceError(f"Cannot use {request}: {fallbacks[0].reason}")
+    if fallbacks:
+        return DeviceError(f"Cannot use {request}." + "".join(f"\n  {fallback}" for fallback in fallbacks))
+    have = ", ".join(f"{chip.id} ({chip.name})" for chip in detect())
+    provider = request.named_provider
+    if provider is None:
+        return DeviceError(f"Cannot use {request}: this machine has no such device, only {have}. See: hotlap devices")
+    message = f"Cannot use {request}: this machine has no such device for {provider.ort_name}, only {have}"
+    if installed.form_of(provider):
+        return DeviceError(f"{message}. See: hotlap devices")
+    return DeviceError(f"{message}, and {_absence(provider)}")
+
+
+def _absence(provider: Provider) -> Obstacle:
+    if sys.platform in provider.platforms:
+        return installed.not_installed(provider)
+    return Obstacle(f"it runs only on {' and '.join(_PLATFORM_NAMES[name] for name in provider.platforms)}")
+
+
+def log_once(message: str) -> None:
+    with _logging:
+        is_new = message not in _logged
+        _logged.add(message)
+    if is_new:
+        log.warning("%s", message)
+
+
+def _routes_of(provider: Provider, chips: list[Chip], request: DeviceRequest) -> list[Route]:
+    if sys.platform not in provider.platforms and not request.provider and not installed.form_of(provider):
+        return []
+    driven = [chip for chip in chips if provider.rank(chip) is not None]
+    if all(chip.kind == "cpu" for chip in driven) and (unseen := _unidentified(provider, chips, request)):
+        driven.append(unseen)
+    return [Route(provider, chip) for chip in sorted(driven, key=lambda chip: provider.rank(chip) or 0)]
+
+
+def _unidentified(provider: Provider, chips: list[Chip], request: DeviceRequest) -> Chip | None:
+    """Detection can miss a device (under WSL, say), so a provider that is installed is still given its chance."""
+    if provider.backend != "onnxruntime" or provider in (OPENVINO, CPU) or not installed.form_of(provider):
+        return None
+    if provider.plugin and installed.form_of(provider) == "plugin" and (request.is_auto or provider is QNN):
+        return None
+    vendor, _, kind = provider.drives[0].replace("*", "").partition("/")
+    if kind == "cpu" or (provider is WEBGPU and provider.cannot_reach and provider.cannot_reach(Chip("gpu", "", ""))):
+        return None
+    chip = Chip(cast(Kind, kind), vendor, UNIDENTIFIED, index=sum(chip.kind == kind for chip in chips))
+    number = request.options.get("device_id", str(request.index or 0))
+    if number.isdecimal() and (provider is not DIRECTML or "device_id" in request.options or request.index):
+        chip = replace(chip, ordinals=dict.fromkeys(("cuda", "hip", "dxgi"), int(number)))
+    return chip
+
+
+def _drives_cpu(provider: Provider | None) -> bool:
+    return provider is None or "*/cpu" in provider.drives
+
+
+def _cpu_is_meant(provider: Provider, routes: list[Route], request: DeviceRequest) -> bool:
+    """Naming a provider asks for its accelerator, unless the CPU is one of its real devices or was opted into."""
+    if provider is WEBGPU:
+        return len(routes) == 1
+    return provider.cpu_note is None or request.options.get(provider.device_key or "") == "CPUOnly"
+
+
+def _honouring_options(routes: list[Route], request: DeviceRequest) -> list[Route]:
+    """An option can pick the device too, and then the report must name the chip that it picks."""
+
+    def agrees(route: Route) -> bool:
+        asked = request.options.get(route.provider.device_key or "")
+        if asked is None or asked in ("ALL", "AUTO") or route.provider is WEBGPU:
+            return True
+        return route.device_value in re.split("[:,]", asked.replace("GPU.0", "GPU"))
+
+    return [route for route in routes if agrees(route)]

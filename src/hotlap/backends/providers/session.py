@@ -1,0 +1,231 @@
+"""An ONNX Runtime session that is known to run on the provider it was asked for."""
+
+import contextlib
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.providers import installed, vitisai
+from hotlap.backends.providers.compile_cache import Built, with_compile_cache
+from hotlap.backends.providers.configure import configure
+from hotlap.backends.providers.placement import Kernel, placement_of, profile, shortfall
+from hotlap.backends.providers.provider import CPU_PROVIDER, NoRealShare, Obstacle, Provider, Setup
+from hotlap.backends.providers.request import DeviceRequest
+from hotlap.backends.providers.routes import Route
+from hotlap.backends.providers.runners import GraphReplay, Run, one_at_a_time
+from hotlap.backends.providers.table import CPU, OPENVINO, QNN, VITISAI, WEBGPU, provider_named
+from hotlap.errors import DeviceError, HotlapError, brief
+from hotlap.model.signature import Feed
+from hotlap.runtimes import import_runtime
+
+_CONTEXT_FILE = "compiled.onnx"
+_ERRORS_ONLY = 3
+
+_changing_environment = threading.Lock()
+_unloadable: dict[str, str] = {}  # so that a pool's later sessions do not repeat the runtime's own error lines
+
+
+@dataclass
+class DeviceSession:
+    session: Any
+    run: Run
+    """Call this and not `session.run`: it keeps the provider's rules about threads and buffers."""
+    report: dict[str, Any]
+
+
+def open_session(
+    model: Path,
+    digest: Callable[[], str],
+    route: Route,
+    request: DeviceRequest,
+    *,
+    probe: Feed | None = None,
+    session_options: Callable[[], Any] | None = None,
+) -> DeviceSession:
+    """Create a session, or raise DeviceError with the cause. It never settles for another provider.
+
+    `digest` gives the hash of the model's content, weights included. With `probe`, a valid input, the model is also
+    run, which proves the device and times the placement. `session_options` makes fresh options for each attempt.
+    """
+    provider, setup = route.provider, configure(route, request)
+    new_options = session_options or import_runtime("onnxruntime").SessionOptions
+    if provider.ort_name in _unloadable:
+        raise DeviceError(_unloadable[provider.ort_name])
+
+    def build(setup: Setup, folder: Path | None, record: dict[str, Any] | None) -> Built[DeviceSession]:
+        try:
+            with tempfile.TemporaryDirectory(prefix="hotlap-profile-") as scratch:
+                return _Attempt(model, provider, setup, new_options, probe, Path(scratch)).build(folder, record)
+        except HotlapError:
+            raise
+        except Exception as error:  # ONNX Runtime's own errors have no common base but this
+            raise _diagnosed(provider, _cause(error)) from error
+
+    opened, report = with_compile_cache(route, setup, digest, request, build)
+    return replace(opened, report={**report, **opened.report})
+
+
+@dataclass
+class _Attempt:
+    model: Path
+    provider: Provider
+    setup: Setup
+    new_options: Callable[[], Any]
+    probe: Feed | None
+    scratch: Path
+
+    def build(self, folder: Path | None, record: dict[str, Any] | None) -> Built[DeviceSession]:
+        provider = self.provider
+        with _environment(self.setup.environment):
+            session = self._create(folder)
+            run, run_plainly = self._runners(session)
+            kernels = [] if self.probe is None else profile(session, lambda: run_plainly(None, self.probe or {}))
+        placement = placement_of(session, kernels)
+        if record and provider.caches_as_context:
+            placement.nodes = record["nodes"]  # the compiled file shows each partition as one node
+        elif folder and provider is VITISAI and (counts := vitisai.reported_nodes(folder)):
+            placement.nodes = dict(zip((provider.ort_name, CPU_PROVIDER), counts, strict=True))
+        if provider is not CPU and (lack := shortfall(placement, provider.ort_name, self._profile_on_cpu)):
+            raise NoRealShare(lack)
+        report = {"placement": placement.to_json(provider.ort_name)}
+        return Built(DeviceSession(session, run, report), {"nodes": placement.nodes})
+
+    def _create(self, folder: Path | None) -> Any:
+        ort, provider, model = import_runtime("onnxruntime"), self.provider, self.model
+        if provider.prepare:
+            provider.prepare()
+        options = self._session_options(profiling=self.probe is not None)
+        config = {"session.record_ep_graph_assignment_info": "1", **self.setup.session_config}
+        if folder and provider.caches_as_context:
+            if (folder / _CONTEXT_FILE).exists():
+                model = folder / _CONTEXT_FILE
+            else:
+                config |= {"ep.context_enable": "1", "ep.context_file_path": str(folder / _CONTEXT_FILE)}
+        for key, value in config.items():
+            options.add_session_config_entry(key, value)
+        if provider.one_at_a_time or self._records_graphs:
+            options.enable_mem_pattern = False
+            options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+        if self.setup.is_plugin:
+            options.add_provider_for_devices([self._plugin_device()], self._plugin_options())
+            listed = {}  # `providers=` would silently replace the plugin
+        else:
+            listed = {"providers": self._built_in_providers()}
+        session = ort.InferenceSession(str(model), options, enable_fallback=0, **listed)
+        session.disable_fallback()  # for builds that predate the argument
+        if provider.ort_name not in session.get_providers():
+            raise _diagnosed(provider, f"ONNX Runtime dropped {provider.ort_name} when it made the session")
+        return session
+
+    def _session_options(self, *, profiling: bool) -> Any:
+        options = self.new_options()
+        options.log_severity_level = max(options.log_severity_level, _ERRORS_ONLY)  # the report has what it warns of
+        options.enable_profiling, options.profile_file_prefix = profiling, str(self.scratch / "profile")
+        return options
+
+    def _built_in_providers(self) -> list[tuple[str, dict[str, str]]]:
+        providers = [(self.provider.ort_name, self.setup.options)]
+        if self.provider.behind:
+            second = provider_named(self.provider.behind)
+            providers.append((second.ort_name, configure(Route(second, self.setup.chip), DeviceRequest()).options))
+        return providers
+
+    def _plugin_options(self) -> dict[str, str]:
+        return {key: value for key, value in self.setup.options.items() if key != "device_type"}
+
+    def _plugin_device(self) -> Any:
+        """A plugin is told its device by an object, not by an option."""
+        chip, offered = self.setup.chip, installed.plugin_devices(self.provider)
+        kind = "GPU" if chip.kind == "igpu" else chip.kind.upper()
+        matches = [found for found in offered if found.device.type.name == kind]
+        if self.provider is OPENVINO:
+            wanted = self.setup.options["device_type"].removesuffix(".0")
+            matches = [
+                found for found in offered if found.ep_metadata.get("ov_device", "").removesuffix(".0") == wanted
+            ]
+        elif self.provider in (WEBGPU, QNN):
+            matches = matches or offered  # their options pick the device
+        elif len(matches) > 1 and chip.kind != "cpu":
+            matches = [found for found in matches if _is_same_chip(found.device, chip.bus, chip.pci_device)]
+        if not matches:
+            raise DeviceError(str(_not_offered(self.provider, self.setup)))
+        return matches[0]
+
+    @property
+    def _records_graphs(self) -> bool:
+        return self.setup.options.get(self.provider.graph_key or "") in ("1", "True")
+
+    def _runners(self, session: Any) -> tuple[Run, Run]:
+        """How users will call the session, and how to run it so that a profile sees each node."""
+        if self._records_graphs:
+            device_id = int(self.setup.options.get("device_id", 0))
+            replay = GraphReplay(session, self.provider.buffer_device, device_id)
+            return replay.run, replay.run_unrecorded
+        return one_at_a_time(session.run) if self.provider.one_at_a_time else session.run, session.run
+
+    def _profile_on_cpu(self) -> list[Kernel]:
+        if self.probe is None:
+            return []
+        ort, options = import_runtime("onnxruntime"), self._session_options(profiling=True)
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # the graph that providers see
+        try:
+            session = ort.InferenceSession(str(self.model), options, providers=[CPU_PROVIDER], enable_fallback=0)
+            return profile(session, lambda: session.run(None, self.probe))
+        except Exception:  # the model needs operators that only the device has, which is share enough
+            return []
+
+
+def _is_same_chip(device: Any, bus: str | None, pci_device: int | None) -> bool:
+    address = device.metadata.get("pci_bus_id")
+    return address.lower() == bus if address and bus else device.device_id == pci_device
+
+
+def _not_offered(provider: Provider, setup: Setup) -> Obstacle:
+    reason = f"the {provider.name} plugin does not offer {setup.options.get('device_type', setup.chip.id)}"
+    if provider is OPENVINO and setup.chip.vendor != "intel":
+        return Obstacle(f"{reason}: it accepts only Intel's processors", "use --provider openvino-native")
+    return Obstacle(reason, provider.libraries_fix)
+
+
+def _diagnosed(provider: Provider, cause: str) -> DeviceError:
+    if missing := installed.missing_libraries(provider):
+        fix = "install NVIDIA's driver" if "libcuda.so.1" in missing else provider.libraries_fix
+        _unloadable[provider.ort_name] = str(Obstacle(f"{provider.ort_name} cannot find {', '.join(missing)}", fix))
+        return DeviceError(_unloadable[provider.ort_name])
+    if re.search(r"dropped|load library|LoadLibrary|cannot open shared|No supported adapters", cause):
+        return DeviceError(str(Obstacle(cause, provider.libraries_fix)))
+    return DeviceError(cause)
+
+
+def _cause(error: Exception) -> str:
+    """ONNX Runtime's message without the C++ locations and signatures that come before the point."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"\S+\.(?:cc|cpp|h|mm):\d+ (?:[^()\n]*?\([^()]*\)(?: const)?(?: \[with [^\]]*\])? ?)?", "", text)
+    return brief(Exception(text), 400).rstrip(".")
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    if not changes:
+        yield
+        return
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    with _changing_environment:
+        before = {name: os.environ.get(name) for name in changes}
+        apply(changes)
+        try:
+            yield
+        finally:
+            apply(before)

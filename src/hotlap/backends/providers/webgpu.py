@@ -1,0 +1,26 @@
+"""WebGPU picks its own adapter, and takes a software one without a word. So check what it has to pick from."""
+
+import os
+import sys
+
+from hotlap.backends.providers.provider import Obstacle
+from hotlap.hardware import vulkan
+from hotlap.hardware.chips import Chip
+
+VULKAN_FIX = "sudo apt install libvulkan1 mesa-vulkan-drivers (25 or later); NVIDIA's Vulkan driver comes with its own"
+SOFTWARE_VARIABLE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+
+
+def cannot_reach(chip: Chip) -> Obstacle | None:
+    if chip.kind == "cpu" and os.environ.get(SOFTWARE_VARIABLE) != "1":
+        return Obstacle("there is no GPU for it", f"to run it on a software adapter, set {SOFTWARE_VARIABLE}=1")
+    if chip.index:
+        return Obstacle(f"WebGPU picks the GPU itself, and cannot be sent to {chip.id}")
+    if sys.platform != "linux":
+        return None
+    vendors = vulkan.gpu_vendors()
+    if chip.kind == "cpu":
+        return Obstacle("WebGPU would pick the GPU, not the CPU") if vendors else None
+    if not vendors or (chip.vendor and chip.vendor not in vendors):
+        return Obstacle("Vulkan has no driver for this GPU", VULKAN_FIX)
+    return None
