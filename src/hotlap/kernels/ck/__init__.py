@@ -1,0 +1,1 @@
+"""AMD Composable Kernel's names, features and model folders."""

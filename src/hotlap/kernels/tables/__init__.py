@@ -1,0 +1,1 @@
+"""Timing tables: reading them, and telling problem from configuration from measurement."""
