@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("hotlap")
 
 OLDEST_OPSET = 11
-CHECKED_SAMPLES = 24
 _FULL_PRECISION = 1e-4
 _HALF_PRECISION = {"float16": 1e-2, "bfloat16": 5e-2}
 # A channel near zero, seen in one or two calls, is all rounding. So channels get the guard of the usual tolerance.
@@ -78,9 +77,7 @@ def export(
     opset = _checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
     opened = open_module(module, weights, allow_pickle)
     calls = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs).calls
-    study = study_module(
-        opened.module, calls, input_names=input_names, output_names=output_names, run_at_most=CHECKED_SAMPLES
-    )
+    study = study_module(opened.module, calls, input_names=input_names, output_names=output_names)
     if not dynamic:
         study = conversion.fixed(study, set(study.interface.axes()))
     tolerance = export_tolerance(study) if tolerance is None else tolerance

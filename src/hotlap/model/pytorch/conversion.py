@@ -32,7 +32,6 @@ from hotlap.runtimes import import_runtime
 
 DEFAULT_OPSET = 18
 """The one that the dynamo exporter writes natively, and that ONNX Runtime, OpenVINO and the vendors' providers take."""
-MAX_CHECKED_SHAPES = 16
 MAX_CHECKS_PER_SHAPE = 4
 MAX_EDGE_GROWTH = 64  # an edge is tried if it makes the input at most this many times larger, or keeps it small
 SMALL_INPUT = 1 << 16
@@ -102,7 +101,7 @@ def convert(study: Study, path: Path, judge: Judge, opset: int = DEFAULT_OPSET, 
 
 def fixed(study: Study, axes: set[str], reason: str | None = None) -> Study:
     """The study with these axes fixed at their commonest size."""
-    sizes = study.interface.sizes(study.commonest().inputs)
+    sizes = study.interface.sizes(study.samples[0].inputs)
     ports = tuple(
         replace(port, shape=tuple(sizes[str(size)] if size in axes else size for size in port.shape))
         for port in study.interface.inputs
@@ -127,7 +126,7 @@ def _bounded(study: Study, bounds: Sequence[Edge]) -> Study:
 
 def trace_example(study: Study) -> Tensors:
     """Inputs with no dynamic axis of size 1, which a trace would take for a constant."""
-    cases = [case for case in (study.commonest(), *study.samples, *study.probes) if study.interface.admits(case.inputs)]
+    cases = [case for case in (*study.samples, *study.probes) if study.interface.admits(case.inputs)]
     return min(cases, key=lambda case: list(study.interface.sizes(case.inputs).values()).count(1)).inputs
 
 
@@ -228,7 +227,7 @@ class _Checker:
         for case in (*self.study.probes, *self.study.samples):
             if self.study.interface.admits(case.inputs):
                 groups.setdefault(shapes(case.inputs), []).append(case)
-        for cases in list(groups.values())[: MAX_CHECKED_SHAPES + len(self.study.probes)]:
+        for cases in groups.values():
             if fault := self.fault_in(cases[:MAX_CHECKS_PER_SHAPE]):
                 return self._blame(self.study.interface.sizes(cases[0].inputs), fault)
         return self.verdict
@@ -246,7 +245,7 @@ class _Checker:
     def check_edges(self, edges: Sequence[Edge], narrow: bool) -> _Verdict:
         """Try the sizes at which the traced code would have taken another branch."""
         interface, elements = self.study.interface, sum(tensor.numel() for tensor in self.example)
-        sample_sizes = [interface.sizes(c.inputs) for c in self.study.samples if interface.admits(c.inputs)]
+        sample_sizes = [interface.sizes(inputs) for inputs in self.study.inputs]
         for edge in edges:
             growth = edge.size / self.traced[edge.axis]
             if edge.size in self.verdict.checked[edge.axis]:

@@ -123,6 +123,15 @@ def module_digest(module: torch.nn.Module, calls: Sequence[Call]) -> str:
     return digest.hash.hexdigest()
 
 
+def weights_digest(module: torch.nn.Module) -> str:
+    """Weights, buffers and layers only, so that it is the same under another Python and on another device."""
+    digest = _Digest()
+    digest.add([(name, type(part).__name__) for name, part in module.named_modules()])
+    # Detached, because moving a module may or may not keep tied weights as one object.
+    digest.add({key: value.detach() if torch.is_tensor(value) else value for key, value in module.state_dict().items()})
+    return digest.hash.hexdigest()
+
+
 def calls_digest(calls: Sequence[Call]) -> str:
     digest = _Digest()
     digest.add([(call.args, call.kwargs) for call in calls])

@@ -1,7 +1,7 @@
 """Running a module on its samples to learn its interface, its reference outputs and its habits."""
 
-import collections
 import itertools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -16,6 +16,7 @@ from hotlap.model.pytorch.tensors import dtype_name
 from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths, map_tensors, merge, tensors_in
 
 CPU = torch.device("cpu")
+KEPT_CASES = 24
 
 
 class Case(NamedTuple):
@@ -65,7 +66,8 @@ class Study:
     device: torch.device
     portable: Eager  # on the CPU if the module runs there: a bad probe is an exception, not a lost GPU context
     interface: Interface
-    samples: tuple[Case, ...]
+    inputs: tuple[Tensors, ...]  # of every sample that the interface covers
+    samples: tuple[Case, ...]  # some of those, the commonest shape first
     probes: tuple[Case, ...]  # other values, and other sizes of each dynamic axis
     random_outputs: frozenset[str]
     writes_inputs: bool
@@ -81,14 +83,11 @@ class Study:
         result = self.portable.attempt(inputs)
         return None if result is None else Case(inputs, self.interface.flatten_result(result))
 
-    def commonest(self) -> Case:
-        shapes = [tuple(tensor.shape for tensor in case.inputs) for case in self.samples]
-        return self.samples[shapes.index(collections.Counter(shapes).most_common(1)[0][0])]
-
     def narrowed(self, interface: Interface, notice: str | None) -> Self:
         return replace(
             self,
             interface=interface,
+            inputs=tuple(filter(interface.admits, self.inputs)),
             samples=tuple(case for case in self.samples if interface.admits(case.inputs)),
             probes=tuple(case for case in self.probes if interface.admits(case.inputs)),
             notices=(*self.notices, notice) if notice else self.notices,
@@ -101,9 +100,9 @@ def study_module(
     *,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    run_at_most: int | None = None,
+    seconds: float = 0.0,
 ) -> Study:
-    """Study a private copy of a module. Every call shapes the interface; `run_at_most` of them get a reference."""
+    """Study a private copy. Every call shapes the interface; the first few are run, and more for `seconds`."""
     notices: list[str] = []
     arguments, samples = _commonest_kind(module, calls, notices)
     names = _names(input_names, arguments.tensor_names(), "input", ())
@@ -112,35 +111,42 @@ def study_module(
     eager = Eager(module, arguments, device, tuple(mixed and tensor.device == CPU for tensor in samples[0]))
     samples = [tuple(tensor.cpu() for tensor in sample) for sample in samples]
 
-    chosen = _varied_shapes_first(samples)[:run_at_most] if run_at_most else samples
-    results = [_reference(eager, sample) for sample in chosen]
-    writes_inputs, stateful, random = _habits(eager, chosen[0])
-    tree, obstacle = describe(results[0]), None
-    ran = []
-    for sample, result in zip(chosen, results, strict=True):
+    ordered = _telling_first(samples)
+    first, deadline = ordered[0], time.monotonic() + seconds
+    tree, obstacle = describe(_reference(eager, first)), None
+    writes_inputs, stateful, random = _habits(eager, first)
+    ran, irregular = [], set()
+    for number, sample in enumerate(ordered):
+        if number >= KEPT_CASES and time.monotonic() > deadline:
+            break
+        result = _reference(eager, sample)
         try:
             tree = merge(tree, describe(result))
-            ran.append((sample, result))
         except Mismatch as mismatch:
             obstacle = f"its result is not a fixed set of tensors: {mismatch}"
+            irregular.add(id(sample))
+        else:
+            ran += [(sample, result)] * (number < KEPT_CASES)
+    if not ran:
+        raise InputError(f"The module cannot be checked: {obstacle}.")
     if stateful:
         obstacle = "it keeps state from one call to the next"
 
-    portable = _on_cpu(eager, samples[0])
+    portable = _on_cpu(eager, first)
     prober = _Prober(portable, tree)
-    axes = find_axes(samples, names, prober.works)
-    probed = prober.probes(samples[0], axes)
+    axes = find_axes(ordered, names, prober.works)
+    probed = prober.probes(first, axes)
     tree = prober.tree
     if "batch" not in axes and any(tensor.ndim for tensor in samples[0]):
         notices.append("Axis 0 is fixed: the module gives no result of the same form at another batch size.")
     if writes_inputs:
         notices.append("The module writes into its input. What hotlap makes of it may leave the input as it was.")
 
-    outputs = _flat(tree, results[0])
-    if not tensors_in(results[0]) and not outputs:
-        raise InputError(f"The module returns no tensor (it returned a {type(results[0]).__name__}).")
+    outputs = _flat(tree, ran[0][1])
+    if not tensors_in(ran[0][1]) and not outputs:
+        raise InputError(f"The module returns no tensor (it returned a {type(ran[0][1]).__name__}).")
     output_names = _names(output_names, _output_names(tree), "output", names)
-    ports = _ports(samples[0], names, axes, eager.on_host)
+    ports = _ports(first, names, axes, eager.on_host)
     interface = Interface(arguments, ports, tree, output_names, tuple(map(dtype_name, outputs)))
     random_outputs = (
         frozenset(output_names[index] for index in _differing(tree, *random)) if not obstacle else frozenset()
@@ -150,6 +156,7 @@ def study_module(
         device=device,
         portable=portable,
         interface=interface,
+        inputs=tuple(sample for sample in samples if id(sample) not in irregular),
         samples=tuple(Case(sample, _flat(tree, result)) for sample, result in ran),
         probes=tuple(Case(inputs, _flat(tree, result)) for inputs, result in probed),
         random_outputs=random_outputs,
@@ -192,14 +199,13 @@ def _commonest_kind(
     return arguments, filled
 
 
-def _varied_shapes_first(samples: Sequence[Tensors]) -> list[Tensors]:
-    seen: collections.Counter[Any] = collections.Counter()
-    repeats = []
+def _telling_first(samples: Sequence[Tensors]) -> list[Tensors]:
+    """One sample of each shape, the commonest first; then a second of each, and so on."""
+    by_shape: dict[Any, list[Tensors]] = {}
     for sample in samples:
-        shapes = tuple(tensor.shape for tensor in sample)
-        repeats.append(seen[shapes])
-        seen[shapes] += 1
-    return [samples[index] for index in sorted(range(len(samples)), key=repeats.__getitem__)]
+        by_shape.setdefault(tuple(tensor.shape for tensor in sample), []).append(sample)
+    rounds = itertools.zip_longest(*sorted(by_shape.values(), key=len, reverse=True))
+    return [sample for sample in itertools.chain.from_iterable(rounds) if sample]
 
 
 def _reference(eager: Eager, sample: Tensors) -> Any:

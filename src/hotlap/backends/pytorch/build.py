@@ -1,0 +1,165 @@
+"""From a PyTorch recipe to a function on flat tensors. `make_files` runs once, and `build` at each load."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from hotlap.backends.pytorch import compilers
+from hotlap.backends.pytorch.graphs import CudaRecorder, Function, Graphs, Recorder
+from hotlap.backends.pytorch.options import Bucket, Options
+from hotlap.backends.pytorch.precision import INPUT_HEADROOM, overflowing_layers
+from hotlap.backends.pytorch.prepared import Prepared, prepare
+from hotlap.errors import DeviceError
+from hotlap.files import write_json
+from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
+from hotlap.model.pytorch.isolation import private_copy, tf32
+from hotlap.model.pytorch.trees import Mismatch
+
+FINDINGS = "recipe.json"
+MAX_SURVEYED_SAMPLES = 16
+
+
+class Source(Protocol):
+    interface: Interface
+    writes_inputs: bool
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The module itself, which nothing may change."""
+
+    def eager(self, device: torch.device) -> Function:
+        """The module at its own precision, or what stands in for it."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a recipe learnt from the samples."""
+
+    kept_in_float: list[str] = field(default_factory=list)
+    input_limits: list[float | None] = field(default_factory=list)  # the largest magnitude that each input may hold
+
+
+def make_files(source: Source, options: Options, samples: Sequence[Tensors], folder: Path) -> Findings:
+    device = _checked_device(options)
+    findings = _survey(source, options, samples) if options.precision == "fp16" else Findings()
+    if options.compiler == "aot":
+        flat = prepare(source.module, source.interface, options, findings.kept_in_float, source.writes_inputs)
+        for number, bucket in enumerate(options.buckets):
+            example = next((each for each in samples if _shapes(each) == bucket), None) or _zeros(samples[0], bucket)
+            with tf32(options.precision == "tf32"):
+                compilers.write_package(flat, source.interface.place(example, device), _package(folder, number))
+    write_json(folder / FINDINGS, asdict(findings))
+    return findings
+
+
+def _survey(source: Source, options: Options, samples: Sequence[Tensors]) -> Findings:
+    def peak(tensor: torch.Tensor) -> float:
+        return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
+
+    limits = [
+        INPUT_HEADROOM * max(peak(sample[index]) for sample in samples) if port.dtype == "float32" else None
+        for index, port in enumerate(source.interface.inputs)
+    ]
+    if options.autocast:  # it has its own list of operations that stay in float32
+        return Findings([], limits)
+    flat = FlatModule(private_copy(source.module).to(options.device), source.interface, source.writes_inputs)
+    loudest = sorted(samples, key=lambda sample: -max(peak(tensor.float()) for tensor in sample))
+    placed = (source.interface.place(each, torch.device(options.device)) for each in loudest[:MAX_SURVEYED_SAMPLES])
+    return Findings(overflowing_layers(flat.module, (partial(flat, *each) for each in placed)), limits)
+
+
+def build(
+    source: Source, options: Options, folder: Path | None, recorder: Callable[[Any], Recorder] = CudaRecorder
+) -> Callable[[Bucket], Function]:
+    """Returns the function for inputs of given shapes. It takes tensors on any device, and needs gradients off."""
+    device = _checked_device(options)
+    findings = Findings(**json.loads((folder / FINDINGS).read_bytes())) if folder else Findings()
+
+    def pinned(function: Function) -> Function:
+        if options.precision not in ("fp32", "tf32"):
+            return function
+
+        def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+            with tf32(options.precision == "tf32"):
+                return function(*tensors)
+
+        return call
+
+    def placed(function: Function) -> Function:
+        return lambda *tensors: function(*source.interface.place(tensors, device))
+
+    if options.compiler == "aot":
+        assert folder is not None
+        packages = (_package(folder, number) for number in range(len(options.buckets)))
+        special = [compilers.load_package(package, device, options.graphs) for package in packages]
+        general: Function = lambda *tensors: source.eager(device)(*tensors)  # noqa: E731 - built at its first call
+    elif options.changes_module or options.compiler:
+        general = flat = _with_kernels(
+            prepare(source.module, source.interface, options, findings.kept_in_float, source.writes_inputs), options
+        )
+        if options.compiler and not options.buckets:
+            general = compilers.just_in_time(flat, dynamic=True)
+        special = [compilers.just_in_time(flat, dynamic=False) if options.compiler else flat for _ in options.buckets]
+    else:
+        general = source.eager(device)
+        special = [general] * len(options.buckets)
+
+    wrap = Graphs(recorder(device), device).replaying if options.graphs else placed
+    functions = [_within_limits(wrap(pinned(function)), findings.input_limits) for function in special]
+    general = _within_limits(placed(pinned(general)), findings.input_limits)
+    return lambda shapes: functions[options.buckets.index(shapes)] if shapes in options.buckets else general
+
+
+def _with_kernels(flat: Prepared, options: Options) -> Prepared:
+    if options.linear == "triton":
+        from hotlap.kernels import swap
+
+        if reason := swap.why_unavailable(options.device):
+            raise DeviceError(reason)
+        if not swap.swap_linears(flat.module):
+            raise DeviceError("no linear layer suits the Triton kernel")
+    return flat
+
+
+def _within_limits(function: Function, limits: Sequence[float | None]) -> Function:
+    """An input far larger than the samples' may overflow fp16, and an overflow can end in a finite, wrong answer."""
+    watched = [(index, limit) for index, limit in enumerate(limits) if limit is not None]
+    if not watched:
+        return function
+
+    def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        # The model is launched first, so that the GPU is at work while the check is.
+        outputs = function(*tensors)
+        for index, limit in watched:
+            if tensors[index].numel() and not torch.linalg.vector_norm(tensors[index], math.inf).item() <= limit:
+                raise Mismatch("an input is far larger than in the samples, and might overflow fp16")
+        return outputs
+
+    return call
+
+
+def _checked_device(options: Options) -> torch.device:
+    device = torch.device(options.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DeviceError(f"torch {torch.__version__} finds no device {device} here")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise DeviceError(f"torch {torch.__version__} finds no Apple GPU here")
+    return device
+
+
+def _package(folder: Path, number: int) -> Path:
+    return folder / f"bucket-{number}.pt2"
+
+
+def _shapes(tensors: Tensors) -> Bucket:
+    return [list(tensor.shape) for tensor in tensors]
+
+
+def _zeros(like: Tensors, bucket: Bucket) -> Tensors:
+    return tuple(tensor.new_zeros(shape) for tensor, shape in zip(like, bucket, strict=True))

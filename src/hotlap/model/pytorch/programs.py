@@ -1,0 +1,47 @@
+"""An exported program as a module's stand-in, for a plan that is loaded without the module's source."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from hotlap.errors import CheckError
+from hotlap.model.pytorch.interface import Interface, Tensors
+from hotlap.model.pytorch.isolation import hushed, tf32
+from hotlap.model.pytorch.loading import load_program
+from hotlap.model.pytorch.study import CPU, Study
+from hotlap.model.pytorch.tensors import to_array
+
+if TYPE_CHECKING:
+    from hotlap.model.pytorch.conversion import Judge
+
+
+def write_program(study: Study, path: Path, judge: "Judge") -> None:
+    """Write the module as a program and check it as it reads back, or raise."""
+    from hotlap.model.pytorch.conversion import trace_example
+    from hotlap.model.pytorch.exporters import capture_program
+
+    device = study.portable.device
+    program = capture_program(study.flat(), study.interface.place(trace_example(study), device))
+    program.example_inputs = None  # they are the user's samples, and would be stored as a pickle
+    with hushed():
+        torch.export.save(program, path)
+    run = read_program(path, study.interface, device)
+    for case in (study.samples[0], *study.probes):
+        with torch.no_grad(), tf32(False):
+            outputs = run(*study.interface.place(case.inputs, device))
+        if fault := judge(study, [[*map(to_array, case.outputs)]], [[*map(to_array, outputs)]])[1]:
+            raise CheckError(fault)
+
+
+def read_program(path: Path, interface: Interface, device: torch.device) -> Callable[..., Tensors]:
+    from torch.export.passes import move_to_device_pass
+
+    program = load_program(path)
+    with hushed():
+        if device != CPU:
+            program = move_to_device_pass(program, device)
+        # The program checks its conditions on sizes only if it has an example, whatever that holds.
+        program.example_inputs = (tuple(torch.empty(0) for _ in interface.inputs), {})
+        return program.module()

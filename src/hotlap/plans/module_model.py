@@ -1,0 +1,243 @@
+"""What `tune` and `load` return for a PyTorch module."""
+
+import contextlib
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+
+from hotlap.backends.interface import Run
+from hotlap.backends.pytorch.options import Options
+from hotlap.errors import HotlapError, InputError, brief
+from hotlap.model.pytorch.examples import floating_dtype
+from hotlap.model.pytorch.interface import Interface
+from hotlap.model.pytorch.isolation import tf32
+from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor
+from hotlap.model.pytorch.trees import Mismatch, Tree, map_tensors, rebuild, tensors_in
+from hotlap.model.signature import ValueSpec, quoted
+from hotlap.plans.model import Model
+from hotlap.plans.module_router import ModuleRouter, TorchRun, is_plain_eager
+from hotlap.plans.module_source import eager_options, without_module
+from hotlap.settings import StrPath
+
+log = logging.getLogger("hotlap")
+
+_REMEMBERED_SHAPES = 4096
+_CPU = torch.device("cpu")
+_Path = Callable[[Sequence[Any], tuple[Any, ...], dict[str, Any]], Any]
+"""(the call's tensors, its args, its kwargs) -> the result in the module's own form"""
+
+
+class TunedModule(torch.nn.Module, Model):
+    """Call it as the module was called. It is for inference only, has no parameters, and is safe in many threads."""
+
+    def __init__(self, router: ModuleRouter, interface: Interface) -> None:
+        torch.nn.Module.__init__(self)
+        Model.__init__(self, router)
+        self.training = False
+        self._source, self._interface = router.module_source, interface
+        self._paths: dict[tuple[Any, ...], _Path] = {}
+        self._eager = eager_options(router.plan)
+        self._told_of_eager = False
+        arguments = interface.arguments
+        plain = all(tree.kind == "tensor" for tree in arguments.trees.values())
+        in_order = (
+            arguments.by_position == len(arguments.trees)
+            or tuple(arguments.trees) == arguments.parameters[: len(arguments.trees)]
+        )
+        self._plain_count = len(arguments.trees) if plain and in_order else -1
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # The hot path: types, shapes and devices that were valid once need no second look.
+        try:
+            plain = len(args) == self._plain_count and not kwargs
+            leaves = args if plain else self._interface.arguments.flatten(args, kwargs)
+            key: tuple[Any, ...] = ()
+            for leaf in leaves:
+                key += (leaf.dtype, leaf.shape, getattr(leaf, "device", None))
+            path = self._paths[key]
+        except (Mismatch, KeyError, AttributeError):
+            path = None
+        return path(leaves, args, kwargs) if path else self._first_of_its_kind(args, kwargs)
+
+    def _first_of_its_kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            given = self._interface.arguments.flatten(args, kwargs)
+            leaves = [self._coerced(index, leaf) for index, leaf in enumerate(given)]
+            self._interface.sizes(leaves)
+        except Mismatch as mismatch:
+            return self._outside(mismatch, args, kwargs)
+        shapes = {port.name: tuple(leaf.shape) for port, leaf in zip(self._interface.inputs, leaves, strict=True)}
+        path = self._path(self._router.choose(shapes), leaves)
+        if len(self._paths) >= _REMEMBERED_SHAPES:
+            self._paths = {}
+        self._paths[tuple(part for x in leaves for part in (x.dtype, x.shape, getattr(x, "device", None)))] = path
+        if any(map(operator.is_not, leaves, given)):
+            args, kwargs = self._interface.arguments.unflatten(leaves)
+        return path(leaves, args, kwargs)
+
+    def _coerced(self, index: int, leaf: Any) -> Any:
+        """NumPy's default types are cast, as for an ONNX model. A tensor of another type is the module's business."""
+        spec = self._signature.inputs[index]
+        if isinstance(leaf, np.ndarray) and leaf.dtype != spec.dtype:
+            return ValueSpec(spec.name, spec.type, None).coerce(leaf)
+        return leaf
+
+    def _path(self, run: Run, leaves: Sequence[Any], is_last: bool = False) -> _Path:
+        """The shortest way from inputs like these, through this route, to the result."""
+        home = _callers_device(leaves)
+        if isinstance(run, TorchRun) and is_plain_eager(run.recipe) and self._source.has_module:
+            device = torch.device(run.recipe.options["device"])
+            if home == device and all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+                return partial(call_without_gradients, self._source.module_on(device))
+            return lambda leaves, args, kwargs: self._eagerly(args, kwargs, Options.of(run.recipe))
+        flat = self._on_tensors(run, leaves, home) if isinstance(run, TorchRun) else self._on_arrays(run, leaves, home)
+        tree = self._interface.result
+        finish = operator.itemgetter(0) if tree.kind == "tensor" else partial(_rebuilt, tree)
+
+        def path(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            try:
+                return finish(flat(leaves))
+            except Mismatch as mismatch:
+                return self._outside(mismatch, args, kwargs)
+            except Exception as error:
+                if is_last or isinstance(error, HotlapError):
+                    raise
+                failure = brief(error)
+            # If the input is at fault, this raises the module's own error.
+            result = self._path(self._router.source(), leaves, is_last=True)(leaves, args, kwargs)
+            self._router.warn_once(f"The tuned path failed ({failure}), so the source answered.")
+            return result
+
+        return path
+
+    def _on_arrays(self, run: Run, like: Sequence[Any], home: torch.device | None) -> Callable[[Sequence[Any]], Any]:
+        inputs, outputs = self._signature.input_names, self._signature.output_names
+        if home is None:
+            return lambda leaves: run(outputs, dict(zip(inputs, leaves, strict=False)), None)
+        native = "bfloat16" not in (*map(dtype_name, like), *self._interface.output_dtypes)
+        if home != _CPU or not native or not all(isinstance(leaf, torch.Tensor) for leaf in like):
+            return lambda leaves: [
+                to_tensor(array).to(home)
+                for array in run(outputs, dict(zip(inputs, map(to_array, leaves), strict=True)), None)
+            ]
+        from_numpy = torch.from_numpy
+
+        def on_cpu(leaves: Sequence[Any]) -> Any:
+            feed = {}
+            for name, leaf in zip(inputs, leaves):  # noqa: B905 - the keyword alone costs 0.3 µs
+                feed[name] = leaf.numpy(force=True) if leaf.requires_grad else leaf.numpy()
+            return [*map(from_numpy, run(outputs, feed, None))]
+
+        return on_cpu
+
+    def _on_tensors(
+        self, run: TorchRun, like: Sequence[Any], home: torch.device | None
+    ) -> Callable[[Sequence[Any]], Any]:
+        function = run.function_for(like)
+        deliver = to_array if home is None else lambda tensor: tensor.to(home)
+
+        def on_tensors(leaves: Sequence[Any]) -> Any:
+            with torch.no_grad():
+                return [*map(deliver, function(*map(to_tensor, leaves)))]
+
+        return on_tensors
+
+    def _outside(self, mismatch: Mismatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._source.has_module:
+            raise InputError(
+                f"The plan does not cover this call: {mismatch}. Other calls run in eager mode, which needs the "
+                "module: hotlap.load(plan, module=your_module)."
+            ) from None
+        result = self._eagerly(args, kwargs, self._eager)
+        if not is_plain_eager(self._router.plan.routes[0].recipe) and not self._told_of_eager:
+            self._told_of_eager = True
+            log.warning("A call is outside what was tuned (%s). Such calls run in eager mode.", mismatch)
+        return result
+
+    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
+        device, leaves = torch.device(options.device), tensors_in((args, kwargs))
+        home, floating = _callers_device(leaves), floating_dtype(self._source.module)
+
+        def placed(leaf: Any) -> torch.Tensor:
+            tensor = to_tensor(leaf)
+            if isinstance(leaf, np.ndarray) and tensor.is_floating_point():
+                tensor = tensor.to(floating)
+            # A tensor that the caller keeps on the CPU, among others on the GPU, stays there.
+            return tensor if home == device else tensor.to(device)
+
+        args, kwargs = map_tensors(placed, (args, kwargs))
+        with tf32(False) if options.precision == "fp32" else contextlib.nullcontext():
+            result = call_without_gradients(self._source.module_on(device), (), args, kwargs)
+        if home == device or not leaves:
+            return result
+        return map_tensors(to_array if home is None else lambda tensor: tensor.to(home), result)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """As `InferenceSession.run`, with the flat names that `get_inputs` and `get_outputs` give."""
+        known = self._signature.output_names
+        if isinstance(output_names, str) or not set(output_names or ()) <= set(known):
+            raise InputError(f"Ask for a list of the outputs {quoted(known)}, not {output_names!r}.")
+        feed = self._signature.coerce(input_feed)
+        args, kwargs = self._interface.arguments.unflatten(feed.values())
+        try:
+            outputs = dict(zip(known, self._interface.flatten_result(self(*args, **kwargs)), strict=True))
+        except HotlapError:
+            raise
+        except Exception as error:
+            raise InputError(f"The model cannot run on this input: {brief(error)}") from error
+        return [to_array(outputs[name]) for name in output_names or known]
+
+    def save(self, path: StrPath) -> Path:
+        """Write the plan as a self-contained folder. It holds no pickle, so it cannot hold the module's code."""
+        saved = Model.save(self, path)
+        if note := without_module(self._router.plan):
+            log.warning(note)
+        return saved
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        """The module's plain attributes, such as a Hugging Face `config`. Its layers and methods stay behind."""
+        source = vars(self).get("_source")
+        if source is not None and source.has_module and not name.startswith("_"):
+            value = vars(source.module).get(name, source.module)
+            if not callable(value) and not isinstance(value, torch.Tensor):
+                return value
+        return super().__getattr__(name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # nothing in it can change
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("A tuned module cannot be pickled. Use its save(path), and hotlap.load(path).")
+
+    __repr__ = Model.__repr__
+
+
+def _callers_device(leaves: Sequence[Any]) -> torch.device | None:
+    """None for NumPy arrays."""
+    devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return next((device for device in devices if device != _CPU), _CPU) if devices else None
+
+
+def _rebuilt(tree: Tree, outputs: Sequence[Any]) -> Any:
+    return rebuild(tree, iter(outputs))
+
+
+def call_without_gradients(module: Any, leaves: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # torch.no_grad() itself takes 3 µs, which would make a small module slower than it was.
+    enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        return module(*args, **kwargs)
+    finally:
+        torch._C._set_grad_enabled(enabled)
