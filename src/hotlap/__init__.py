@@ -1,3 +1,38 @@
 """Find the fastest correct way to run a model on the hardware at hand, prove it, and keep it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hotlap.errors import HotlapError
+
+if TYPE_CHECKING:
+    from hotlap.backends.providers.survey import devices
+    from hotlap.plans.load import load
+    from hotlap.plans.model import Model
+    from hotlap.plans.module_export import export
+    from hotlap.search.tune import tune
+
 __version__ = "0.1.0"
+__all__ = ["HotlapError", "Model", "devices", "export", "load", "tune"]
+
+# Imported on first use, so that `import hotlap` loads no runtime.
+_HOMES = {
+    "Model": "hotlap.plans.model",
+    "devices": "hotlap.backends.providers.survey",
+    "export": "hotlap.plans.module_export",
+    "load": "hotlap.plans.load",
+    "tune": "hotlap.search.tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return importlib.import_module("hotlap.kernels")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "kernels"])

@@ -60,3 +60,9 @@ def file_digest(path: Path) -> str:
 
 def json_digest(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def folder_digests(root: Path, folder: str) -> dict[str, str]:
+    """The digest of every file under root/folder, by its path from the root."""
+    files = sorted(path for path in (root / folder).rglob("*") if path.is_file())
+    return {path.relative_to(root).as_posix(): file_digest(path) for path in files}

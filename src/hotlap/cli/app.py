@@ -1,6 +1,11 @@
 """The `hotlap` command. Commands import their work when they run, so that --help stays quick."""
 
+from typing import Annotated
+
 import typer
+
+from hotlap import __version__
+from hotlap.cli import cache, devices, export, kernels, run, tune
 
 app = typer.Typer(
     help="Find the fastest correct way to run a model on this hardware, prove it, and keep it.",
@@ -8,10 +13,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for function in (tune.tune, run.run, export.export, devices.devices):
+    app.command()(function)
+app.add_typer(cache.app, name="cache")
+app.add_typer(kernels.app, name="kernels")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hotlap {__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     pass
 
 

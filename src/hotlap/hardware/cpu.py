@@ -16,7 +16,12 @@ _FEATURES = frozenset(
     {"sse4_2", "avx", "avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx_vnni_int8", "avx512_bf16", "avx512_fp16"}
     | {"amx_int8", "amx_bf16", "amx_fp16", "asimd", "asimddp", "asimdhp", "i8mm", "bf16", "sve", "sve2", "sme"}
 )
-_NUMPY_NAMES = {"SSE42": "sse4_2", "AVX512VNNI": "avx512_vnni", "AVX512BF16": "avx512_bf16", "AVX512FP16": "avx512_fp16"}
+_NUMPY_NAMES = {
+    "SSE42": "sse4_2",
+    "AVX512VNNI": "avx512_vnni",
+    "AVX512BF16": "avx512_bf16",
+    "AVX512FP16": "avx512_fp16",
+}
 
 
 @dataclass(frozen=True)

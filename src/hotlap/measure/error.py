@@ -15,6 +15,8 @@ GUARD = 5.0
 CHANNEL_FLOOR = 1e-4
 """A channel smaller than this share of the output's typical size is judged as if it had that size."""
 
+LEAST_MARGIN = 1.05
+
 Metric = str | Callable[[Any, Any], float] | None
 OutputKind = Literal["exact", "derived", "unverifiable"]
 """For integers, booleans and strings: "derived" ones come from floats, so a share of them may differ."""
@@ -29,6 +31,8 @@ class OutputError:
     worst_sample: float = 0.0
     worst_sample_index: int = 0
     worst_channel: float = 0.0
+    uncertainty: float = 0.0
+    """The standard error of `error`, from how much the samples differ."""
     cosine: float | None = None
     top1_changed: int | None = None
     top1_total: int | None = None
@@ -69,6 +73,12 @@ class Accuracy:
         if self.metric_value is not None:
             return self.metric_value
         return max(output.least_tolerance for output in self.outputs)
+
+    @property
+    def safe_tolerance(self) -> float:
+        """The smallest tolerance that other samples like these should pass too."""
+        likely = [] if self.metric_value is not None else [out.error + 2 * out.uncertainty for out in self.outputs]
+        return max([self.least_tolerance * LEAST_MARGIN, *likely])
 
     def passes(self, tolerance: float) -> bool:
         return self.least_tolerance <= tolerance
@@ -220,10 +230,20 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
         worst_sample=float(by_sample.max()),
         worst_sample_index=int(by_sample.argmax()),
         worst_channel=worst_channel,
+        uncertainty=_standard_error(errors, sizes),
         cosine=float(np.mean(cosines)),
         top1_changed=changed if answers else None,
         top1_total=answers or None,
     )
+
+
+def _standard_error(errors: np.ndarray, sizes: np.ndarray) -> float:
+    """Of sqrt(sum(errors) / sum(sizes)), by the delta method."""
+    if len(errors) < 2 or not errors.sum() or not sizes.sum():
+        return 0.0
+    ratio = errors.sum() / sizes.sum()
+    spread = np.std(errors - ratio * sizes, ddof=1) * math.sqrt(len(errors)) / sizes.sum()
+    return float(spread / (2 * math.sqrt(ratio)))
 
 
 def _channel_axes(shapes: list[tuple[int, ...]]) -> list[int]:
@@ -231,7 +251,9 @@ def _channel_axes(shapes: list[tuple[int, ...]]) -> list[int]:
     if len({len(shape) for shape in shapes}) > 1 or not shapes[0]:
         return []
     last = len(shapes[0]) - 1
-    return [axis for axis in {min(1, last), last} if len({shape[axis] for shape in shapes}) == 1 and shapes[0][axis] > 1]
+    return [
+        axis for axis in {min(1, last), last} if len({shape[axis] for shape in shapes}) == 1 and shapes[0][axis] > 1
+    ]
 
 
 def _cosine(want: np.ndarray, have: np.ndarray) -> float:

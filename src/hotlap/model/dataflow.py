@@ -117,7 +117,9 @@ class _Flow:
 
         origins = [tensor.name for tensor in self.graph.initializer if tensor.data_type in _FLOATS]
         origins += [value.name for value in self.graph.input if value.type.tensor_type.elem_type in _FLOATS]
-        return origins + [out for node in self.graph.node if any(map(makes_floats, all_nodes([node]))) for out in node.output]
+        return origins + [
+            out for node in self.graph.node if any(map(makes_floats, all_nodes([node]))) for out in node.output
+        ]
 
     def random_values(self) -> set[str]:
         nodes = [node for node in self.graph.node if any(inner.op_type in _RANDOM for inner in all_nodes([node]))]

@@ -26,7 +26,7 @@ def other_sizes(signature: Signature, feeds: list[Feed], count: int) -> dict[str
     The signature does not say which sizes a model accepts, so the caller keeps the ways that the source can run.
     """
     feeds = [feed for feed in feeds if shapes_of(feed).keys() == shapes_of(feeds[0]).keys()]
-    groups = _linked_axes(signature, feeds[0])
+    groups = linked_axes(signature, feeds[0])
     starts = range(min(count, len(feeds)))
     ways: dict[str, list[list[Feed]]] = {}
     for label, places in groups.items():
@@ -49,7 +49,7 @@ def _is_sum(label: str) -> bool:
     return "+" in label or "total" in label.lower()
 
 
-def _linked_axes(signature: Signature, feed: Feed) -> dict[str, list[_Place]]:
+def linked_axes(signature: Signature, feed: Feed) -> dict[str, list[_Place]]:
     """Axes that must change together: those of one name, and unnamed ones of one position and size."""
     groups: dict[str, list[_Place]] = defaultdict(list)
     for spec in signature.inputs:

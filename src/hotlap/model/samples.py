@@ -61,6 +61,11 @@ def read_samples(
     return Samples(feeds, notes=[f"Only the first {len(feeds):,} examples were read."] if stopped else [])
 
 
+def check_batch(batch: Any) -> None:
+    if batch is not None and (isinstance(batch, bool) or not isinstance(batch, int | np.integer) or batch < 1):
+        raise InputError(f"The batch must be a whole number above 0, not {batch!r}.")
+
+
 def feed_digest(feed: Feed) -> str:
     digest = hashlib.sha256()
 

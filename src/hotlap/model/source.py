@@ -1,6 +1,5 @@
 """An ONNX file as the user gave it: found, read, checked and fingerprinted."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from hotlap.errors import InputError
-from hotlap.files import file_digest
+from hotlap.files import file_digest, json_digest, replacing_folder
 from hotlap.model import hub
 from hotlap.model.dataflow import GraphFacts, all_nodes, read_facts, subgraphs
 from hotlap.model.signature import Signature, ValueSpec
@@ -47,7 +46,7 @@ class OnnxSource:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256("".join(map(file_digest, self.files)).encode()).hexdigest()
+        return _digest(self.files)
 
     def copy_to(self, folder: Path) -> Path:
         """Copy the model and its weights as plain files, which every runtime accepts. Returns the model's path."""
@@ -57,9 +56,26 @@ class OnnxSource:
             shutil.copyfile(origin, copy)
         return target
 
+    def ensure_copy(self, folder: Path) -> None:
+        """Leave a copy in `folder` that matches the digest, whatever was there before."""
+
+        def matches(where: Path) -> bool:
+            files = [where / name for name in (self.copy_name, *self.weight_files)]
+            return all(file.is_file() for file in files) and _digest(files) == self.digest
+
+        if not matches(folder):
+            with replacing_folder(folder) as scratch:
+                self.copy_to(scratch)
+                if not matches(scratch):
+                    raise InputError(f"{self.path} changed while it was being read. Try again.")
+
     @property
     def copy_name(self) -> str:
         return "source.onnx" if "model.onnx" in self.weight_files else "model.onnx"
+
+
+def _digest(files: list[Path]) -> str:
+    return json_digest([file_digest(file) for file in files])
 
 
 def open_source(model: StrPath) -> OnnxSource:

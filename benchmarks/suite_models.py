@@ -1,0 +1,154 @@
+"""The suite's models and data. Each case is written once to a folder: model.onnx, tuning.npz and held_out.npz.
+
+hotlap and the stock recipes see tuning.npz only. Errors are reported on held_out.npz, which shares no sentence or
+photograph with it.
+"""
+
+import io
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from hotlap.demo.text import passages, tokenize
+from hotlap.settings import cache_root
+
+FOLDER = cache_root().with_name("hotlap-benchmarks")
+NAMES = ["minilm", "distilbert", "resnet50", "vit", "whisper", "lstm", "mlp"]
+HUB = {
+    "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
+    "distilbert": ("AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50"),
+    "vit": ("AutoModelForImageClassification", "google/vit-base-patch16-224"),
+    "whisper": ("WhisperModel", "openai/whisper-tiny"),
+}
+MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
+TUNING_PHOTOS = ["astronaut.png", "coffee.png", "rocket.jpg", "ihc.png", "coins.png", "grass.png", "retina.jpg"]
+HELD_OUT_PHOTOS = ["chelsea.png", "motorcycle_left.png", "camera.png", "hubble_deep_field.jpg", "brick.png"]
+
+Arrays = dict[str, np.ndarray]
+
+
+def module(name: str):
+    """The case as a PyTorch module that takes its inputs by position and returns one tensor."""
+    import torch
+    import transformers
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self, inner, keywords=()):
+            super().__init__()
+            self.inner, self.keywords = inner, keywords
+
+        def forward(self, *inputs):
+            if self.keywords:
+                return self.inner(**dict(zip(self.keywords, inputs, strict=False)))[0]
+            return self.inner(*inputs)[0]
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    if name == "mlp":
+        return nn.Sequential(nn.Linear(100, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)).eval()
+    if name == "lstm":
+        return FirstOutput(nn.LSTM(32, 128, num_layers=2, batch_first=True)).eval()
+    kind, repo = HUB[name]
+    model = getattr(transformers, kind).from_pretrained(repo)
+    keywords = ("input_ids", "attention_mask", "token_type_ids") if name in ("minilm", "distilbert") else ()
+    return FirstOutput(model.encoder if name == "whisper" else model, keywords).eval()
+
+
+def _split(arrays: Arrays, tuning: int) -> tuple[Arrays, Arrays]:
+    return {k: v[:tuning] for k, v in arrays.items()}, {k: v[tuning:] for k, v in arrays.items()}
+
+
+def _crops(files: list[str], count: int, repo: str) -> Arrays:
+    import skimage
+    from PIL import Image
+    from transformers import ImageProcessingMixin
+
+    config, _ = ImageProcessingMixin.get_image_processor_dict(repo)
+    rng, crops = np.random.default_rng(0), []
+    for index in range(count):
+        photo = Image.open(Path(skimage.data_dir) / files[index % len(files)]).convert("RGB")
+        side = int(min(photo.size) * rng.uniform(0.5, 1.0))
+        left, top = (int(rng.integers(0, extent - side + 1)) for extent in photo.size)
+        pixels = np.asarray(photo.crop((left, top, left + side, top + side)).resize((224, 224))) / 255
+        crops.append(((pixels - config["image_mean"]) / config["image_std"]).transpose(2, 0, 1))
+    return {"pixel_values": np.array(crops, np.float32)}
+
+
+def _speech(count: int) -> Arrays:
+    """Passages read aloud by espeak-ng, as log-mel spectrograms."""
+    from scipy.io import wavfile
+    from scipy.signal import resample_poly
+    from transformers import WhisperFeatureExtractor
+
+    if not shutil.which("espeak-ng"):
+        sys.exit("The whisper case needs espeak-ng on PATH.")
+    clips = []
+    for index, text in enumerate(passages(count)):
+        voice = ["en-us", "en-gb", "en-us+f3"][index % 3]
+        wav = subprocess.run(["espeak-ng", "-v", voice, "--stdout"], input=text.encode(), capture_output=True).stdout
+        rate, audio = wavfile.read(io.BytesIO(wav))
+        clips.append(resample_poly(audio / 32768, 16000, rate))
+    extractor = WhisperFeatureExtractor.from_pretrained(HUB["whisper"][1])
+    return {"input_features": extractor(clips, sampling_rate=16000, return_tensors="np").input_features}
+
+
+def _signals(shape: tuple[int, ...]) -> Arrays:
+    """Standardised patches of photographs, for the two models that have no trained weights."""
+    import skimage
+
+    photo, rng = skimage.data.camera().astype(np.float32), np.random.default_rng(0)
+    photo = (photo - photo.mean()) / photo.std()
+    height, width = shape if len(shape) == 2 else (10, shape[0] // 10)
+    corners = rng.integers(0, 440, (160, 2))
+    return {"x": np.array([photo[y : y + height, x : x + width].reshape(shape) for y, x in corners])}
+
+
+def data(name: str) -> tuple[Arrays, Arrays]:
+    from huggingface_hub import hf_hub_download
+
+    if name == "minilm":
+        return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), passages(160), 128), 96)
+    if name == "distilbert":  # it shares MiniLM's vocabulary
+        lines = Path(__file__).with_name("reviews.txt").read_text(encoding="utf-8").splitlines()[1:]
+        tokens = tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), lines, 128)
+        del tokens["token_type_ids"]
+        return _split(tokens, 84)
+    if name in ("resnet50", "vit"):
+        return _crops(TUNING_PHOTOS, 63, HUB[name][1]), _crops(HELD_OUT_PHOTOS, 30, HUB[name][1])
+    if name == "whisper":
+        return _split(_speech(36), 24)
+    return _split(_signals((60, 32) if name == "lstm" else (100,)), 96)
+
+
+def prepare(name: str) -> Path:
+    """The case's folder, built on first use."""
+    folder = FOLDER / name
+    if (folder / "held_out.npz").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    tuning, held_out = data(name)
+    if name == "minilm":
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download(MINILM_ONNX, "onnx/model.onnx"), folder / "model.onnx")
+    else:
+        import torch
+
+        free = {0: "batch", 1: "tokens"} if name == "distilbert" else {0: "batch"}
+        example = tuple(torch.from_numpy(array[:1]) for array in tuning.values())
+        torch.onnx.export(
+            module(name), example, folder / "model.onnx", dynamo=False, opset_version=17,
+            input_names=list(tuning), output_names=["output"], dynamic_axes=dict.fromkeys(tuning, free),
+        )  # fmt: skip
+    np.savez(folder / "tuning.npz", **tuning)
+    np.savez(folder / "held_out.npz", **held_out)
+    return folder
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:] or NAMES:
+        print(prepare(case))

@@ -1,0 +1,66 @@
+"""What a backend is given and what it returns. Provisional: it may change between releases."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from hotlap.backends.recipe import Recipe
+from hotlap.backends.request import DeviceRequest
+from hotlap.hardware.cpu import Cpu
+from hotlap.model.signature import Feed, Shapes, Signature
+from hotlap.rewrites.survey import Survey
+
+Run = Callable[[list[str], Feed, Any], list[Any]]
+"""(output names, a valid feed, ONNX Runtime's run options or None) -> outputs that the caller owns. Thread-safe."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model to build."""
+
+    path: Path
+    """The source after the recipe's rewrites."""
+    signature: Signature
+    shapes: Shapes | None = None
+    """Set when the build will see these input shapes only."""
+    request: DeviceRequest = field(default_factory=DeviceRequest)
+
+
+@dataclass(frozen=True)
+class Runner:
+    run: Run
+    details: dict[str, Any] = field(default_factory=dict)
+    """Facts for the report, as JSON: placement, cache hits, the precision really used."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a backend proposes recipes from."""
+
+    survey: Survey
+    signature: Signature
+    cpu: Cpu
+    request: DeviceRequest
+    goal: str
+    latency: float
+    """The baseline's, in seconds."""
+    may_lose_precision: bool
+    """There are real samples to vouch for it."""
+    may_calibrate: bool
+    """And enough of them to fit anything to."""
+    has_common_shapes: bool
+    """Most calls have one of a few shapes, and the model's own are dynamic."""
+
+
+class Backend(Protocol):
+    """A module with these three functions."""
+
+    def build(self, target: Target, recipe: Recipe) -> Runner:
+        """Raise DeviceError when the runtime or device is missing; any other error is a failed trial."""
+
+    def propose(self, scene: Scene) -> list[Recipe]:
+        """The different ways to run the model that are worth a trial."""
+
+    def vary(self, recipe: Recipe, scene: Scene) -> list[Recipe]:
+        """Single changes of settings to a recipe that did well. Each that wins is varied again."""

@@ -1,0 +1,108 @@
+"""Setting up and calling an ONNX Runtime session, on any provider."""
+
+import ctypes
+import re
+from typing import Any
+
+import numpy as np
+
+from hotlap.backends.interface import Run, Target
+from hotlap.errors import HotlapError, InputError, brief
+from hotlap.hardware.cpu import is_restricted, physical_cores, usable_cores
+from hotlap.model.signature import Feed, Signature
+from hotlap.runtimes import import_runtime
+
+_FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them
+
+
+def session_options(target: Target, options: dict[str, Any]) -> Any:
+    """Options: optimize, threads, spin, arena and prepack. Whatever is left out keeps ONNX Runtime's default."""
+    ort = import_runtime("onnxruntime")
+    settings = ort.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    if "threads" in options:
+        settings.intra_op_num_threads = min(options["threads"], usable_cores())
+    elif is_restricted():  # left alone, the pool is sized for the host and pinned to cores that are not ours
+        settings.intra_op_num_threads = physical_cores()
+    if not options.get("optimize", True):
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not options.get("spin", True):
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not options.get("arena", True):
+        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+    if not options.get("prepack", True):
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+    for axis, size in _named_sizes(target).items():
+        settings.add_free_dimension_override_by_name(axis, size)
+    return settings
+
+
+def _named_sizes(target: Target) -> dict[str, int]:
+    sizes: dict[str, set[int]] = {}
+    for spec in target.signature.inputs:
+        for axis, size in zip(spec.shape or (), (target.shapes or {}).get(spec.name, ()), strict=False):
+            if isinstance(axis, str):
+                sizes.setdefault(axis, set()).add(size)
+    # Exporters sometimes give one name to axes of different sizes.
+    return {axis: found.pop() for axis, found in sizes.items() if len(found) == 1}
+
+
+def session_run(session: Any, signature: Signature) -> Run:
+    specs = signature.inputs + signature.outputs
+    if any(spec.is_tensor and spec.dtype.type.__module__ != "numpy" for spec in specs if spec.dtype.kind != "O"):
+        return _run_through_ort_values(session, signature)
+    # Model has made the checks that the Python wrapper would repeat, at about 3 µs a call.
+    return getattr(session, "_sess", session).run
+
+
+def _run_through_ort_values(session: Any, signature: Signature) -> Run:
+    """For bfloat16, float8 and 4-bit tensors, which the plain call does not convert from or to NumPy."""
+    import onnx
+
+    ort = import_runtime("onnxruntime")
+    dtypes = {spec.name: spec.dtype for spec in signature.outputs}
+
+    def to_value(array: np.ndarray) -> Any:
+        array = np.asarray(array, order="C")
+        if array.dtype.type.__module__ == "numpy":
+            return ort.OrtValue.ortvalue_from_numpy(array)
+        tensor = onnx.numpy_helper.from_array(array)  # packs 4-bit values
+        storage = np.zeros(array.shape, f"u{array.itemsize}")
+        storage.reshape(-1).view(np.uint8)[: len(tensor.raw_data)] = np.frombuffer(tensor.raw_data, np.uint8)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(storage, tensor.data_type)
+
+    def to_array(value: Any, dtype: np.dtype) -> np.ndarray:
+        if dtype.type.__module__ == "numpy":
+            return value.numpy()
+        raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        tensor = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=raw)
+        return onnx.numpy_helper.to_array(tensor).copy()
+
+    def run(names: list[str], feed: Feed, options: Any) -> list[Any]:
+        values = session.run_with_ort_values(names, {name: to_value(array) for name, array in feed.items()}, options)
+        return [to_array(value, dtypes[name]) for name, value in zip(names, values, strict=True)]
+
+    return run
+
+
+def plain_message(error: BaseException) -> str:
+    """ONNX Runtime's error without its status codes and source locations."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
+    return brief(Exception(re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^\n]*?\)(?: const)? )?", "", text)))
+
+
+def load_error(target: Target, error: Exception) -> HotlapError:
+    ort = import_runtime("onnxruntime")
+    name, text = target.path.name, str(error)
+    runtime = f"onnxruntime {ort.__version__}"
+    if found := re.search(r"IR version: (\d+), max supported IR version: (\d+)", text):
+        return InputError(
+            f"{name} has IR version {found[1]}, and {runtime} reads up to {found[2]}. "
+            f"Upgrade onnxruntime, or save the model with ir_version={found[2]}."
+        )
+    if found := re.search(r"Opset (\d+) is under development.*?till opset (\d+)", text, re.DOTALL):
+        return InputError(
+            f"{name} uses opset {found[1]}, and {runtime} supports up to {found[2]}. "
+            f"Upgrade onnxruntime, or export the model with opset {found[2]} or lower."
+        )
+    return InputError(f"{runtime} cannot load {name}: {plain_message(error)}")

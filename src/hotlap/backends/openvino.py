@@ -1,0 +1,109 @@
+"""OpenVINO on the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from hotlap.backends.interface import Run, Runner, Scene, Target
+from hotlap.backends.recipe import Recipe, Step
+from hotlap.backends.threads import caller_counts, thread_variations
+from hotlap.hardware.cpu import physical_cores, usable_cores
+from hotlap.model.signature import Feed, Signature
+from hotlap.runtimes import import_runtime
+
+NAME = "openvino"
+
+
+def properties(recipe: Recipe) -> dict[str, str]:
+    """Options: precision, group (of activations quantised together), threads and streams."""
+    options = recipe.options
+    threads = min(options.get("threads", physical_cores()), usable_cores())
+    return {
+        # The defaults would be bf16 or fp16 where the CPU has it, and int8 activations beside any int8 weights.
+        "INFERENCE_PRECISION_HINT": options.get("precision", "f32"),
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(options.get("group", 0)),
+        "INFERENCE_NUM_THREADS": str(threads),
+        "NUM_STREAMS": str(min(options.get("streams", 1), threads)),
+        "ENABLE_HYPER_THREADING": "YES" if threads > physical_cores() else "NO",
+        "ENABLE_CPU_PINNING": "NO",  # pinning would move the caller's thread
+    }
+
+
+def build(target: Target, recipe: Recipe) -> Runner:
+    core = import_runtime("openvino").Core()
+    model = core.read_model(str(target.path))
+    if target.shapes:
+        names = _input_names(model, target.signature)
+        model.reshape({index: list(target.shapes[name]) for index, name in enumerate(names)})
+    return Runner(compiled_run(core.compile_model(model, "CPU", properties(recipe)), target.signature))
+
+
+def compiled_run(compiled: Any, signature: Signature) -> Run:
+    inputs = _input_names(compiled, signature)
+    if len(compiled.outputs) != len(signature.outputs):
+        raise RuntimeError(f"OpenVINO gives {len(compiled.outputs)} outputs for {len(signature.outputs)}")
+    outputs = {spec.name: (index, spec.dtype) for index, spec in enumerate(signature.outputs)}
+    # One request serves one caller at a time: sharing it gives wrong answers with no error.
+    idle = [compiled.create_infer_request()]
+
+    def run(names: list[str], feed: Feed, _: Any) -> list[Any]:
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        results = request.infer([feed[name] for name in inputs], share_outputs=True).to_tuple()
+        # Copies, because the request's next call overwrites its buffers.
+        answer = [np.array(results[outputs[name][0]], outputs[name][1]) for name in names]
+        idle.append(request)
+        return answer
+
+    return run
+
+
+def _input_names(model: Any, signature: Signature) -> list[str]:
+    """OpenVINO drops unused inputs, and a port may carry several names."""
+    return [next(name for name in signature.input_names if name in port.get_names()) for port in model.inputs]
+
+
+def propose(scene: Scene) -> list[Recipe]:
+    specs = scene.signature.inputs + scene.signature.outputs
+    plain_tensors = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiub" for spec in specs)
+    if not scene.request.allows_cpu or not plain_tensors:
+        return []
+    survey, cpu, recipes = scene.survey, scene.cpu, []
+
+    def add(name: str, promise: float, step: Step | None = None, **fields: Any) -> None:
+        steps = [*survey.exact_rewrites, *([step] if step else [])]
+        fixed = scene.has_common_shapes and not survey.trims_padding
+        recipes.append(Recipe(f"openvino {name}", NAME, rewrites=steps, fixed_shapes=fixed, promise=promise, **fields))
+
+    add("fp32", 4)  # early: it is the speed that lower precisions must beat
+    if not scene.may_lose_precision or not survey.rewritable:
+        return recipes
+    narrow, whole_graph = not cpu.has_int8_dot_product, not survey.has_protected_floats
+    for precision in cpu.half_precisions if whole_graph else ():
+        add(precision.replace("f16", "fp16") if precision == "f16" else precision, 2.2,
+            {"name": "half", "precision": precision}, options={"precision": precision}, lossy=True,
+            calibrated=precision == "f16")  # fmt: skip
+    if survey.share("linear") > 0.3 and whole_graph:
+        # Activations become int8 only where the CPU has a dot product for them; elsewhere this saves memory alone.
+        for group in (32,) if narrow else (128, 32):
+            step = {"name": "nncf_weights"}
+            add(f"int8 groups of {group}", 1.0 if narrow else 1.9, step, options={"group": group}, lossy=True)
+    if scene.may_calibrate and survey.share("linear", "conv") > 0.3:
+        fitted: Step = {"name": "int8", "dialect": NAME, "narrow": narrow, "default": "static"}
+        add("fitted int8", 3, fitted, options={"group": 32}, lossy=True, calibrated=True)
+        if whole_graph:
+            stock: Step = {"name": "nncf_static", "transformer": survey.has_attention, "narrow": narrow}
+            add("nncf static int8", 1.3, stock, lossy=True, calibrated=True)
+    return recipes
+
+
+def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
+    variations = thread_variations(recipe, scene)
+    if scene.goal == "throughput" and recipe.callers == 1:
+        variations += [
+            recipe.varied(f"{streams} streams", {"streams": streams, "threads": scene.cpu.cores}, callers=streams)
+            for streams in caller_counts(scene)
+        ]
+    return variations

@@ -1,0 +1,1 @@
+"""The demo that the README runs: `python -m hotlap.demo`."""

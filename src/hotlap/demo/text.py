@@ -1,0 +1,28 @@
+"""Real English text that needs no download: the language reference that ships with Python."""
+
+import random
+from pydoc_data.topics import topics
+
+import numpy as np
+
+
+def passages(count: int, seed: int = 0) -> list[str]:
+    """Distinct paragraphs of prose, in a seeded order."""
+    paragraphs = {" ".join(block.split()) for text in topics.values() for block in text.split("\n\n")}
+    prose = sorted(text for text in paragraphs if len(text) > 150 and sum(map(str.isalpha, text)) > 0.75 * len(text))
+    return random.Random(seed).sample(prose, count)
+
+
+def tokenize(tokenizer_file: str, texts: list[str], length: int) -> dict[str, np.ndarray]:
+    """A BERT-style encoder's three inputs, one row a text, padded or cut to `length`."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(tokenizer_file)
+    tokenizer.enable_padding(length=length)
+    tokenizer.enable_truncation(length)
+    rows = tokenizer.encode_batch(texts)
+    return {
+        "input_ids": np.array([row.ids for row in rows], np.int64),
+        "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
+        "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
+    }

@@ -1,0 +1,78 @@
+"""Many calls' outputs as one .npz file."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotlap.errors import InputError
+from hotlap.files import replacing_file
+from hotlap.model.samples import Samples
+from hotlap.model.signature import format_shape
+
+
+def check_results_path(path: Path, samples: Path) -> None:
+    if path.exists() and (path.is_dir() or path.resolve() == samples.resolve() or not _holds_arrays(path)):
+        raise InputError(f"{path} exists and is not an earlier output, so it was left alone. Choose another name.")
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+
+
+def _holds_arrays(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return path.suffix.lower() == ".npz" or not path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def join_results(names: list[str], samples: Samples, outputs: list[list[Any]]) -> dict[str, np.ndarray]:
+    """Join the calls as the samples were joined. Where shapes differ, each call gets its own array, NAME/0 and so on."""
+    arrays: dict[str, np.ndarray] = {}
+    for position, name in enumerate(names):
+        values = [call[position] for call in outputs]
+        if all(isinstance(value, list) and value and isinstance(value[0], dict) for value in values):  # ZipMap
+            keys = list(values[0][0])
+            arrays[f"{name}/keys"] = np.array(keys)
+            values = [np.array([[row[key] for key in keys] for row in value], np.float32) for value in values]
+        if not all(isinstance(value, np.ndarray) for value in values):
+            for call, value in enumerate(values):
+                items = value if isinstance(value, list) else [] if value is None else [value]
+                arrays.update({f"{name}/{call}/{index}": np.asarray(item) for index, item in enumerate(items)})
+        elif samples.layout == "rows" and len(values) == 1:
+            arrays[name] = values[0]
+        elif samples.layout == "rows" and len({value.shape[1:] for value in values}) == 1:
+            _check_rows(name, samples, values)
+            arrays[name] = np.concatenate(values)
+        elif len({value.shape for value in values}) == 1:
+            arrays[name] = np.stack(values)
+        else:
+            arrays.update({f"{name}/{call}": value for call, value in enumerate(values)})
+    return {name: _storable(array) for name, array in arrays.items()}
+
+
+def _check_rows(name: str, samples: Samples, values: list[np.ndarray]) -> None:
+    for feed, value in zip(samples.feeds, values, strict=True):
+        rows = len(next(iter(feed.values())))
+        if value.shape[:1] != (rows,):
+            raise InputError(
+                f"Output '{name}' has shape {format_shape(value.shape)} for {rows} input row(s), so axis 0 is no batch "
+                "axis. Give the samples one more leading axis (a stack of calls), or a folder with a file for each call."
+            )
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """A .npy file holds objects only by pickling, and has no name for bfloat16 and its kin."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    if array.dtype.type.__module__ != "numpy":
+        return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
+    return array
+
+
+def save_results(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    # Not numpy.savez, whose own keywords ("file") are names that an output can have.
+    with replacing_file(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""The plan format, the cache, and the Model that a plan becomes."""

@@ -1,0 +1,121 @@
+"""The object that `tune` and `load` return."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotlap.backends.interface import Run
+from hotlap.backends.onnxruntime_session import plain_message
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import HotlapError, InputError
+from hotlap.model.signature import Feed, ValueSpec, quoted, shapes_of
+from hotlap.plans.plan import Plan
+from hotlap.plans.router import Router
+from hotlap.settings import StrPath
+
+_REMEMBERED_SHAPES = 4096
+
+
+class Model:
+    """A model ready to run. Get one from `hotlap.tune` or `hotlap.load`. Safe to call from many threads."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._signature = router.plan.signature
+        self._output_names = self._signature.output_names
+        self._default_names = {spec.name for spec in self._signature.defaults}
+        self._known: dict[tuple[Any, ...], Run] = {}
+        self.report: dict[str, Any] = {**router.plan.report, **router.start().details}
+        """How the model was chosen and checked. The keys are provisional."""
+
+    @classmethod
+    def _from_plan(cls, plan: Plan, request: DeviceRequest | None = None) -> "Model":
+        return cls(Router(plan, request or DeviceRequest()))
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """As `InferenceSession.run`: the named outputs, or all of them for None."""
+        # The hot path: names, types and shapes that were valid once need no second look.
+        try:
+            key: tuple[Any, ...] = ()
+            for name, value in input_feed.items():
+                key += (name, value.dtype, value.shape)
+            return self._known[key](output_names or self._output_names, input_feed, run_options)  # type: ignore[arg-type]
+        except Exception:
+            pass  # the careful path takes every valid form, and explains the rest
+        return self._run_carefully(output_names, input_feed, run_options)
+
+    def _run_carefully(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], options: Any
+    ) -> list[Any]:
+        names = list(output_names or self._output_names)
+        if isinstance(output_names, str) or not set(names) <= set(self._output_names):
+            raise InputError(f"Ask for a list of the outputs {quoted(self._output_names)}, not {output_names!r}.")
+        feed = self._signature.coerce(input_feed)
+        # Only the source still has its initializers to override.
+        run = self._router.source() if self._default_names & feed.keys() else self._router.choose(shapes_of(feed))
+        try:
+            outputs = run(names, feed, options)
+        except Exception as error:
+            return self._run_source_instead(run, error, names, feed, options)
+        self._remember(input_feed, feed, run)
+        return outputs
+
+    def _remember(self, given: Mapping[str, Any], feed: Feed, run: Run) -> None:
+        # Strings are never remembered: an object array can hold bytes, which must be decoded.
+        if all(isinstance(feed.get(name), np.ndarray) and feed[name].dtype.kind != "O" for name in given):
+            if len(self._known) >= _REMEMBERED_SHAPES:
+                self._known = {}
+            self._known[tuple(part for name in given for part in (name, feed[name].dtype, feed[name].shape))] = run
+
+    def _run_source_instead(
+        self, failed: Run, error: Exception, names: list[str], feed: Feed, options: Any
+    ) -> list[Any]:
+        if isinstance(error, HotlapError):
+            raise error
+        source = self._router.source()
+        if failed is not source:
+            try:
+                outputs = source(names, feed, options)
+            except Exception as source_error:
+                error = source_error
+            else:
+                self._router.warn_once(f"The tuned path failed ({plain_message(error)}), so the source answered.")
+                return outputs
+        raise InputError(f"The model cannot run on this input: {plain_message(error)}") from error
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Inputs by position or name. One output gives one, several a tuple; tensors in give tensors out."""
+        feed = self._signature.bind(args, kwargs)
+        outputs = self.run(None, feed)
+        if torch := sys.modules.get("torch"):
+            tensor = next((value for value in feed.values() if isinstance(value, torch.Tensor)), None)
+            if tensor is not None:
+                outputs = [_as_tensor(torch, output, tensor.device) for output in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def get_inputs(self) -> list[ValueSpec]:
+        return list(self._signature.inputs)
+
+    def get_outputs(self) -> list[ValueSpec]:
+        return list(self._signature.outputs)
+
+    def save(self, path: StrPath) -> Path:
+        """Write the plan as a self-contained folder. Only an earlier plan is ever replaced."""
+        return self._router.plan.copy_to(Path(path)).folder
+
+    def __repr__(self) -> str:
+        recipe = self._router.plan.routes[0].recipe
+        return f"<hotlap.Model: {recipe.name} on {recipe.device}>"
+
+
+def _as_tensor(torch: Any, output: Any, device: Any) -> Any:
+    if not isinstance(output, np.ndarray) or output.dtype.kind == "O":
+        return output
+    if output.dtype.name == "bfloat16":
+        return torch.from_numpy(output.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(output).to(device)

@@ -1,0 +1,60 @@
+"""A plan's check of itself on another machine, with generated inputs: it keeps none of the user's samples."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import HotlapError
+from hotlap.measure.error import measure_accuracy
+from hotlap.model.signature import Feed
+from hotlap.plans.model import Model
+from hotlap.plans.plan import Plan
+from hotlap.plans.route import Route
+
+FILE = "probes.npz"
+_SLACK = 1.5
+"""Generated inputs are harder on a lossy recipe than real ones, so it is held to its first error on them."""
+
+
+def write_probes(path: Path, feeds: list[Feed]) -> None:
+    arrays: dict[str, Any] = {
+        f"{call}.{position}": value.astype(str) if value.dtype.kind == "O" else value
+        for call, feed in enumerate(feeds)
+        for position, value in enumerate(feed.values())
+    }
+    with path.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
+    """The route's error against the plan's source. Raises when either cannot run."""
+    names = plan.signature.input_names
+    with np.load(plan.checked_path(FILE)) as arrays:
+        calls = range(len(arrays.files) // len(names))
+        feeds = [{name: arrays[f"{call}.{position}"] for position, name in enumerate(names)} for call in calls]
+    outputs = []
+    for alone in (plan.routes[-1], route):
+        # Listed twice, so that it is built for its buckets, and no other route can answer for it.
+        model = Model._from_plan(replace(plan, routes=[replace(alone, sizes={}, bounds={}), alone]), request)
+        outputs.append([model.run(None, feed) for feed in feeds])
+    accuracy = measure_accuracy(plan.signature.output_names, outputs[0], outputs[1], plan.probes["kinds"])
+    return accuracy.error if math.isfinite(accuracy.least_tolerance) else math.inf
+
+
+def failure_here(plan: Plan, index: int, request: DeviceRequest) -> str | None:
+    """Why a route cannot be trusted on this machine, or None if it can."""
+    errors = plan.probes.get("errors", [])
+    if index >= len(errors) or errors[index] is None:
+        return "it has no generated inputs to check itself on"
+    try:
+        error = probe_error(plan, plan.routes[index], request)
+    except Exception as failure:
+        if isinstance(failure, HotlapError) and "is damaged" in str(failure):
+            raise
+        return str(failure).strip().splitlines()[0].rstrip(".")
+    allowed = max(plan.probes["tolerance"], _SLACK * errors[index])
+    return None if error <= allowed else f"its error on the probes is {error:.2g}, over {allowed:.2g}"

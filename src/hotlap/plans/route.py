@@ -1,0 +1,52 @@
+"""A route: a recipe, and the inputs on which it was shown to be right."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hotlap.backends.recipe import Recipe
+from hotlap.model.signature import Feed, Shapes
+
+
+@dataclass(frozen=True)
+class Route:
+    recipe: Recipe
+    model: str
+    """The file to build, relative to the plan's folder."""
+    buckets: list[dict[str, list[int]]] = field(default_factory=list)
+    """Input shapes that each get a build of their own."""
+    sizes: dict[str, list[list[int] | None]] = field(default_factory=dict)
+    """For each input and axis, the only sizes allowed, or None for any."""
+    bounds: dict[str, list[float]] = field(default_factory=dict)
+    """For each input: the lowest and highest value allowed, and the least peak magnitude."""
+
+    def takes(self, shapes: Shapes) -> bool:
+        for name, axes in self.sizes.items():
+            shape = shapes.get(name)
+            if shape is None or len(shape) != len(axes):
+                return False
+            if not all(size in allowed if allowed else size > 0 for size, allowed in zip(shape, axes, strict=True)):
+                return False
+        return True
+
+    def bucket(self, shapes: Shapes) -> int | None:
+        listed = {name: list(shape) for name, shape in shapes.items()}
+        return self.buckets.index(listed) if listed in self.buckets else None
+
+    def out_of_bounds(self, feed: Feed) -> str | None:
+        """The name of an input whose values this route cannot vouch for. NaN is out of all bounds."""
+        for name, (lowest, highest, least_peak) in self.bounds.items():
+            array = feed.get(name)
+            if array is not None and array.size:
+                low, high = float(np.minimum.reduce(array, None)), float(np.maximum.reduce(array, None))
+                if not (lowest <= low and high <= highest and max(-low, high) >= least_peak):
+                    return name
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Route":
+        return cls(**{**document, "recipe": Recipe(**document["recipe"])})

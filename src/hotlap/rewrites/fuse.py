@@ -1,0 +1,19 @@
+"""ONNX Runtime's transformer fusions: attention, layer norm with its residual, and GELU with its bias."""
+
+import onnx
+
+from hotlap.rewrites import graphs
+from hotlap.rewrites.job import Job
+from hotlap.runtimes import import_runtime
+
+
+def apply(job: Job) -> None:
+    optimizer = import_runtime("onnxruntime.transformers.optimizer")
+    options = import_runtime("onnxruntime.transformers.fusion_options").FusionOptions("bert")
+    # This one rebuilds position ids and masks by its own rules, which hold for BERT's usual inputs only.
+    options.enable_embed_layer_norm = False
+    fused = optimizer.optimize_by_fusion(onnx.load(job.model), "bert", 0, 0, options)
+    fused.topological_sort()
+    model = graphs.ir.from_proto(fused.model)
+    model.graph.opset_imports.setdefault(graphs.MICROSOFT, 1)
+    graphs.save(model, job.folder)

@@ -1,0 +1,127 @@
+"""Loading, editing, saving and running graphs, for the rewrites."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from hotlap.hardware.cpu import physical_cores
+from hotlap.model.dataflow import protected_values
+from hotlap.runtimes import import_runtime
+
+MODEL_FILE = "model.onnx"
+WEIGHTS_FILE = "model.data"
+MICROSOFT = "com.microsoft"
+SMALL_TENSOR = 1024
+"""Tensors under this many bytes stay in the graph file, where shape inference can read them."""
+
+
+def load(path: Path) -> ir.Model:
+    """External weights are read only when something asks for their values."""
+    return ir.load(path)
+
+
+def save(model: ir.Model, folder: Path) -> Path:
+    """Weights always go in a second file: nothing then depends on the 2 GB limit, and loading the graph is cheap."""
+    passes.RemoveUnusedNodesPass()(model)
+    model.graph.sort()
+    model.ir_version = max(model.ir_version, 7)
+    ir.save(model, folder / MODEL_FILE, external_data=WEIGHTS_FILE, size_threshold_bytes=SMALL_TENSOR)
+    return folder / MODEL_FILE
+
+
+def skeleton(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, load_external_data=False)
+
+
+def protected(path: Path) -> set[str]:
+    return protected_values(skeleton(path).graph)
+
+
+def protected_nodes(path: Path) -> list[str]:
+    graph = skeleton(path).graph
+    values = protected_values(graph)
+    return [node.name for node in graph.node if values.intersection(node.output)]
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and ir.convenience.get_const_tensor(value) is not None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
+class Editor:
+    """Adds nodes and constants to a graph under fresh names. `save` puts the nodes in order."""
+
+    def __init__(self, model: ir.Model, prefix: str) -> None:
+        self.model, self.graph = model, model.graph
+        self.opset = model.graph.opset_imports.get("", 0)
+        taken = {value.name for node in self.graph for value in node.outputs} | set(self.graph.initializers)
+        self._names = (name for number in itertools.count() if (name := f"{prefix}_{number}") not in taken)
+
+    def constant(self, array: Any, dtype: Any = None) -> ir.Value:
+        tensor = ir.Tensor(np.asarray(array, dtype, order="C"), name=next(self._names))
+        value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def node(self, op: str, inputs: Sequence[Any], domain: str = "", outputs: int = 1, **attributes: Any) -> ir.Node:
+        values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
+        node = ir.node(op, values, attributes, domain=domain, num_outputs=outputs, name=next(self._names))
+        for value in node.outputs:
+            value.name = next(self._names)
+        if domain:
+            self.graph.opset_imports.setdefault(domain, 1)
+        self.graph.append(node)
+        return node
+
+    def add(self, op: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
+        return self.node(op, inputs, domain, **attributes).outputs[0]
+
+    def with_axes(self, op: str, value: ir.Value, axes: list[int], **attributes: Any) -> ir.Value:
+        """An operator whose axes moved from an attribute to an input in some opset."""
+        if self.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self.add(op, value, np.array(axes, np.int64), **attributes)
+        return self.add(op, value, axes=axes, **attributes)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Make everything that read `old` read `new`, which takes over its name."""
+        old.name, new.name = new.name, old.name
+        new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def session(path: Path, extra_outputs: Iterable[str] = (), *, optimize: bool = True) -> Any:
+    """An ONNX Runtime session that can also return the named inner values."""
+    ort = import_runtime("onnxruntime")
+    proto = skeleton(path)
+    present = {value.name for value in proto.graph.output}
+    proto.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in dict.fromkeys(extra_outputs) if name not in present
+    )
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = physical_cores()
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # NumPy works between the calls
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])

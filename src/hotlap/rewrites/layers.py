@@ -1,0 +1,101 @@
+"""The layers with constant weights, where nearly all of a model's arithmetic is."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from hotlap.model.signature import Feed
+from hotlap.rewrites import graphs
+
+_LEAST_WEIGHTS = 256
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    """linear, conv or lstm."""
+    node: ir.Node
+    name: str
+    source: ir.Value
+    result: ir.Value
+    """After the bias, where an Add of its own applies one."""
+    bias_value: ir.Value | None
+
+    @property
+    def weights(self) -> np.ndarray:
+        """As stored for a conv or LSTM; [inputs, outputs] for a linear layer."""
+        stored = graphs.constant(self.node.inputs[1])
+        assert stored is not None
+        if self.node.op_type != "Gemm":
+            return stored
+        scale = np.float32(graphs.attribute(self.node, "alpha", 1.0))
+        return scale * (stored.T if graphs.attribute(self.node, "transB", 0) else stored)
+
+    @property
+    def bias(self) -> np.ndarray | None:
+        stored = graphs.constant(self.bias_value)
+        return None if stored is None else stored.ravel() * np.float32(graphs.attribute(self.node, "beta", 1.0))
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return _shape(self.node.inputs[1])
+
+
+def _shape(value: ir.Value | None) -> tuple[int, ...]:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return () if tensor is None or tensor.dtype != ir.DataType.FLOAT else tuple(tensor.shape.numpy())
+
+
+def find_layers(model: ir.Model, protected: set[str]) -> list[Layer]:
+    """In the graph's order, leaving out those whose results are protected."""
+    layers, names = [], set()
+    for node in model.graph:
+        shape = _shape(node.inputs[1]) if node.domain == "" and len(node.inputs) > 1 else ()
+        source = node.inputs[0] if node.inputs else None
+        if math.prod(shape) < _LEAST_WEIGHTS or source is None or graphs.is_constant(source):
+            continue
+        if any(value.name in protected for value in node.outputs):
+            continue
+        result, bias = node.outputs[0], node.inputs[2] if len(node.inputs) > 2 else None
+        if node.op_type == "MatMul" and len(shape) == 2:
+            kind = "linear"
+            if (add := graphs.only_reader(result)) and add.op_type == "Add":
+                other = add.inputs[add.inputs[0] is result]
+                if _shape(other) == shape[1:]:
+                    result, bias = add.outputs[0], other
+        elif node.op_type == "Gemm" and not graphs.attribute(node, "transA", 0):
+            kind, outputs = "linear", shape[0 if graphs.attribute(node, "transB", 0) else 1]
+            if bias is not None and _shape(bias) not in ((outputs,), (1, outputs)):
+                continue
+        elif node.op_type == "Conv" and (bias is None or _shape(bias)):
+            kind = "conv"
+        elif node.op_type == "LSTM" and _shape(bias) and not graphs.attribute(node, "layout", 0):
+            kind, bias = "lstm", None
+        else:
+            continue
+        name = node.name or str(result.name)
+        while name in names:
+            name += "'"
+        names.add(name)
+        layers.append(Layer(kind, node, name, source, result, bias))
+    return layers
+
+
+def measure_work(path: Path, layers: list[Layer], feeds: list[Feed]) -> list[float]:
+    """Each layer's multiply-adds in a call, on average over `feeds`."""
+    if not layers:
+        return []
+    watched = [str((layer.result if layer.kind == "conv" else layer.source).name) for layer in layers]
+    session, distinct = graphs.session(path, watched), list(dict.fromkeys(watched))
+    work = np.zeros(len(layers))
+    for feed in feeds:
+        shapes = {name: value.shape for name, value in zip(distinct, session.run(distinct, feed), strict=True)}
+        for index, (layer, name) in enumerate(zip(layers, watched, strict=True)):
+            shape = shapes[name]
+            positions = math.prod(shape) / max(1, shape[1 if layer.kind == "conv" else -1])
+            recurrent = math.prod(_shape(layer.node.inputs[2])) if layer.kind == "lstm" else 0
+            work[index] += positions * (math.prod(layer.weight_shape) + recurrent)
+    return (work / len(feeds)).tolist()

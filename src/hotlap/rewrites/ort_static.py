@@ -1,0 +1,35 @@
+"""ONNX Runtime's own static int8: weights per channel, and unsigned activations with calibrated ranges."""
+
+from collections.abc import Sequence
+
+from hotlap.model.signature import Feed
+from hotlap.rewrites import graphs
+from hotlap.rewrites.job import Job
+from hotlap.runtimes import import_runtime
+
+_MOST_SAMPLES = 32
+
+
+class _Reader:
+    def __init__(self, feeds: list[Feed]) -> None:
+        self._feeds = iter(feeds)
+
+    def get_next(self) -> Feed | None:
+        return next(self._feeds, None)
+
+
+def apply(job: Job, narrow: bool, keep: Sequence[str] = ()) -> None:
+    """`keep` names the layers that stay in float."""
+    quantization = import_runtime("onnxruntime.quantization")
+    quantization.quantize_static(
+        job.model,
+        job.folder / graphs.MODEL_FILE,
+        _Reader(job.feeds[:_MOST_SAMPLES]),
+        per_channel=True,
+        reduce_range=narrow,
+        activation_type=quantization.QuantType.QUInt8,
+        nodes_to_exclude=[*graphs.protected_nodes(job.model), *keep],
+        use_external_data_format=True,
+    )
+    if keep:
+        job.remarks["layers"] = {"fp32": list(keep)}

@@ -1,0 +1,29 @@
+"""What is in a graph, as far as it decides which recipes to propose."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Survey:
+    exact_rewrites: list[dict[str, Any]] = field(default_factory=list)
+    """Rewrites that lose no precision and apply to this graph. Empty when it cannot be rewritten at all."""
+    exact_label: str = ""
+    work: dict[str, float] = field(default_factory=dict)
+    """Multiply-adds in one call, by kind of layer that may be quantised: linear, conv or lstm."""
+    has_attention: bool = False
+    has_protected_floats: bool = False
+    trims_padding: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def rewritable(self) -> bool:
+        return bool(self.exact_rewrites)
+
+    @property
+    def portable_rewrites(self) -> list[dict[str, Any]]:
+        """Those that keep shapes independent of the data, as accelerators need."""
+        return [step for step in self.exact_rewrites if step["name"] != "trim"]
+
+    def share(self, *kinds: str) -> float:
+        return sum(self.work.get(kind, 0) for kind in kinds) / (sum(self.work.values()) or 1)

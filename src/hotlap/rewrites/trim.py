@@ -1,0 +1,5 @@
+from hotlap.rewrites.job import Job, NotApplicable
+
+
+def apply(job: Job) -> None:
+    raise NotApplicable

@@ -1,0 +1,84 @@
+"""Applying chains of rewrites, each link made once."""
+
+import importlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from hotlap.files import json_digest, replacing_folder
+from hotlap.model.dataflow import read_facts
+from hotlap.model.signature import Feed, Signature
+from hotlap.rewrites import graphs
+from hotlap.rewrites.job import Job, NotApplicable
+from hotlap.rewrites.layers import find_layers, measure_work
+from hotlap.rewrites.survey import Survey
+
+Step = dict[str, Any]
+
+_EXACT = {"denormals": "denormals zeroed", "hoist": "unused rows dropped", "trim": "padding trimmed"}
+
+
+class Workshop:
+    def __init__(self, folder: Path, source: str, signature: Signature, feeds: list[Feed], generated: bool) -> None:
+        self.folder, self.source, self.signature, self.feeds = folder, source, signature, feeds
+        self._generated = generated
+        self._remarks: dict[str, dict[str, Any]] = {}
+
+    def make(self, steps: list[Step]) -> str:
+        """The rewritten model's path, relative to the folder."""
+        if not steps:
+            return self.source
+        name = f"model-{json_digest(steps)[:12]}"
+        if not (self.folder / name).is_dir():
+            settings = dict(steps[-1])
+            rewrite = importlib.import_module(f"hotlap.rewrites.{settings.pop('name')}")
+            with replacing_folder(self.folder / name) as scratch:
+                job = self.job(steps[:-1], scratch)
+                rewrite.apply(job, **settings)
+            self._remarks[name] = {**self.remarks(steps[:-1]), **job.remarks}
+        is_ir = (self.folder / name / "model.xml").exists()
+        return f"{name}/{'model.xml' if is_ir else graphs.MODEL_FILE}"
+
+    def job(self, steps: list[Step], folder: Path) -> Job:
+        """A job on the model as `steps` leave it."""
+        store = self.folder / "findings" / json_digest(steps)[:12]
+        return Job(self.folder / self.make(steps), folder, self.signature, self.feeds, store)
+
+    def remarks(self, steps: list[Step]) -> dict[str, Any]:
+        return self._remarks.get(f"model-{json_digest(steps)[:12]}", {})
+
+    def survey(self) -> Survey:
+        steps: list[Step] = [{"name": "clean"}]
+        self.make(steps)
+        labels, notes = [], []
+        for name, label in _EXACT.items():
+            if name == "trim" and self._generated:  # made-up padding says nothing about the real calls
+                continue
+            try:
+                self.make([*steps, {"name": name}])
+            except NotApplicable:
+                continue
+            except OSError:
+                raise
+            except Exception as error:
+                notes.append(f"The rewrite '{label}' failed and was left out: {str(error)[:200]}")
+                continue
+            steps.append({"name": name})
+            labels.append(label)
+        path = self.folder / self.make(steps)
+        layers = find_layers(graphs.load(path), graphs.protected(path))
+        work: dict[str, float] = defaultdict(float)
+        for layer, amount in zip(layers, measure_work(path, layers, self.feeds[:1]), strict=True):
+            work[layer.kind] += amount
+        proto = graphs.skeleton(path)
+        writers = {name: node.op_type for node in proto.graph.node for name in node.output}
+        softmax_outputs = {name for name, op in writers.items() if op == "Softmax"}
+        return Survey(
+            exact_rewrites=steps,
+            exact_label=", ".join(labels) or "cleaned graph",
+            work=dict(work),
+            has_attention=bool(softmax_outputs - {value.name for value in proto.graph.output}) and work["linear"] > 0,
+            has_protected_floats=read_facts(proto).has_protected_floats,
+            trims_padding={"name": "trim"} in steps,
+            notes=notes,
+        )

@@ -1,0 +1,1 @@
+"""Finding the fastest correct recipe: proposing, trying in workers, racing and confirming."""

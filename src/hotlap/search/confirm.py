@@ -1,0 +1,282 @@
+"""From trials to a plan: race the finalists, then prove the winner on samples and timings that did not choose it."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from hotlap.errors import CheckError, DeviceError, InputError
+from hotlap.files import file_digest, folder_digests
+from hotlap.measure.error import Accuracy
+from hotlap.measure.ratio import Ratio, paired_ratio
+from hotlap.model.generate import generate_samples
+from hotlap.model.signature import shapes_of
+from hotlap.plans import probes
+from hotlap.plans.plan import Plan, this_machine
+from hotlap.plans.route import Route
+from hotlap.search.hosted import Prober, open_saved
+from hotlap.search.mixed import mix_precisions
+from hotlap.search.race import Lane, turn_seconds
+from hotlap.search.session import OutOfTime, Session, new_worker
+from hotlap.search.sizes import SizeCheck
+from hotlap.search.subject import SOURCE_FOLDER
+from hotlap.search.trial import Trial
+from hotlap.search.worker import Worker, WorkerError
+
+LEAST_GAIN = 1.03
+"""Less than this is a tie, however steady: it is within what a process's memory layout alone can do."""
+_LEAST_SECONDS_SAVED = 1e-6
+_FINALISTS = 3
+_FINALIST_REACH = 1.15
+_FINAL_ROUNDS = 9
+_SAFER = 0.75
+_WRAPPER_MATTERS_BELOW = 1e-3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    plan: Plan
+    winner: Trial
+    """With the confirmation's accuracy and timings."""
+    baseline_latency: float
+    notes: list[str] = field(default_factory=list)
+
+
+class Rejected(Exception):
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def reserve_seconds(session: Session) -> float:
+    """About how long the confirmation takes, which the search leaves free."""
+    evidence = session.evidence
+    checked = len(evidence.searchable) + len(evidence.held_out) + 40
+    return 4 + session.latency * checked + 36 * (2 * max(session.latency, turn_seconds(session.latency)) + 0.05)
+
+
+def rank_finalists(session: Session) -> list[Trial]:
+    """The passing trials, best first, the closest having been timed against each other in fresh processes."""
+    ranked = [trial for trial in session.passing() if _keeps_pace(session, trial)]
+    close = [t for t in ranked[:_FINALISTS] if session.cost(t) <= _FINALIST_REACH * session.cost(ranked[0])]
+    if len(close) < 2 or session.request.goal in ("memory", "energy"):
+        return ranked
+    session.progress.stage(f"Racing {len(close)} finalists")
+    try:
+        routes = [session.route(trial.recipe)[0] for trial in close]
+        session.close()
+        with contextlib.ExitStack() as stack:
+            lanes = [session.lane(stack.enter_context(session.alone(route)), route.recipe) for route in routes]
+            session.race(lanes, _FINAL_ROUNDS)
+    except (OutOfTime, WorkerError):
+        return ranked
+    fastest = max(lanes, key=lambda lane: lane.speedup_over(lanes[0]).value)
+
+    def order(pair: tuple[Trial, Lane]) -> tuple[bool, bool, int, float]:
+        trial, lane = pair
+        ratio = lane.speedup_over(fastest)
+        tied = ratio.high >= 1 and ratio.value * LEAST_GAIN >= 1
+        # Among ties, the more precise and the plainer recipe is the safer choice.
+        return not tied, tied and trial.recipe.lossy, len(trial.recipe.options) if tied else 0, -ratio.value
+
+    return [trial for trial, _ in sorted(zip(close, lanes, strict=True), key=order)] + ranked[len(close) :]
+
+
+def _keeps_pace(session: Session, trial: Trial) -> bool:
+    """No goal is bought with speed, unless the baseline itself is out of the running."""
+    baseline = session.trials[session.subject.baseline.key]
+    return baseline not in session.passing() or (trial.speedup is not None and trial.speedup.high >= 1)
+
+
+class Confirmation:
+    def __init__(self, session: Session, scratch: Path) -> None:
+        self._session, self._scratch = session, scratch
+        self._baseline = session.trials[session.subject.baseline.key]
+        self._baseline_competes = self._baseline in session.passing()
+        self._sizes: SizeCheck | None = None
+        self.rejections: dict[str, Rejected] = {}
+
+    def choose(self, ranked: list[Trial], search_until: float) -> Verdict:
+        """The first of `ranked` that holds up. After one fails on accuracy, only safer ones are considered."""
+        session, ceiling, ties = self._session, math.inf, 0
+        while trial := next((t for t in ranked if self._is_candidate(t, ceiling)), None):
+            if self._baseline_competes and (self._is_baseline(trial) or not self._looks_better(trial) or ties >= 2):
+                break
+            try:
+                return self._confirm(trial)
+            except WorkerError as error:
+                self.rejections[trial.recipe.key] = Rejected(error.status, f"in the confirmation, {error}")
+            except Rejected as rejection:
+                self.rejections[trial.recipe.key] = rejection
+                ties += rejection.status == "ok"
+                if rejection.status == "inaccurate" and trial.recipe.lossy:
+                    ceiling = _SAFER * trial.needed_tolerance
+                    ranked = self._add_safer(ceiling, search_until)
+        if self._baseline_competes:
+            load = ranked[0].recipe if session.request.goal == "throughput" and ranked else self._baseline.recipe
+            recipe = replace(self._baseline.recipe, batch=load.batch, callers=load.callers)
+            try:
+                return self._confirm(replace(self._baseline, recipe=recipe))
+            except Rejected as rejection:
+                self.rejections[self._baseline.recipe.key] = rejection
+                self._baseline_competes, session.fallback = False, session.subject.last_resort
+                session.attempt(session.fallback)
+                return self.choose([t for t in session.passing() if not t.recipe.lossy], 0)
+        raise self._nothing_passed()
+
+    def _is_candidate(self, trial: Trial, ceiling: float) -> bool:
+        return trial.recipe.key not in self.rejections and (not trial.recipe.lossy or trial.needed_tolerance <= ceiling)
+
+    def _is_baseline(self, trial: Trial) -> bool:
+        return replace(trial.recipe, batch=1, callers=1).key == self._baseline.recipe.key
+
+    def _looks_better(self, trial: Trial) -> bool:
+        return self._session.cost(trial) * LEAST_GAIN <= self._session.cost(self._baseline)
+
+    def _add_safer(self, tolerance: float, search_until: float) -> list[Trial]:
+        session = self._session
+        session.deadline = search_until
+        with contextlib.suppress(OutOfTime):
+            mix_precisions(session, tolerance)
+        session.deadline = math.inf
+        return [trial for trial in session.passing() if _keeps_pace(session, trial)]
+
+    def _nothing_passed(self) -> Exception:
+        session = self._session
+        trials = [trial for trial in session.trials.values() if session.may_win(trial.recipe)]
+        reasons = [str(rejection) for rejection in self.rejections.values()]
+        reasons += [
+            t.accuracy.explain(session.tolerance) for t in trials if t.accuracy and not t.passes(session.tolerance)
+        ]
+        if reasons:
+            return CheckError(f"No way to run {session.subject.name} passed its check: {reasons[0]}.")
+        cause = next((trial.reason for trial in trials if trial.reason), "no backend offers it")
+        return DeviceError(f"Nothing ran on {session.request.device.choice}: {cause}")
+
+    def _confirm(self, trial: Trial) -> Verdict:
+        session, notes = self._session, []
+        session.progress.stage(f"Confirming {trial.recipe.name}")
+        routes: list[Route] = []
+        if not self._is_baseline(trial):
+            routes, notes = self._routes(trial)
+        session.close()
+        plan = self._write(routes)
+        with self._open(plan) as worker:
+            accuracy = self._check(worker)
+            lanes = self._time(plan, trial, worker)
+        winner, today = lanes[0], lanes[1]
+        speedup = Ratio(1, 1, 1) if self._is_baseline(trial) else winner.speedup_over(today)
+        if routes and self._baseline_competes:
+            self._require_gain(lanes)
+        confirmed = replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy)
+        return Verdict(self._with_probes(plan), confirmed, winner.latency * speedup.value, notes)
+
+    def _routes(self, trial: Trial) -> tuple[list[Route], list[str]]:
+        """The winner and, for sizes that it gets wrong, the best full-precision recipe that gets them right."""
+        session = self._session
+        self._sizes = self._sizes or SizeCheck(session)
+        route, limits = self._sizes.narrow(session.route(trial.recipe)[0])
+        routes = [route]
+        exact = [t for t in session.passing() if not t.recipe.lossy and t.recipe.key not in self.rejections]
+        on_device = [t for t in exact if t.recipe.device == trial.recipe.device and t is not trial]
+        worthwhile = [t for t in on_device if t.speed > 1.1 or t.recipe.device != session.fallback.device]
+        if trial.recipe.lossy and (limits or route.bounds) and worthwhile:
+            general = replace(session.route(worthwhile[0].recipe)[0], buckets=[])
+            part = session.evidence.held_out + session.evidence.selection
+            part = part.first(max(4, int(1 / session.latency)))
+            with contextlib.suppress(WorkerError), session.alone(general) as worker:
+                outputs = worker.call("outputs", part.feeds, timeout=session.time_limit)
+                if session.evidence.judge(part, outputs).passes(session.tolerance):
+                    routes.append(self._sizes.narrow(general)[0])
+        notes = [f"Other sizes of '{axis}' take a slower, full-precision path: {why}." for axis, why in limits.items()]
+        return routes, notes
+
+    def _write(self, routes: list[Route]) -> Plan:
+        session = self._session
+        draft = session.draft(*routes)
+        folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
+        files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
+        return replace(draft, files=files, machine=this_machine()).copy_to(self._scratch, link=True)
+
+    def _open(self, plan: Plan) -> Worker:
+        return self._session.contestant(open_saved, self._session.subject, plan.folder, self._session.request.device)
+
+    def _check(self, worker: Worker) -> Accuracy:
+        """Every sample must pass. The figure that is reported is the held-out samples'."""
+        session, evidence = self._session, self._session.evidence
+        results = []
+        for label, part in (("the held-out samples", evidence.held_out), ("all samples", evidence.searchable)):
+            if part:
+                outputs = worker.call(
+                    "outputs", part.feeds, timeout=session.time_limit + 3 * len(part) * session.latency
+                )
+                results.append(evidence.judge(part, outputs))
+                if not results[-1].passes(session.tolerance):
+                    raise Rejected("inaccurate", f"on {label}, {results[-1].explain(session.tolerance)}")
+        return results[0]
+
+    def _time(self, plan: Plan, trial: Trial, first: Worker) -> list[Lane]:
+        """The plan, the baseline as users call it and, where hotlap's lighter call would flatter, the baseline in it."""
+        session, subject = self._session, self._session.subject
+        feeds = session.evidence.timed
+        totals: list[Lane] = []
+        # Memory layout biases a whole process, so the rounds are spread over several where they start quickly.
+        processes = 1 if self._is_baseline(trial) else 3 if session.latency < 0.1 else 2
+        for number in range(processes):
+            with contextlib.ExitStack() as stack:
+                workers = [stack.enter_context(self._open(plan)) if number else first]
+                workers.append(stack.enter_context(session.contestant(subject.open_as_today, session.study.folder)))
+                if session.latency < _WRAPPER_MATTERS_BELOW and not self._is_baseline(trial):
+                    workers.append(stack.enter_context(session.alone(Route(subject.baseline, subject.source_model))))
+                lanes = [session.lane(worker, trial.recipe, feeds) for worker in workers]
+                session.race(lanes, 6, first_round=6 * number)
+            totals = totals or [Lane(lane.worker, lane.recipe) for lane in lanes]
+            for total, lane in zip(totals, lanes, strict=True):
+                total.seconds += lane.seconds
+                total.joules += lane.joules
+            if number and time.monotonic() > session.budget_ends:
+                break
+        return totals
+
+    def _require_gain(self, lanes: list[Lane]) -> None:
+        winner, goal = lanes[0], self._session.request.goal
+        for baseline in lanes[1:]:
+            ratio = winner.speedup_over(baseline)
+            if goal in ("memory", "energy"):
+                better = ratio.high >= 1
+                if goal == "energy" and winner.joules and len(winner.joules) == len(baseline.joules):
+                    better = better and paired_ratio(baseline.joules, winner.joules).low > 1
+            else:
+                saved = winner.latency * (ratio.value - 1) * winner.recipe.batch
+                better = ratio.low > 1 and ratio.value >= LEAST_GAIN and saved >= _LEAST_SECONDS_SAVED
+            if not better:
+                raise Rejected("ok", f"no better than the baseline when timed again ({ratio.value:.2f}×)")
+
+    def _with_probes(self, plan: Plan) -> Plan:
+        session, subject = self._session, self._session.subject
+        plain = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiubO" for spec in subject.signature.inputs)
+        if len(plan.routes) == 1 or not plain or not subject.signature.inputs:
+            return plan
+        shapes = {name: shape for name, shape in session.evidence.shape_counts[0][0].items() if shape and all(shape)}
+        try:
+            feeds = generate_samples(subject.signature, subject.table_sizes, shapes=shapes, count=3).feeds
+        except InputError:
+            return plan
+        for name, (low, high, _) in plan.routes[0].bounds.items():
+            for feed in feeds:
+                if name in shapes_of(feed):
+                    centre, spread = ((low + high) / 2, (high - low) / 8) if feed[name].dtype.kind == "f" else (0, 1)
+                    feed[name] = np.clip(feed[name] * spread + centre, low, high).astype(feed[name].dtype)
+        probes.write_probes(plan.folder / probes.FILE, feeds)
+        files = {**plan.files, probes.FILE: file_digest(plan.folder / probes.FILE)}
+        facts = {"tolerance": session.tolerance, "kinds": session.evidence.kinds}
+        plan = replace(plan, files=files, probes=facts)
+        try:
+            with new_worker(subject).host(Prober) as worker:
+                errors = worker.call("errors", plan, session.request.device, timeout=session.time_limit)
+        except WorkerError:
+            errors = []
+        return replace(plan, probes={**facts, "errors": errors})

@@ -1,0 +1,155 @@
+"""The objects that workers host."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.onnxruntime_session import plain_message
+from hotlap.backends.recipe import Recipe
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError
+from hotlap.measure.timing import Call, peak_memory, take_turn, wait_until_quiet
+from hotlap.model.samples import byte_size
+from hotlap.model.signature import Feed
+from hotlap.plans.plan import Plan, read_plan
+from hotlap.search.subject import Handle, Subject
+
+
+class Contestant:
+    """One way to run the model, checked and timed."""
+
+    def __init__(self, open_handle: Callable[..., Handle], *arguments: Any) -> None:
+        self._handle = open_handle(*arguments)
+        self._calls: list[Call] = []
+
+    def outputs(self, feeds: list[Feed]) -> list[list[Any]]:
+        return [self._handle.outputs(feed) for feed in feeds]
+
+    def outputs_if_valid(self, feeds: list[Feed]) -> list[list[Any]] | None:
+        try:
+            return self.outputs(feeds)
+        except Exception:
+            return None
+
+    def reference(
+        self, feeds: list[Feed], numbers: list[int], least: int, seconds: float, max_bytes: int
+    ) -> tuple[list[list[Any]], float]:
+        """Outputs for as many feeds as the time and memory allow, and the seconds that one takes."""
+        outputs: list[list[Any]] = []
+        start, size = time.monotonic(), 0
+        for number, feed in zip(numbers, feeds, strict=True):
+            if len(outputs) >= least and (time.monotonic() - start > seconds or size > max_bytes):
+                break
+            try:
+                outputs.append(self._handle.outputs(feed))
+            except Exception as error:
+                raise InputError(f"The model itself fails on sample {number}: {plain_message(error)}") from error
+            size += byte_size(outputs[-1])
+        return outputs, (time.monotonic() - start) / len(outputs)
+
+    def hold(self, feeds: list[Feed]) -> None:
+        """Keep these calls for timing, and make each once: a first call may build its route."""
+        self._calls = [self._handle.call(feed) for feed in feeds]
+        first_of_each_shape = {
+            str([getattr(v, "shape", None) for v in feed.values()]): at for at, feed in enumerate(feeds)
+        }
+        for function, arguments in (self._calls[at] for at in first_of_each_shape.values()):
+            function(*arguments)
+        wait_until_quiet()
+
+    def turn(self, indices: list[int], seconds: float, callers: int) -> float:
+        cost = take_turn([self._calls[index % len(self._calls)] for index in indices], seconds, callers)
+        wait_until_quiet()
+        return cost
+
+    def energy_turn(self, indices: list[int], seconds: float, device: str) -> tuple[float, float | None]:
+        """Seconds and joules for one call."""
+        from hotlap.hardware.energy import energy_meter
+
+        meter = energy_meter(device)
+        if meter is None:
+            return self.turn(indices, seconds, 1), None
+        with meter.measure() as reading:
+            cost = take_turn([self._calls[index % len(self._calls)] for index in indices], seconds)
+        wait_until_quiet()
+        return cost, reading.joules and reading.joules / reading.seconds * cost
+
+    def facts(self) -> tuple[int, dict[str, Any]]:
+        return peak_memory(), self._handle.details
+
+
+def open_saved(subject: Subject, folder: Path, request: DeviceRequest) -> Handle:
+    """Read a plan from disk as `load` does."""
+    return subject.open_plan(read_plan(folder), request)
+
+
+class Builder:
+    """Rewrites models. It lives through many trials, since it holds what calibration found."""
+
+    def __init__(self, subject: Subject, folder: Path, feeds: list[Feed], generated: bool) -> None:
+        from hotlap.rewrites.workshop import Workshop
+
+        self._subject = subject
+        self._workshop = Workshop(folder, subject.source_model, subject.signature, feeds, generated)
+
+    def survey(self) -> Any:
+        return self._subject.survey(self._workshop)
+
+    def prepare(self, recipe: Recipe) -> tuple[str, dict[str, Any]]:
+        """The recipe's main file, and what its rewrites have to say for the report."""
+        model = self._subject.prepare(recipe, self._workshop)
+        wait_until_quiet()
+        return model, self._workshop.remarks(recipe.rewrites)
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self._workshop, *arguments)
+
+
+class Prober:
+    def errors(self, plan: Plan, request: DeviceRequest) -> list[float | None]:
+        """Each tuned route's error on the plan's probes; None where they cannot tell."""
+        from hotlap.plans.probes import probe_error
+
+        errors: list[float | None] = []
+        for route in plan.routes[:-1]:
+            try:
+                error = probe_error(plan, route, request)
+            except Exception:
+                logging.getLogger("hotlap").debug("No probes for %s", route.recipe.name, exc_info=True)
+                error = None
+            errors.append(error if error is not None and error < 1 else None)
+        return errors
+
+
+class InProcess:
+    """A Worker's stand-in for a subject that cannot leave the caller's process. It has no time limits."""
+
+    alive = True
+
+    def host(self, factory: Any, *arguments: Any, timeout: float | None = None) -> "InProcess":
+        self._hosted = self._guarded(factory, arguments)
+        return self
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        return self._guarded(getattr(self._hosted, method), arguments)
+
+    @staticmethod
+    def _guarded(function: Any, arguments: tuple[Any, ...]) -> Any:
+        from hotlap.search.worker import WorkerError
+        from hotlap.search.worker_main import describe_failure
+
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise WorkerError(*describe_failure(error)) from error
+
+    def close(self) -> None:
+        self._hosted = None
+
+    def __enter__(self) -> "InProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,41 @@
+"""What the caller asked the search for, checked."""
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError
+from hotlap.measure.error import Metric, check_metric
+from hotlap.model.generate import ShapeRequest
+from hotlap.model.samples import check_batch
+
+GOALS = ("latency", "throughput", "memory", "energy")
+DEFAULT_TOLERANCE = 0.01
+DEFAULT_TOLERANCE_WITHOUT_SAMPLES = 1e-4
+
+
+@dataclass(frozen=True)
+class Request:
+    tolerance: float | None = None
+    goal: str = "latency"
+    batch: int | None = None
+    shapes: ShapeRequest | None = None
+    budget: float | None = None
+    metric: Metric = None
+    device: DeviceRequest = field(default_factory=DeviceRequest)
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not (_is_number(self.tolerance) and self.tolerance >= 0):
+            raise InputError(f"The tolerance must be a number of 0 or more, such as 0.01, not {self.tolerance!r}.")
+        if self.budget is not None and not (_is_number(self.budget) and self.budget > 0):
+            raise InputError(f"The budget must be a number of seconds above 0, not {self.budget!r}.")
+        check_batch(self.batch)
+        if self.goal not in GOALS:
+            raise InputError(f"The goal must be one of {', '.join(GOALS)}, not {self.goal!r}.")
+        check_metric(self.metric)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,121 @@
+"""What to try, and in what order: the promising first, so that a short budget still buys most of the gain."""
+
+from dataclasses import replace
+
+from hotlap.backends.interface import Scene
+from hotlap.backends.recipe import Recipe
+from hotlap.hardware.cpu import cpu_info
+from hotlap.model.reshaped import can_stack
+from hotlap.rewrites.survey import Survey
+from hotlap.search.mixed import mix_precisions
+from hotlap.search.routing import common_shapes
+from hotlap.search.session import Session
+from hotlap.search.trial import Trial
+from hotlap.search.worker import WorkerError
+
+_LONG_SHOT = 2.0
+"""Recipes that promise less wait until the better ones have been refined."""
+_WORTH_VARYING = 1.25
+_LEAST_STEP = 0.98
+_MOST_FROM_PRECISION = 3.5
+_BATCHES = (4, 16, 64, 256)
+_LONGEST_CALL = 2.0
+
+
+def explore(session: Session, pending: list[Recipe]) -> None:
+    """Run trials until none is worth running. `pending` holds the proposals not yet reached if time runs out."""
+    scene = read_scene(session)
+    pending += sorted(session.subject.propose(scene), key=lambda recipe: -recipe.promise)
+    for least_promise in (_LONG_SHOT, 0.0):
+        while pending and pending[0].promise >= least_promise:
+            if reason := _cannot_catch_up(session, pending[0]):
+                session.skip(pending[0], reason)
+            else:
+                session.attempt(pending[0])
+            pending.pop(0)
+        mix_precisions(session, session.tolerance)
+        vary_leaders(session, scene)
+
+
+def read_scene(session: Session) -> Scene:
+    session.progress.stage("Reading the graph")
+    try:
+        survey = session.build("survey")
+    except WorkerError as error:
+        survey = Survey(notes=[f"The graph could not be rewritten ({error}), so it was only run as it is."])
+    session.notes += survey.notes
+    evidence, signature = session.evidence, session.subject.signature
+    return Scene(
+        survey,
+        signature,
+        cpu_info(),
+        session.request.device,
+        session.request.goal,
+        session.latency,
+        may_lose_precision=not evidence.generated and session.tolerance > 0,
+        may_calibrate=bool(evidence.calibration),
+        has_common_shapes=signature.is_dynamic and bool(common_shapes(evidence)),
+    )
+
+
+def _cannot_catch_up(session: Session, recipe: Recipe) -> str | None:
+    passing = session.passing()
+    if not recipe.lossy or session.request.goal != "latency" or not passing:
+        return None
+    siblings = [
+        trial
+        for trial in session.trials.values()
+        if (trial.recipe.backend, trial.recipe.device) == (recipe.backend, recipe.device) and not trial.recipe.lossy
+    ]
+    if siblings and all(trial.fault in ("unavailable", "failed") for trial in siblings):
+        return f"{recipe.backend} did not run the model at full precision"
+    speed = max((trial.speed for trial in siblings), default=0)
+    # In so short a call the time goes to the call itself, which no precision shortens.
+    reach = 1.5 if session.latency < 1e-4 else _MOST_FROM_PRECISION
+    if speed and speed * reach < passing[0].speed:
+        return f"{recipe.backend} is too far behind at full precision"
+    return None
+
+
+def vary_leaders(session: Session, scene: Scene) -> None:
+    """Climb from the best recipe of each backend that is close to the lead."""
+    leaders: dict[str, Trial] = {}
+    for trial in session.passing():
+        leaders.setdefault(trial.recipe.backend, trial)
+    costs = [session.cost(trial) for trial in leaders.values()]
+    for leader in leaders.values():
+        if session.cost(leader) <= _WORTH_VARYING * costs[0] or scene.goal == "throughput":
+            leader = _climb(session, scene, leader)
+            if scene.goal == "throughput" and session.request.batch is None and can_stack(scene.signature):
+                _grow_batch(session, leader)
+
+
+def _climb(session: Session, scene: Scene, leader: Trial) -> Trial:
+    tried: set[str] = set()
+    while untried := [r for r in session.subject.vary(leader.recipe, scene) if _label(r) not in tried]:
+        tried.add(_label(untried[0]))
+        trial = session.attempt(untried[0])
+        if _improves(session, trial, leader):
+            leader = trial
+    return leader
+
+
+def _label(variation: Recipe) -> str:
+    return variation.name.rpartition(", ")[2]
+
+
+def _improves(session: Session, trial: Trial, leader: Trial) -> bool:
+    return trial.passes(session.tolerance) and session.cost(trial) < _LEAST_STEP * session.cost(leader)
+
+
+def _grow_batch(session: Session, leader: Trial) -> None:
+    if leader.recipe.batch > 1:
+        return
+    single = leader.recipe
+    for batch in _BATCHES:
+        if batch * session.latency > _LONGEST_CALL:
+            return
+        trial = session.attempt(replace(single, name=f"{single.name}, batch {batch}", batch=batch))
+        if not _improves(session, trial, leader):
+            return
+        leader = trial

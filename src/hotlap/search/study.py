@@ -1,0 +1,116 @@
+"""The cache folder for one model, set of samples and machine: its trials, its files and its plans.
+
+The tolerance is no part of a study's key, so that asking again with another one reuses every measurement.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from hotlap.errors import InputError
+from hotlap.files import json_digest, write_json
+from hotlap.plans.cache import LABEL_FILE, STUDIES, entry_lock
+from hotlap.plans.plan import Plan, read_plan, this_machine
+from hotlap.search.request import Request
+from hotlap.search.subject import Subject
+from hotlap.search.trial import Trial
+from hotlap.settings import cache_root
+
+_VERSION = 1
+
+
+class Study:
+    def __init__(self, subject: Subject, sample_digests: list[str], generated: bool, request: Request) -> None:
+        key = {
+            "version": _VERSION,
+            "model": subject.digest,
+            "samples": sample_digests,
+            "generated": generated,
+            "goal": request.goal,
+            "batch": request.batch and int(request.batch),
+            # Nothing can tell whether a function still means what it did, so its results are never reused.
+            "metric": uuid.uuid4().hex if callable(request.metric) else request.metric,
+            "device": request.device.key(),
+            "machine": this_machine(),
+        }
+        self.folder = cache_root(request.device.cache_dir) / STUDIES / json_digest(key)[:24]
+        self._name = subject.name
+
+    @contextlib.contextmanager
+    def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        lock = entry_lock(self.folder)
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                on_wait()
+                lock.acquire()
+            (self.folder / "trials").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            lock.release()
+            raise InputError(
+                f"The cache {self.folder.parent.parent} cannot be written ({error.strerror}). "
+                "Set HOTLAP_CACHE to another folder."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def plan_path(self, tolerance: float) -> Path:
+        return self.folder / f"tolerance-{tolerance!r}.lap"
+
+    def finished_plan(self, tolerance: float) -> Plan | None:
+        try:
+            plan = read_plan(self.plan_path(tolerance))
+        except (InputError, OSError):
+            return None
+        if not plan.report.get("complete") or not plan.is_whole():
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)
+        return plan
+
+    def recall(self, name: str) -> Any:
+        """A stored document, or None when it is missing or damaged."""
+        try:
+            stored = json.loads((self.folder / name).read_bytes())
+            return stored["content"] if stored["checksum"] == json_digest(stored["content"]) else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def store(self, name: str, content: Any) -> None:
+        write_json(self.folder / name, {"model": self._name, "content": content, "checksum": json_digest(content)})
+
+    @property
+    def sample_count(self) -> int | None:
+        return self.recall(LABEL_FILE)
+
+    def record_sample_count(self, count: int) -> None:
+        self.store(LABEL_FILE, count)
+
+    def trials(self) -> list[Trial]:
+        files = sorted((self.folder / "trials").glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+        return [Trial.from_json(stored) for file in files if (stored := self.recall(f"trials/{file.name}"))]
+
+    def record(self, trial: Trial) -> None:
+        self.store(f"trials/{trial.recipe.key}.json", trial.to_json())
+
+    def drop_scratch(self) -> None:
+        """Remove rewritten models, which are large and quick to make again. Plans hold their own links to them."""
+        for path in self.folder.iterdir():
+            if path.name.endswith((".partial", ".previous")) or path.name.startswith("model-"):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def drop_if_empty(self) -> None:
+        """After a failure: a study with no trial is only a copy of the source."""
+        if not any((self.folder / "trials").glob("*.json")) and not any(self.folder.glob("*.lap")):
+            shutil.rmtree(self.folder, ignore_errors=True)

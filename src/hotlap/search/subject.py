@@ -1,0 +1,143 @@
+"""The model under study, as the search sees it. It is pickled to workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hotlap.backends import backend_names, get_backend
+from hotlap.backends.interface import Scene, Target
+from hotlap.backends.onnxruntime import BASELINE, UNOPTIMIZED
+from hotlap.backends.onnxruntime_session import session_run
+from hotlap.backends.recipe import Recipe
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import DeviceError
+from hotlap.measure.error import OutputKind
+from hotlap.measure.timing import Call
+from hotlap.model.signature import Feed, Signature
+from hotlap.plans.model import Model
+from hotlap.plans.plan import Plan
+from hotlap.runtimes import import_runtime
+
+if TYPE_CHECKING:
+    from hotlap.model.source import OnnxSource
+    from hotlap.rewrites.survey import Survey
+    from hotlap.rewrites.workshop import Workshop
+
+SOURCE_FOLDER = "source"
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Something that runs, in a worker."""
+
+    outputs: Callable[[Feed], list[Any]]
+    """A flat feed's flat outputs, through the call that users make."""
+    call: Callable[[Feed], Call]
+    """That call itself, with its arguments in the user's form, for timing."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Subject(Protocol):
+    kind: str
+    name: str
+    digest: str
+    """Covers everything about the model that can change its answers."""
+    signature: Signature
+    table_sizes: dict[str, int]
+    output_kinds: dict[str, OutputKind]
+    baseline: Recipe
+    """What the user runs today."""
+    last_resort: Recipe
+    """The reference's own recipe, for when even the baseline is wrong."""
+    source_model: str
+    """The source's main file, relative to the study's folder and to a plan's."""
+    in_process: bool
+    """It cannot be pickled, so trials run in the caller's process."""
+
+    # In the caller's process:
+    def stage(self, folder: Path, request: DeviceRequest) -> list[str]:
+        """Put the source in the study's folder, under SOURCE_FOLDER. Returns notes for the report."""
+
+    def propose(self, scene: Scene) -> list[Recipe]: ...
+
+    def vary(self, recipe: Recipe, scene: Scene) -> list[Recipe]: ...
+
+    def plan_extra(self) -> dict[str, Any]: ...
+
+    # In a worker:
+    def survey(self, workshop: "Workshop") -> "Survey": ...
+
+    def prepare(self, recipe: Recipe, workshop: "Workshop") -> str:
+        """Make the recipe's files. Returns the main one, in a folder of its own below the study's, or ""."""
+
+    def open_reference(self, folder: Path) -> Handle: ...
+
+    def open_as_today(self, folder: Path) -> Handle:
+        """The baseline with nothing of hotlap around it."""
+
+    def open_plan(self, plan: Plan, request: DeviceRequest) -> Handle: ...
+
+
+class OnnxSubject:
+    kind = "onnx"
+    baseline = BASELINE
+    last_resort = UNOPTIMIZED
+    in_process = False
+
+    def __init__(self, source: "OnnxSource") -> None:
+        self._source = source
+        self.name, self.digest, self.signature = source.path.name, source.digest, source.signature
+        self.table_sizes = source.facts.table_sizes
+        self.source_model = f"{SOURCE_FOLDER}/{source.copy_name}"
+        self.output_kinds: dict[str, OutputKind] = dict.fromkeys(source.facts.from_floats, "derived")
+        self.output_kinds.update(dict.fromkeys(source.facts.random, "unverifiable"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the source, whose class would make every worker import onnx."""
+        return {key: value for key, value in vars(self).items() if key != "_source"}
+
+    def stage(self, folder: Path, request: DeviceRequest) -> list[str]:
+        self._source.ensure_copy(folder / SOURCE_FOLDER)
+        return []
+
+    def propose(self, scene: Scene) -> list[Recipe]:
+        recipes = []
+        for name in backend_names():
+            try:
+                backend = get_backend(name)
+            except DeviceError:
+                recipes.append(Recipe(name, name))  # its trial reports the cause
+            else:
+                recipes += backend.propose(scene)
+        return recipes
+
+    def vary(self, recipe: Recipe, scene: Scene) -> list[Recipe]:
+        return get_backend(recipe.backend).vary(recipe, scene)
+
+    def plan_extra(self) -> dict[str, Any]:
+        return {}
+
+    def survey(self, workshop: "Workshop") -> "Survey":
+        return workshop.survey()
+
+    def prepare(self, recipe: Recipe, workshop: "Workshop") -> str:
+        return workshop.make(recipe.rewrites)
+
+    def open_reference(self, folder: Path) -> Handle:
+        target = Target(folder / self.source_model, self.signature)
+        run, names = get_backend(UNOPTIMIZED.backend).build(target, UNOPTIMIZED).run, self.signature.output_names
+        return Handle(lambda feed: run(names, feed, None), lambda feed: (run, (names, feed, None)))
+
+    def open_as_today(self, folder: Path) -> Handle:
+        ort = import_runtime("onnxruntime")
+        session = ort.InferenceSession(str(folder / self.source_model), providers=["CPUExecutionProvider"])
+        run, names = session_run(session, self.signature), self.signature.output_names
+        public = session.run if getattr(run, "__self__", None) else lambda _, feed: run(names, feed, None)
+        return Handle(lambda feed: public(None, feed), lambda feed: (public, (None, feed)))
+
+    def open_plan(self, plan: Plan, request: DeviceRequest) -> Handle:
+        model = Model._from_plan(plan, request)
+        return Handle(
+            lambda feed: model.run(None, feed), lambda feed: (model.run, (None, feed)), model._router.start().details
+        )

@@ -1,0 +1,89 @@
+"""`hotlap.tune`."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError
+from hotlap.measure.error import Metric
+from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
+from hotlap.model.samples import Samples, read_samples
+from hotlap.model.signature import Signature, format_shape
+from hotlap.model.source import open_source
+from hotlap.plans.load import open_plan
+from hotlap.plans.model import Model
+from hotlap.plans.plan import is_plan
+from hotlap.search.request import Request
+from hotlap.search.run import Tuned, search
+from hotlap.search.session import Progress
+from hotlap.search.subject import OnnxSubject
+from hotlap.settings import StrPath
+
+
+def tune(
+    model: Any,
+    samples: Any = None,
+    *,
+    tolerance: float | None = None,
+    goal: str = "latency",
+    device: str = "auto",
+    batch: int | None = None,
+    shapes: ShapeRequest | None = None,
+    budget: float | None = None,
+    metric: Metric = None,
+    on: str | None = None,
+    to_inputs: Callable[[Any], Any] | None = None,
+    provider: str | None = None,
+    options: dict[str, Any] | None = None,
+    memory: str | int | None = None,
+    cache_dir: StrPath | None = None,
+) -> Model:
+    """Find the fastest way to run `model` whose error on `samples` stays within `tolerance`.
+
+    The result is cached, and `Model.save` keeps it. docs/reference.md describes every argument.
+    """
+    if on is not None:
+        raise InputError("Tuning on a remote target is not available yet. Run hotlap on that machine.")
+    where = DeviceRequest(device, provider, options or {}, memory, cache_dir)
+    request = Request(tolerance, goal, batch, shapes, budget, metric, where)
+    tuned = tune_to_plan(model, samples, request, Progress(), to_inputs)
+    result = open_plan(tuned.plan, where)
+    result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
+    return result
+
+
+def tune_to_plan(
+    model: Any, samples: Any, request: Request, progress: Progress, to_inputs: Callable[[Any], Any] | None = None
+) -> Tuned:
+    started = time.monotonic()
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"A model is an ONNX path or an hf:// address, not a {type(model).__name__}.")
+    if is_plan(Path(model)):
+        raise InputError(f"{model} is already a plan. Tune the model that it was made from.")
+    progress.stage("Reading the model")
+    source = open_source(model)
+    calls = samples_for(source.signature, source.facts.table_sizes, samples, request, to_inputs)
+    return search(OnnxSubject(source), calls, request, progress, started)
+
+
+def samples_for(
+    signature: Signature,
+    table_sizes: dict[str, int],
+    samples: Any,
+    request: Request,
+    to_inputs: Callable[[Any], Any] | None = None,
+) -> Samples:
+    if samples is None:
+        return generate_samples(signature, table_sizes, shapes=request.shapes, batch=request.batch)
+    calls = read_samples(samples, signature, batch=request.batch, to_inputs=to_inputs)
+    for name, shape in parse_shapes(request.shapes, signature).items():
+        if all(getattr(feed.get(name), "shape", None) != shape for feed in calls.feeds):
+            raise InputError(f"No sample has the shape {format_shape(shape)} given for '{name}'. Leave the shape out.")
+    if overridden := {spec.name for spec in signature.defaults} & {name for feed in calls.feeds for name in feed}:
+        raise InputError(
+            f"'{min(overridden)}' is a weight of the model, which tuning fixes. Leave it out of the samples."
+        )
+    return calls

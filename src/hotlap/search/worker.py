@@ -1,0 +1,137 @@
+"""An object in a process of its own, so that a crash, a hang or a lack of memory there costs one call.
+
+Workers start with `python -m`: fork hangs these runtimes, and multiprocessing's spawn would run the user's script again.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+import psutil
+
+_POLL_SECONDS = 0.25
+_MEMORY_FLOOR = 200 << 20
+"""With less than this left on the machine, the worker is stopped before the system picks a victim."""
+
+
+class WorkerError(Exception):
+    """A call did not return. `status` is a trial's: "failed", "timeout" or "unavailable"."""
+
+    def __init__(self, message: str, status: str = "failed", cause: BaseException | None = None) -> None:
+        super().__init__(message)
+        self.status, self.cause = status, cause
+
+
+class Worker:
+    def __init__(self, memory_limit: int | None = None) -> None:
+        self._memory_limit = memory_limit
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "hotlap.search.worker_main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            # Ctrl-C is for the parent, which decides what to stop.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def host(self, factory: Any, *arguments: Any, timeout: float | None = None) -> "Worker":
+        """Create the object that later calls go to."""
+        try:
+            self.call("", factory, *arguments, timeout=timeout)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        if not self.alive:
+            raise WorkerError("its process had ended")
+        request = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
+        threading.Thread(target=self._exchange, args=(request,), daemon=True).start()
+        try:
+            outcome, value = self._await_reply(timeout)
+        except BaseException:  # a call left running would answer the next one
+            self.close()
+            raise
+        if outcome == "raised":
+            raise WorkerError(*value)
+        return value
+
+    def _exchange(self, request: bytes) -> None:
+        assert self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(len(request).to_bytes(8, "little"))
+            self._process.stdin.write(request)
+            self._process.stdin.flush()
+            self._replies.put(pickle.load(self._process.stdout))
+        except Exception:
+            self._replies.put(("died", None))
+
+    def _await_reply(self, timeout: float | None) -> tuple[str, Any]:
+        last, waited = time.monotonic(), 0.0
+        while True:
+            try:
+                reply = self._replies.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                now = time.monotonic()
+                # A long gap means that we were suspended, which is not the worker's fault.
+                waited, last = waited + min(now - last, 8 * _POLL_SECONDS), now
+                if timeout is not None and waited > timeout:
+                    raise WorkerError(f"no result in {timeout:.0f} s", "timeout") from None
+                self._check_memory()
+                continue
+            if reply[0] == "died":
+                raise WorkerError(self._cause_of_death())
+            return reply
+
+    def _check_memory(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            used = psutil.Process(self._process.pid).memory_info().rss
+            starving = psutil.virtual_memory().available < _MEMORY_FLOOR < used
+            if starving or used > (self._memory_limit or used):
+                raise WorkerError(f"ran out of memory at {used / 2**30:.1f} GiB")
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        status = self._process.returncode or 0
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 400))
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        how = f"exit status {status}"
+        if -status in set(signal.Signals):
+            how = signal.Signals(-status).name + (", as when memory runs out" if status == -9 else "")
+        return ": ".join([f"its process died ({how})", *last_words])
+
+    def close(self) -> None:
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            self._process.kill()
+        self._process.wait()
+        for stream in (self._process.stdin, self._process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                assert stream
+                stream.close()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
