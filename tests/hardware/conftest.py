@@ -2,9 +2,10 @@ import os
 import sys
 
 import pytest
+from hardware import graphs
 from hardware.machines import VendorRuntime, XrtSmi
 
-from hotlap.backends.providers import routes, session
+from hotlap.backends.providers import selection, session
 from hotlap.hardware import detect
 
 
@@ -14,7 +15,7 @@ def _clean_slate(monkeypatch, tmp_path):
         if name.startswith(("HOTLAP_", "ORT_MIGRAPHX", "RYZEN_AI")) or name.endswith("_VISIBLE_DEVICES"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOTLAP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(routes, "_logged", set())
+    monkeypatch.setattr(selection, "_logged", set())
     monkeypatch.setattr(session, "_unloadable", {})
 
 
@@ -60,3 +61,8 @@ def tools(monkeypatch, tmp_path):
 @pytest.fixture
 def xrt_smi(tools):
     return XrtSmi(tools)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return graphs.dense(tmp_path / "dense.onnx")

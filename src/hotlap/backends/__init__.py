@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 _BUILT_IN = {
     "onnxruntime": "hotlap.backends.onnxruntime",
     "openvino": "hotlap.backends.openvino",
+    "providers": "hotlap.backends.providers.backend",
 }
 
 

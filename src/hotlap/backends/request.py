@@ -1,26 +1,41 @@
 """Which device the caller asked for, and how it should be set up."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from hotlap.backends.providers.choice import DeviceChoice
-from hotlap.settings import StrPath
+from hotlap.settings import StrPath, setting
 
 
 @dataclass(frozen=True)
 class DeviceRequest:
+    """The keywords as they were given. `choice` is what they come to, once checked and joined with the environment."""
+
     device: str = "auto"
     provider: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     memory: str | int | None = None
     cache_dir: StrPath | None = None
     verify: bool = True
+    """Whether an untuned model's answer on a device is compared with the CPU's before the device is used."""
+    vai_config: StrPath | None = None
+    cache_path: StrPath | None = None
+    compile_cache: bool | None = None
+    pmode: str | None = None
+    """Only recorded here: the caller holds the mode with `hardware.power.power_mode`."""
 
     @cached_property
     def choice(self) -> DeviceChoice:
         return DeviceChoice.of(
-            self.device, provider=self.provider, options=self.options, memory=self.memory, cache_dir=self.cache_dir
+            self.device,
+            provider=self.provider,
+            options=self.options,
+            memory=self.memory,
+            vai_config=self.vai_config,
+            cache_path=self.cache_path,
+            compile_cache=self.compile_cache,
+            cache_dir=self.cache_dir,
         )
 
     @property
@@ -30,4 +45,7 @@ class DeviceRequest:
 
     def key(self) -> dict[str, Any]:
         """What a cached search depends on, as JSON."""
-        return {**asdict(self.choice), "cache_dir": None}
+        from hotlap.backends.providers.backend import fingerprint
+
+        choice = self.choice
+        return {"asked": str(choice), "pmode": self.pmode or setting("pmode"), "tried": fingerprint(choice)}

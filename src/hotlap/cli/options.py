@@ -22,6 +22,25 @@ OptionFlag = Annotated[list[str] | None, typer.Option("--option", metavar="KEY=V
 MemoryFlag = Annotated[
     str | None, typer.Option("--memory", metavar="LIMIT", help="GPU memory: efficient, balanced, aggressive or a size.")
 ]
+VaiConfigFlag = Annotated[
+    Path | None, typer.Option("--vai-config", metavar="FILE", help="VitisAI's configuration, for a Ryzen AI NPU.")
+]
+CachePathFlag = Annotated[
+    Path | None,
+    typer.Option("--cache-path", metavar="PATH", help="Where providers keep compiled models. For VitisAI: DIR/KEY."),
+]
+CompileCacheFlag = Annotated[
+    bool | None,
+    typer.Option("--compile-cache/--no-compile-cache", show_default=False, help="Keep providers' compiled models."),
+]
+PmodeFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--pmode",
+        metavar="MODE",
+        help="A Ryzen AI NPU's power mode: default, powersaver, balanced, performance, turbo.",
+    ),
+]
 CacheFlag = Annotated[Path | None, typer.Option("--cache-dir", metavar="DIR", help="Overrides HOTLAP_CACHE.")]
 
 

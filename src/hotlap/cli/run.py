@@ -20,6 +20,10 @@ def run(
     provider: flags.ProviderFlag = None,
     option: flags.OptionFlag = None,
     memory: flags.MemoryFlag = None,
+    pmode: flags.PmodeFlag = None,
+    vai_config: flags.VaiConfigFlag = None,
+    cache_path: flags.CachePathFlag = None,
+    compile_cache: flags.CompileCacheFlag = None,
     cache_dir: flags.CacheFlag = None,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -28,14 +32,26 @@ def run(
     with command(as_json, verbose) as outcome:
         from hotlap.backends.providers.choice import parse_options
         from hotlap.backends.request import DeviceRequest
+        from hotlap.hardware.power import power_mode
         from hotlap.model.results import check_results_path, join_results, save_results
         from hotlap.model.samples import check_batch
         from hotlap.plans.batch_run import run_samples
 
         check_batch(batch)
         check_results_path(output, samples)
-        where = DeviceRequest(device, provider, parse_options(option), memory, cache_dir)
-        done = run_samples(model, samples, batch, where)
+        where = DeviceRequest(
+            device,
+            provider,
+            parse_options(option),
+            memory,
+            cache_dir,
+            vai_config=vai_config,
+            cache_path=cache_path,
+            compile_cache=compile_cache,
+            pmode=pmode,
+        )
+        with power_mode(pmode):
+            done = run_samples(model, samples, batch, where)
         arrays = join_results(done.output_names, done.samples, done.outputs)
         save_results(output, arrays)
         outcome.document = {

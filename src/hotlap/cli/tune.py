@@ -29,6 +29,10 @@ def tune(
     provider: flags.ProviderFlag = None,
     option: flags.OptionFlag = None,
     memory: flags.MemoryFlag = None,
+    pmode: flags.PmodeFlag = None,
+    vai_config: flags.VaiConfigFlag = None,
+    cache_path: flags.CachePathFlag = None,
+    compile_cache: flags.CompileCacheFlag = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Time to spend on each model.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PLAN", help="Where to save; a folder for several models.")
@@ -43,7 +47,17 @@ def tune(
         from hotlap.backends.request import DeviceRequest
         from hotlap.search.request import Request
 
-        where = DeviceRequest(device, provider, parse_options(option), memory, cache_dir)
+        where = DeviceRequest(
+            device,
+            provider,
+            parse_options(option),
+            memory,
+            cache_dir,
+            vai_config=vai_config,
+            cache_path=cache_path,
+            compile_cache=compile_cache,
+            pmode=pmode,
+        )
         request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where)
         found = [model for argument in models for model in _expand(argument)]
         if found == models[:1]:

@@ -3,13 +3,14 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import DeviceError
 from hotlap.files import folder_digests
 from hotlap.model.source import OnnxSource, open_source
 from hotlap.plans.model import Model
+from hotlap.plans.placing import place
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
 from hotlap.plans.router import Router
@@ -28,16 +29,22 @@ class _UntunedModel(Model):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             model = self._source.copy_to(folder / "source").relative_to(folder).as_posix()
-            routes = [replace(route, model=model) for route in plan.routes]
+            recipe = plan.routes[0].recipe
+            # A plan's last route must work on any machine.
+            routes = [Route(each, model) for each in ([recipe] if recipe == BASELINE else [recipe, BASELINE])]
+            report = {**plan.report, "device": recipe.device}
             files = folder_digests(folder, "source")
-            return replace(plan, folder=folder, routes=routes, files=files).copy_to(Path(path)).folder
+            return replace(plan, folder=folder, routes=routes, files=files, report=report).copy_to(Path(path)).folder
 
 
-def open_untuned(model: StrPath, request: DeviceRequest) -> Model:
+def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) -> Model:
+    """`samples`, if given, are what a device is tried and checked with, in place of generated inputs."""
     source = open_source(model)
-    if not request.allows_cpu:
-        raise DeviceError(f"The device '{request.choice}' is not available.")
-    report = {"model": source.path.name, "device": "cpu", "tuned": False}
-    routes = [Route(BASELINE, source.path.name)]
-    plan = Plan(source.path.parent, source.signature, routes, machine=this_machine(), report=report)
-    return _UntunedModel(Router(plan, request), source)
+    recipe, runner = place(source, samples, request)
+    report = {"model": source.path.name, "tuned": False}
+    plan = Plan(
+        source.path.parent, source.signature, [Route(recipe, source.path.name)], machine=this_machine(), report=report
+    )
+    router = Router(plan, request)
+    router.adopt(runner)
+    return _UntunedModel(router, source)

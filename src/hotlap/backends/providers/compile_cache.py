@@ -7,7 +7,6 @@ so each model content, set of options and set of versions gets a folder of its o
 import atexit
 import contextlib
 import copy
-import hashlib
 import json
 import re
 import shutil
@@ -19,14 +18,16 @@ from typing import Any, Generic, Literal, TypeVar
 
 from filelock import FileLock
 
+from hotlap.backends.interface import Target
 from hotlap.backends.providers import installed, vitisai
+from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import use_cache
 from hotlap.backends.providers.provider import NoRealShare, Provider, Setup
-from hotlap.backends.providers.request import DeviceRequest
-from hotlap.backends.providers.routes import Route
+from hotlap.backends.providers.selection import Pairing
 from hotlap.backends.providers.table import VITISAI
 from hotlap.errors import DeviceError, InputError
-from hotlap.files import file_digest, write_json
+from hotlap.files import file_digest, json_digest, write_json
+from hotlap.model.source import open_source, read_graph
 from hotlap.settings import cache_root
 
 FOLDER = "compiled"
@@ -49,10 +50,10 @@ Build = Callable[[Setup, Path | None, dict[str, Any] | None], Built[T]]
 
 
 def with_compile_cache(
-    route: Route, setup: Setup, digest: Callable[[], str], request: DeviceRequest, build: Build[T]
+    pairing: Pairing, setup: Setup, target: Target, choice: DeviceChoice, build: Build[T]
 ) -> tuple[T, dict[str, Any]]:
     """Call `build` with the provider's cache set up, and report what was sent and whether the cache was hit."""
-    provider = route.provider
+    provider = pairing.provider
 
     def attempt(folder: Path | None, record: dict[str, Any] | None = None) -> tuple[Built[T], Setup]:
         sent = copy.deepcopy(setup)
@@ -62,28 +63,33 @@ def with_compile_cache(
 
     def report(sent: Setup, state: State | None, folder: Path | None = None) -> dict[str, Any]:
         return {
-            "device": route.chip.id,
-            "device_name": route.chip.name,
+            "device": pairing.chip.id,
+            "device_name": pairing.chip.name,
             "provider": provider.name,
             "options": {key: "…" if "encryption" in key else value for key, value in sent.options.items()}
             | sent.session_config,
             "lower_precision": sent.precision,
             "memory_limit_bytes": sent.memory_limit,
             "compile_cache": state and {"state": state, "path": folder and str(folder)},
-            "notes": sent.notes,
+            "device_notes": sent.notes,
         }
 
     with contextlib.ExitStack() as stack:
         cache = None
-        if provider.has_cache and request.compile_cache and not _sets_own_cache(setup):
-            cache = CompileCache.of(provider, setup, digest(), request)
+        if (
+            provider.has_cache
+            and choice.compile_cache
+            and not _sets_own_cache(setup)
+            and not _is_precompiled(target, provider)
+        ):
+            cache = CompileCache.of(provider, setup, content_digest(target), choice)
             try:
                 stack.enter_context(cache.locked())
                 record = cache.open()
             except OSError as error:
-                if request.cache_path:
+                if choice.cache_path:
                     raise InputError(
-                        f"The cache path {request.cache_path} cannot be written: {error.strerror}."
+                        f"The cache path {choice.cache_path} cannot be written: {error.strerror}."
                     ) from error
                 setup.notes.append(f"Nothing was cached: {cache.folder.parent} cannot be written ({error.strerror}).")
                 cache = None
@@ -107,7 +113,31 @@ def with_compile_cache(
                 cache.open()
                 before, (built, sent) = {}, attempt(cache.folder)
             sent.notes.append("The compile cache could not be loaded, and was rebuilt.")
-        return built.result, report(sent, cache.finish(before, built.facts), cache.folder)
+        return built.result, report(
+            sent, cache.finish(before, {"model": target.path.name, **built.facts}), cache.folder
+        )
+
+
+def content_digest(target: Target) -> str:
+    """Covers the weights, external ones too, and any shapes that the build is fixed to."""
+    return json_digest([open_source(target.path).digest, target.shapes])
+
+
+def setup_identity(provider: Provider, setup: Setup) -> dict[str, Any]:
+    """Everything but the model that a compiled form or a check depends on."""
+    chip, files = setup.chip, provider.file_keys
+    return {
+        "provider": [provider.ort_name, setup.is_plugin, installed.versions(provider)],
+        "chip": [chip.kind, chip.name, chip.pci_device, chip.driver],
+        "options": {key: file_digest(Path(value)) if key in files else value for key, value in setup.options.items()},
+        "session": setup.session_config,
+    }
+
+
+def _is_precompiled(target: Target, provider: Provider) -> bool:
+    return provider.caches_as_context and any(
+        node.op_type == "EPContext" for node in read_graph(target.path).graph.node
+    )
 
 
 def _sets_own_cache(setup: Setup) -> bool:
@@ -127,24 +157,13 @@ class CompileCache:
     """False for a folder that the user named exactly: nothing in that is ever removed."""
 
     @classmethod
-    def of(cls, provider: Provider, setup: Setup, model_digest: str, request: DeviceRequest) -> "CompileCache":
-        chip = setup.chip
-        identity = {
-            "model": model_digest,
-            "provider": [provider.ort_name, setup.is_plugin, installed.versions(provider)],
-            "chip": [chip.kind, chip.name, chip.pci_device, chip.driver],
-            "options": {
-                key: file_digest(Path(value)) if key in provider.file_keys else value
-                for key, value in setup.options.items()
-            },
-            "session": setup.session_config,
-        }
-        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
-        if request.cache_path and provider is VITISAI:
-            if Path(request.cache_path).name in ("", ".."):
-                raise InputError(f"For VitisAI the cache path is DIR/KEY, and {request.cache_path} has no KEY.")
-            return cls(Path(request.cache_path), key, is_ours=False)
-        root = Path(request.cache_path).absolute() if request.cache_path else cache_root(request.cache_dir) / FOLDER
+    def of(cls, provider: Provider, setup: Setup, model_digest: str, choice: DeviceChoice) -> "CompileCache":
+        key = json_digest([model_digest, setup_identity(provider, setup)])[:24]
+        if choice.cache_path and choice.exact_cache_path and provider is VITISAI:
+            if Path(choice.cache_path).name in ("", ".."):
+                raise InputError(f"For VitisAI the cache path is DIR/KEY, and {choice.cache_path} has no KEY.")
+            return cls(Path(choice.cache_path), key, is_ours=False)
+        root = Path(choice.cache_path).absolute() if choice.cache_path else cache_root(choice.cache_dir) / FOLDER
         return cls(root / f"{provider.name}-{key}", key, is_ours=True)
 
     @contextlib.contextmanager
@@ -153,7 +172,7 @@ class CompileCache:
         with contextlib.ExitStack() as stack:
             try:
                 self.folder.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.folder.with_name(f".{self.folder.name}.lock")))
+                stack.enter_context(FileLock(self.folder.with_name(f"{self.folder.name}.lock")))
             except OSError:
                 if not self.folder.is_dir():  # a finished cache may be shipped read-only
                     raise

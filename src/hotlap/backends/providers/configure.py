@@ -1,37 +1,39 @@
-"""Turn a route and a request into the exact options to send."""
+"""Turn a pairing and a choice into the exact options to send."""
 
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hotlap.backends.providers import installed
+from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.provider import Provider, Setup
-from hotlap.backends.providers.request import DeviceRequest
-from hotlap.backends.providers.routes import Route
+from hotlap.backends.providers.selection import Pairing
 from hotlap.backends.providers.table import VITISAI
 from hotlap.errors import InputError
 from hotlap.hardware.memory import MemoryBudget
+from hotlap.model.signature import Shapes
 
 _SESSION_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
 
-Shapes = Mapping[str, Sequence[int]]
 
+def configure(pairing: Pairing, choice: DeviceChoice, shapes: Shapes | None = None) -> Setup:
+    """The provider's defaults, the chip, the memory budget, and over them all, the user's options.
 
-def configure(route: Route, request: DeviceRequest) -> Setup:
-    """The provider's defaults, the chip, the memory budget, and over them all, the user's options."""
-    provider, chip = route.provider, route.chip
+    `shapes` are the only input shapes that the session will see, where those are known.
+    """
+    provider, chip = pairing.provider, pairing.chip
     setup = Setup(chip, installed.form_of(provider) == "plugin", dict(provider.defaults))
-    if provider.device_key and (value := route.device_value) is not None:
+    if provider.device_key and (value := pairing.device_value) is not None:
         setup.options[provider.device_key] = value
-    if provider is VITISAI and request.vai_config:
-        setup.options["config_file"] = request.vai_config
-    for key, value in request.options.items():
+    if provider is VITISAI and choice.vai_config:
+        setup.options["config_file"] = choice.vai_config
+    for key, value in choice.options.items():
         if key.startswith(_SESSION_PREFIXES):
             setup.session_config[key] = {"true": "1", "false": "0"}.get(value.lower(), value)
         else:
             setup.options[key] = _spelt_for(provider, key, value)
     _check_options(provider, setup)
-    _limit_memory(provider, setup, request)
+    _profile_shapes(provider, setup, shapes)
+    _limit_memory(provider, setup, choice)
     facts = {chip.kind, *(f"{key}={value}" for key, value in setup.options.items())}
     setup.precision = next((to for fact, to in reversed(list(provider.lowers.items())) if fact in facts), None)
     if provider.adjust:
@@ -50,19 +52,16 @@ def use_cache(provider: Provider, setup: Setup, folder: Path) -> None:
         provider.use_cache(setup, folder)
 
 
-def shape_profile(provider: Provider, calls: Sequence[Shapes]) -> dict[str, str]:
-    """Options that build one engine for the range of these calls' shapes, tuned for the first."""
-    if not provider.shape_keys or not calls:
-        return {}
-    picks = {"min": min, "opt": lambda sizes: sizes[0], "max": max}
-    return {
-        provider.shape_keys.format(bound): ",".join(
-            f"{name}:" + "x".join(str(pick(sizes)) for sizes in zip(*(call[name] for call in calls), strict=True))  # type: ignore[operator]
-            for name, shape in calls[0].items()
-            if len(shape)
-        )
-        for bound, pick in picks.items()
-    }
+def _profile_shapes(provider: Provider, setup: Setup, shapes: Shapes | None) -> None:
+    if not provider.shape_keys:
+        return
+    keys = [provider.shape_keys.format(bound) for bound in ("min", "opt", "max")]
+    given = [key for key in keys if key in setup.options]
+    if given and given != keys:
+        raise InputError(f"A shape profile needs all of {', '.join(keys)}, each as in input:1x3x224x224.")
+    if shapes and not given:
+        profile = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items() if shape)
+        setup.options.update(dict.fromkeys(keys if profile else (), profile))
 
 
 def _spelt_for(provider: Provider, key: str, value: str) -> str:
@@ -84,8 +83,8 @@ def _check_options(provider: Provider, setup: Setup) -> None:
         setup.notes.append(f"{provider.name} has no option {', '.join(unknown)}, and ignores what it does not know.")
 
 
-def _limit_memory(provider: Provider, setup: Setup, request: DeviceRequest) -> None:
-    budget, key = MemoryBudget.parse(request.memory), provider.memory_key
+def _limit_memory(provider: Provider, setup: Setup, choice: DeviceChoice) -> None:
+    budget, key = MemoryBudget.parse(choice.memory), provider.memory_key
     if key is None:
         if budget.asked_for:
             setup.notes.append(f"{provider.name} cannot enforce a memory limit, so none was set.")
@@ -93,7 +92,7 @@ def _limit_memory(provider: Provider, setup: Setup, request: DeviceRequest) -> N
     explicit = key in setup.options
     if not explicit and (limit := budget.bytes_of(setup.chip.memory_bytes)):
         setup.options[key] = str(limit)
-    if setup.options.get(key, "").isdecimal():
+    if provider.enforces_memory and setup.options.get(key, "").isdecimal():
         setup.memory_limit = int(setup.options[key])
     if budget.asked_for or explicit:
         unknown = f"The memory of {setup.chip.id} is unknown, so no limit was set. Give a size, such as 4GiB."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hotlap.backends.providers.provider import CPU_PROVIDER
+from hotlap.backends.providers.provider import CPU_PROVIDER, NoRealShare
 
 # Below this share of the model's work, no device could make it more than 1.1 times as fast.
 LEAST_SHARE = 0.1
@@ -103,23 +103,28 @@ def placement_of(session: Any, kernels: list[Kernel]) -> Placement:
     return Placement(operators, {name: counts.total() for name, counts in operators.items()}, kernels, names)
 
 
-def shortfall(placement: Placement, provider: str, cpu_profile: Callable[[], list[Kernel]]) -> str | None:
-    """Why the provider's share of the work is not a real one, or None if it is.
-
-    The time spent on the device cannot tell, since a fast device spends little on much. So the measure is how much
-    of a CPU-only run's time belongs to the nodes that left the CPU.
-    """
+def is_share_in_doubt(placement: Placement, provider: str) -> bool:
+    """Judge the provider's share by its operators: raise if it is no real one, and say if only a timing can tell."""
     taken, left = placement.operators.get(provider, Counter()), placement.on_cpu
-    stay = f"; the CPU kept {describe(left)}" if left else ""
-    if not placement.nodes.get(provider):
-        return f"it took none of the model's nodes{stay}" if any(placement.nodes.values()) else None
-    if taken.keys() <= _BOOKKEEPING and not left.keys() <= _BOOKKEEPING:
-        return f"it took only {describe(taken)}{stay}"
+    if any(placement.nodes.values()) and not placement.nodes.get(provider):
+        raise NoRealShare(f"it took none of the model's nodes{_kept(placement)}")
+    if taken and taken.keys() <= _BOOKKEEPING and not left.keys() <= _BOOKKEEPING:
+        raise NoRealShare(f"it took only {describe(taken)}{_kept(placement)}")
     has_products = any(product in operator for operator in taken for product in _PRODUCTS)
-    if not left or (has_products and left.keys() <= _SHAPE_ARITHMETIC):
-        return None
-    share = _share_moved(placement, cpu_profile())
-    return None if share >= LEAST_SHARE else f"it took only {share:.1%} of the model's work{stay}"
+    return bool(left) and not (has_products and left.keys() <= _SHAPE_ARITHMETIC)
+
+
+def require_measured_share(placement: Placement, on_cpu_alone: list[Kernel]) -> None:
+    """The time spent on a device cannot tell its share, since a fast device spends little on much.
+
+    So the measure is how much of a CPU-only run's time belongs to the nodes that left the CPU.
+    """
+    if (share := _share_moved(placement, on_cpu_alone)) < LEAST_SHARE:
+        raise NoRealShare(f"it took only {share:.1%} of the model's work{_kept(placement)}")
+
+
+def _kept(placement: Placement) -> str:
+    return f"; the CPU kept {describe(placement.on_cpu)}" if placement.on_cpu else ""
 
 
 def _share_moved(placement: Placement, on_cpu_alone: list[Kernel]) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from hotlap.errors import DeviceError
 from hotlap.hardware.chips import Chip
@@ -53,8 +53,8 @@ class Variant:
 
     label: str
     options: Mapping[str, str] = field(default_factory=dict)
-    graph: Literal["fp16", "int8"] | None = None
-    """The precision that the model itself must be rewritten to."""
+    graph: Mapping[str, Any] | None = None
+    """The rewrite that the model itself needs first."""
     lossy: bool = False
     needs_option: str | None = None
     """It is offered only when the user has set this option."""
@@ -97,6 +97,7 @@ class Provider:
     memory_key: str | None = None
     memory_note: str | None = None
     """Why `memory_key` is less than a cap on all memory."""
+    enforces_memory: bool = True
     shape_keys: str | None = None
     """The name of its shape profile options, with {} for min, opt or max."""
 

@@ -1,24 +1,46 @@
 """Calling a session whose provider has rules about how."""
 
+import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from hotlap.backends.interface import Run
+from hotlap.backends.onnxruntime_session import plain_message
+from hotlap.errors import DeviceError
 from hotlap.runtimes import import_runtime
 
-Run = Callable[[Sequence[str] | None, Mapping[str, Any]], list[Any]]
+_DEVICE_FAULT = re.compile(
+    r"(CUDA|CUBLAS|CUDNN|HIP) (failure|error)"
+    r"|Failed to allocate|Available memory of|out of memory|device.{0,20}(lost|removed|suspended)",
+    re.IGNORECASE,
+)
 _MOST_GRAPHS = 8  # each keeps its own buffers on the device
+
+
+def blaming_the_device(run: Run, device: str) -> Run:
+    """Tell a device's failure from a bad input, so that no caller answers it by quietly using the CPU."""
+
+    def guarded(output_names: list[str], feed: dict[str, Any], run_options: Any) -> list[Any]:
+        try:
+            return run(output_names, feed, run_options)
+        except Exception as error:
+            if type(error).__name__ == "EPFail" or _DEVICE_FAULT.search(str(error)):
+                raise DeviceError(f"{device} failed: {plain_message(error)}") from error
+            raise
+
+    return guarded
 
 
 def one_at_a_time(run: Run) -> Run:
     lock = threading.Lock()
 
-    def locked(output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+    def locked(output_names: list[str], feed: dict[str, Any], run_options: Any) -> list[Any]:
         with lock:
-            return run(output_names, feed)
+            return run(output_names, feed, run_options)
 
     return locked
 
@@ -45,12 +67,14 @@ class GraphReplay:
         self._unrecorded = self._run_options(-1)
         self._lock = threading.Lock()
 
-    def run_unrecorded(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+    def run_unrecorded(
+        self, output_names: list[str] | None, feed: Mapping[str, Any], _options: Any = None
+    ) -> list[Any]:
         return list(self._session.run(output_names, feed, self._unrecorded))
 
-    def run(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+    def run(self, output_names: list[str], feed: Mapping[str, Any], _options: Any = None) -> list[Any]:
         with self._lock:
-            if not all(map(_fits_a_buffer, feed.values())) or not self._positions.keys() >= set(output_names or ()):
+            if not all(map(_fits_a_buffer, feed.values())) or not self._positions.keys() >= set(output_names):
                 return self.run_unrecorded(output_names, feed)
             shapes = frozenset((name, value.shape, value.dtype) for name, value in feed.items())
             if graph := self._graphs.get(shapes):
@@ -62,7 +86,7 @@ class GraphReplay:
                 outputs = self.run_unrecorded(None, feed)  # this checks the feed, and gives the outputs' shapes
                 if len(self._graphs) < _MOST_GRAPHS and all(map(_fits_a_buffer, outputs)):
                     self._graphs[shapes] = self._bind(feed, outputs)
-        return [outputs[self._positions[name]] for name in output_names] if output_names else outputs
+        return [outputs[self._positions[name]] for name in output_names]
 
     def _bind(self, feed: Mapping[str, Any], outputs: list[Any]) -> _Graph:
         binding, inputs = self._session.io_binding(), {name: self._buffer(value) for name, value in feed.items()}

@@ -6,97 +6,104 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends.interface import Run, Runner, Target
+from hotlap.backends.onnxruntime_session import plain_message, session_options, session_run
 from hotlap.backends.providers import installed, vitisai
-from hotlap.backends.providers.compile_cache import Built, with_compile_cache
+from hotlap.backends.providers.choice import DeviceChoice
+from hotlap.backends.providers.compile_cache import Built, content_digest, setup_identity, with_compile_cache
 from hotlap.backends.providers.configure import configure
-from hotlap.backends.providers.placement import Kernel, placement_of, profile, shortfall
-from hotlap.backends.providers.provider import CPU_PROVIDER, NoRealShare, Obstacle, Provider, Setup
-from hotlap.backends.providers.request import DeviceRequest
-from hotlap.backends.providers.routes import Route
-from hotlap.backends.providers.runners import GraphReplay, Run, one_at_a_time
+from hotlap.backends.providers.placement import (
+    Kernel,
+    Placement,
+    is_share_in_doubt,
+    placement_of,
+    profile,
+    require_measured_share,
+)
+from hotlap.backends.providers.provider import CPU_PROVIDER, Obstacle, Provider, Setup
+from hotlap.backends.providers.runners import GraphReplay, blaming_the_device, one_at_a_time
+from hotlap.backends.providers.selection import Pairing
 from hotlap.backends.providers.table import CPU, OPENVINO, QNN, VITISAI, WEBGPU, provider_named
-from hotlap.errors import DeviceError, HotlapError, brief
+from hotlap.backends.providers.verdicts import remembered
+from hotlap.errors import DeviceError, HotlapError
 from hotlap.model.signature import Feed
 from hotlap.runtimes import import_runtime
 
 _CONTEXT_FILE = "compiled.onnx"
-_ERRORS_ONLY = 3
 
 _changing_environment = threading.Lock()
 _unloadable: dict[str, str] = {}  # so that a pool's later sessions do not repeat the runtime's own error lines
 
 
-@dataclass
-class DeviceSession:
-    session: Any
-    run: Run
-    """Call this and not `session.run`: it keeps the provider's rules about threads and buffers."""
-    report: dict[str, Any]
-
-
-def open_session(
-    model: Path,
-    digest: Callable[[], str],
-    route: Route,
-    request: DeviceRequest,
-    *,
-    probe: Feed | None = None,
-    session_options: Callable[[], Any] | None = None,
-) -> DeviceSession:
+def open_session(target: Target, pairing: Pairing, choice: DeviceChoice, probe: Feed | None) -> Runner:
     """Create a session, or raise DeviceError with the cause. It never settles for another provider.
 
-    `digest` gives the hash of the model's content, weights included. With `probe`, a valid input, the model is also
-    run, which proves the device and times the placement. `session_options` makes fresh options for each attempt.
+    With `probe`, one call's inputs, the model is also run, which proves the device and times the placement.
     """
-    provider, setup = route.provider, configure(route, request)
-    new_options = session_options or import_runtime("onnxruntime").SessionOptions
+    provider, setup = pairing.provider, configure(pairing, choice, target.shapes)
     if provider.ort_name in _unloadable:
         raise DeviceError(_unloadable[provider.ort_name])
 
-    def build(setup: Setup, folder: Path | None, record: dict[str, Any] | None) -> Built[DeviceSession]:
+    def build(sent: Setup, folder: Path | None, record: dict[str, Any] | None) -> Built[Runner]:
         try:
-            with tempfile.TemporaryDirectory(prefix="hotlap-profile-") as scratch:
-                return _Attempt(model, provider, setup, new_options, probe, Path(scratch)).build(folder, record)
+            with tempfile.TemporaryDirectory(prefix="hotlap-profile-", ignore_cleanup_errors=True) as scratch:
+                attempt = _Attempt(target, provider, sent, probe, Path(scratch))
+                runner, placement = attempt.build(folder, record)
+                if provider is not CPU:
+                    attempt.require_real_share(placement, choice, lambda: setup_identity(provider, setup))
         except HotlapError:
             raise
         except Exception as error:  # ONNX Runtime's own errors have no common base but this
-            raise _diagnosed(provider, _cause(error)) from error
+            raise _diagnosed(provider, plain_message(error).rstrip(".")) from error
+        return Built(runner, {"nodes": placement.nodes})
 
-    opened, report = with_compile_cache(route, setup, digest, request, build)
-    return replace(opened, report={**report, **opened.report})
+    runner, report = with_compile_cache(pairing, setup, target, choice, build)
+    return Runner(blaming_the_device(runner.run, str(pairing)), {**report, **runner.details})
 
 
 @dataclass
 class _Attempt:
-    model: Path
+    target: Target
     provider: Provider
     setup: Setup
-    new_options: Callable[[], Any]
     probe: Feed | None
     scratch: Path
 
-    def build(self, folder: Path | None, record: dict[str, Any] | None) -> Built[DeviceSession]:
+    def build(self, folder: Path | None, record: dict[str, Any] | None) -> tuple[Runner, Placement]:
         provider = self.provider
         with _environment(self.setup.environment):
             session = self._create(folder)
             run, run_plainly = self._runners(session)
-            kernels = [] if self.probe is None else profile(session, lambda: run_plainly(None, self.probe or {}))
+            try:
+                kernels = self._profile(session, run_plainly)
+            except Exception:
+                if self._profile_on_cpu():
+                    raise
+                kernels = []  # the CPU refuses this input too, so the device is not at fault
         placement = placement_of(session, kernels)
         if record and provider.caches_as_context:
             placement.nodes = record["nodes"]  # the compiled file shows each partition as one node
         elif folder and provider is VITISAI and (counts := vitisai.reported_nodes(folder)):
             placement.nodes = dict(zip((provider.ort_name, CPU_PROVIDER), counts, strict=True))
-        if provider is not CPU and (lack := shortfall(placement, provider.ort_name, self._profile_on_cpu)):
-            raise NoRealShare(lack)
-        report = {"placement": placement.to_json(provider.ort_name)}
-        return Built(DeviceSession(session, run, report), {"nodes": placement.nodes})
+        return Runner(run, {"placement": placement.to_json(provider.ort_name)}), placement
+
+    def require_real_share(self, placement: Placement, choice: DeviceChoice, identity: Callable[[], Any]) -> None:
+        def measured() -> None:
+            require_measured_share(placement, self._profile_on_cpu())
+
+        if is_share_in_doubt(placement, self.provider.ort_name) and placement.kernels:
+            remembered(lambda: ["share", content_digest(self.target), identity()], choice, measured)
+
+    def _profile(self, session: Any, run: Run) -> list[Kernel]:
+        probe, names = self.probe, self.target.signature.output_names
+        return [] if probe is None else profile(session, lambda: run(names, probe, None))
 
     def _create(self, folder: Path | None) -> Any:
-        ort, provider, model = import_runtime("onnxruntime"), self.provider, self.model
+        ort, provider, model = import_runtime("onnxruntime"), self.provider, self.target.path
         if provider.prepare:
             provider.prepare()
         options = self._session_options(profiling=self.probe is not None)
@@ -123,8 +130,7 @@ class _Attempt:
         return session
 
     def _session_options(self, *, profiling: bool) -> Any:
-        options = self.new_options()
-        options.log_severity_level = max(options.log_severity_level, _ERRORS_ONLY)  # the report has what it warns of
+        options = session_options(self.target, {})
         options.enable_profiling, options.profile_file_prefix = profiling, str(self.scratch / "profile")
         return options
 
@@ -132,7 +138,7 @@ class _Attempt:
         providers = [(self.provider.ort_name, self.setup.options)]
         if self.provider.behind:
             second = provider_named(self.provider.behind)
-            providers.append((second.ort_name, configure(Route(second, self.setup.chip), DeviceRequest()).options))
+            providers.append((second.ort_name, configure(Pairing(second, self.setup.chip), DeviceChoice()).options))
         return providers
 
     def _plugin_options(self) -> dict[str, str]:
@@ -166,7 +172,8 @@ class _Attempt:
             device_id = int(self.setup.options.get("device_id", 0))
             replay = GraphReplay(session, self.provider.buffer_device, device_id)
             return replay.run, replay.run_unrecorded
-        return one_at_a_time(session.run) if self.provider.one_at_a_time else session.run, session.run
+        run = session_run(session, self.target.signature)
+        return one_at_a_time(run) if self.provider.one_at_a_time else run, run
 
     def _profile_on_cpu(self) -> list[Kernel]:
         if self.probe is None:
@@ -174,9 +181,9 @@ class _Attempt:
         ort, options = import_runtime("onnxruntime"), self._session_options(profiling=True)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # the graph that providers see
         try:
-            session = ort.InferenceSession(str(self.model), options, providers=[CPU_PROVIDER], enable_fallback=0)
-            return profile(session, lambda: session.run(None, self.probe))
-        except Exception:  # the model needs operators that only the device has, which is share enough
+            session = ort.InferenceSession(str(self.target.path), options, providers=[CPU_PROVIDER], enable_fallback=0)
+            return self._profile(session, session_run(session, self.target.signature))
+        except Exception:  # the model needs operators that only the device has, or the input is not valid
             return []
 
 
@@ -200,13 +207,6 @@ def _diagnosed(provider: Provider, cause: str) -> DeviceError:
     if re.search(r"dropped|load library|LoadLibrary|cannot open shared|No supported adapters", cause):
         return DeviceError(str(Obstacle(cause, provider.libraries_fix)))
     return DeviceError(cause)
-
-
-def _cause(error: Exception) -> str:
-    """ONNX Runtime's message without the C++ locations and signatures that come before the point."""
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    text = re.sub(r"\S+\.(?:cc|cpp|h|mm):\d+ (?:[^()\n]*?\([^()]*\)(?: const)?(?: \[with [^\]]*\])? ?)?", "", text)
-    return brief(Exception(text), 400).rstrip(".")
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.backends.providers import installed
+from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.provider import Obstacle
-from hotlap.backends.providers.request import DeviceRequest
-from hotlap.backends.providers.routes import UNIDENTIFIED, Route, routes_for
+from hotlap.backends.providers.selection import UNIDENTIFIED, Pairing, pairings_for
 from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, WEBGPU
 from hotlap.hardware.chips import KINDS, Chip
 from hotlap.hardware.cpu import cpu_info
@@ -67,11 +67,11 @@ def devices(*, trials: bool = True) -> list[Device]:
     chips = detect(PATIENT_S if trials else QUICK_S)
     if broken := installed.runtime_obstacle():
         return [_device(chip, [_status(CPU.name, broken)] if chip.kind == "cpu" else [], broken) for chip in chips]
-    routes = routes_for(DeviceRequest(), chips=chips, searching=True)
-    chips += {route.chip.id: route.chip for route in routes if route.chip.name == UNIDENTIFIED}.values()
-    extras = (Route(provider, chips[0]) for provider in (OPENVINO_NATIVE, OPENVINO, WEBGPU))
-    routes += [route for route in extras if route.is_installed and not route.obstacle()]
-    ways = [(route.chip, route.provider.name, route.obstacle()) for route in routes]
+    pairings = pairings_for(DeviceChoice(), chips=chips, searching=True)
+    chips += {pairing.chip.id: pairing.chip for pairing in pairings if pairing.chip.name == UNIDENTIFIED}.values()
+    extras = (Pairing(provider, chips[0]) for provider in (OPENVINO_NATIVE, OPENVINO, WEBGPU))
+    pairings += [pairing for pairing in extras if pairing.is_installed and not pairing.obstacle()]
+    ways = [(pairing.chip, pairing.provider.name, pairing.obstacle()) for pairing in pairings]
     ways += [(chip, _PYTORCH, _pytorch_obstacle(chip)) for chip in chips if _suits_pytorch(chip)]
 
     def status(way: tuple[Chip, str, Obstacle | None]) -> ProviderStatus:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from hotlap.backends.providers import cuda, directml, intel, migraphx, qnn, vitisai, webgpu
 from hotlap.backends.providers.provider import CPU_PROVIDER, Provider, Variant
-from hotlap.hardware.chips import Chip
+from hotlap.hardware.chips import KINDS, Chip
 
 _ANY_GPU = ("*/gpu", "*/igpu")
 _NOT_MACOS = ("linux", "win32")
 _WORDS = ("True", "False")
-_FP16_GRAPH = Variant("fp16", graph="fp16", lossy=True)
-_INT8_GRAPH = Variant("int8", graph="int8", lossy=True)
+_FP16, _INT8 = {"name": "fp16"}, {"name": "qdq", "signed": True}
+_FP16_GRAPH = Variant("fp16", graph=_FP16, lossy=True)
+_INT8_GRAPH = Variant("int8", graph=_INT8, lossy=True, kinds=KINDS)
 
 
 def _ordinal(api: str) -> Callable[[Chip], str | None]:
@@ -42,7 +43,7 @@ COREML = Provider(
     cache_options={"ModelCacheDirectory": "{}"},
     variants=(
         _FP16_GRAPH,
-        Variant("all units, fp16", {"MLComputeUnits": "ALL"}, graph="fp16", lossy=True, kinds=("npu",)),
+        Variant("all units, fp16", {"MLComputeUnits": "ALL"}, graph=_FP16, lossy=True, kinds=("npu",)),
         Variant("NeuralNetwork format", {"ModelFormat": "NeuralNetwork"}, lossy=True),
         Variant("fast prediction", {"SpecializationStrategy": "FastPrediction"}),
     ),
@@ -62,6 +63,7 @@ MIGRAPHX = Provider(
     lowers={f"migraphx_{precision}_enable=1": precision for precision in ("fp16", "bf16", "fp8", "int8")},
     memory_key="migraphx_mem_limit",
     memory_note="MIGraphX accepts a memory limit but does not enforce it.",
+    enforces_memory=False,
     use_cache=migraphx.use_cache,
     adjust=migraphx.adjust,
     variants=(
@@ -93,11 +95,11 @@ CUDA = Provider(
     graph_key="enable_cuda_graph",
     prepare=cuda.preload_libraries,
     variants=(
-        Variant("fp16, CUDA graph", {"enable_cuda_graph": "1"}, graph="fp16", lossy=True),
+        Variant("fp16, CUDA graph", {"enable_cuda_graph": "1"}, graph=_FP16, lossy=True),
         Variant("CUDA graph", {"enable_cuda_graph": "1"}),
         _FP16_GRAPH,
-        Variant("fp16, NHWC, CUDA graph", {"prefer_nhwc": "1", "enable_cuda_graph": "1"}, graph="fp16", lossy=True),
-        Variant("fp16, NHWC", {"prefer_nhwc": "1"}, graph="fp16", lossy=True),
+        Variant("fp16, NHWC, CUDA graph", {"prefer_nhwc": "1", "enable_cuda_graph": "1"}, graph=_FP16, lossy=True),
+        Variant("fp16, NHWC", {"prefer_nhwc": "1"}, graph=_FP16, lossy=True),
         Variant("tf32, CUDA graph", {"use_tf32": "1", "enable_cuda_graph": "1"}, lossy=True),
         Variant("tf32", {"use_tf32": "1"}, lossy=True),
         Variant("NHWC", {"prefer_nhwc": "1"}),
@@ -141,11 +143,12 @@ TENSORRT_RTX = Provider(
     cache_options={"nv_runtime_cache_path": "{}"},
     caches_as_context=True,
     graph_key="enable_cuda_graph",
-    variants=(_FP16_GRAPH, Variant("fp16, CUDA graph", {"enable_cuda_graph": "1"}, graph="fp16", lossy=True)),
+    variants=(_FP16_GRAPH, Variant("fp16, CUDA graph", {"enable_cuda_graph": "1"}, graph=_FP16, lossy=True)),
 )
 
 _TENSORRT_TABLE = "trt_int8_calibration_table_name"
 _TENSORRT_FP16 = {"trt_fp16_enable": "True"}
+_TENSORRT_INT8 = {**_TENSORRT_FP16, "trt_int8_enable": "True"}
 TENSORRT = Provider(
     "tensorrt",
     "TensorrtExecutionProvider",
@@ -177,7 +180,8 @@ TENSORRT = Provider(
         Variant("fp16, CUDA graph", {**_TENSORRT_FP16, "trt_cuda_graph_enable": "True"}, lossy=True),
         Variant("fp16, fp32 layer norm", {**_TENSORRT_FP16, "trt_layer_norm_fp32_fallback": "True"}, lossy=True),
         Variant("bf16", {"trt_bf16_enable": "True"}, lossy=True),
-        Variant("int8", {**_TENSORRT_FP16, "trt_int8_enable": "True"}, lossy=True, needs_option=_TENSORRT_TABLE),
+        Variant("int8", _TENSORRT_INT8, graph={**_INT8, "float_bias": True}, lossy=True),
+        Variant("int8 from the table", _TENSORRT_INT8, lossy=True, needs_option=_TENSORRT_TABLE),
         Variant("fp16, longest build", {**_TENSORRT_FP16, "trt_builder_optimization_level": "5"}, lossy=True),
     ),
 )
@@ -194,7 +198,7 @@ VITISAI = Provider(
     adjust=vitisai.adjust,
     prepare=vitisai.add_dll_folders,
     cannot_reach=vitisai.cannot_reach,
-    variants=(_INT8_GRAPH, Variant("int8, opt_level 3", {"opt_level": "3"}, graph="int8", lossy=True)),
+    variants=(_INT8_GRAPH, Variant("int8, opt_level 3", {"opt_level": "3"}, graph=_INT8, lossy=True)),
 )
 
 _BURST = {"htp_performance_mode": "burst"}
@@ -215,9 +219,9 @@ QNN = Provider(
     adjust=qnn.adjust,
     variants=(
         Variant("burst", _BURST, kinds=("npu",)),
-        Variant("int8, burst", _BURST, graph="int8", lossy=True, kinds=("npu",)),
+        Variant("int8, burst", _BURST, graph={"name": "qdq", "signed": False}, lossy=True, kinds=("npu",)),
         Variant("burst, longest build", {**_BURST, "htp_graph_finalization_optimization_mode": "3"}, kinds=("npu",)),
-        Variant("fp16", graph="fp16", lossy=True, kinds=("igpu",)),
+        Variant("fp16", graph=_FP16, lossy=True, kinds=("igpu",)),
     ),
 )
 
@@ -268,10 +272,10 @@ WEBGPU = Provider(
     buffer_device="webgpu",
     cannot_reach=webgpu.cannot_reach,
     variants=(
-        Variant("graph capture", {"enableGraphCapture": "1"}, kinds=("gpu", "igpu", "cpu")),
+        Variant("graph capture", {"enableGraphCapture": "1"}, kinds=KINDS),
         _FP16_GRAPH,
-        Variant("fp16, graph capture", {"enableGraphCapture": "1"}, graph="fp16", lossy=True),
-        Variant("NCHW", {"preferredLayout": "NCHW"}, kinds=("gpu", "igpu", "cpu")),
+        Variant("fp16, graph capture", {"enableGraphCapture": "1"}, graph=_FP16, lossy=True),
+        Variant("NCHW", {"preferredLayout": "NCHW"}, kinds=KINDS),
         Variant("int64 on the GPU", {"enableInt64": "1"}),
     ),
 )

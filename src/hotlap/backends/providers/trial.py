@@ -12,12 +12,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from hotlap.backends.providers.request import DeviceRequest
-from hotlap.backends.providers.routes import Route
-from hotlap.backends.providers.session import open_session
+from hotlap.backends.interface import Target
+from hotlap.backends.providers.backend import open_on
+from hotlap.backends.providers.choice import DeviceChoice
+from hotlap.backends.providers.selection import Pairing
 from hotlap.backends.providers.table import provider_named
 from hotlap.errors import DeviceError, HotlapError, brief
 from hotlap.hardware.chips import Chip
+from hotlap.model.source import open_source
 from hotlap.runtimes import import_runtime
 
 PYTORCH = "pytorch"
@@ -29,27 +31,21 @@ _FULL_PRECISION_ERROR, _LOWER_PRECISION_ERROR = 1e-4, 0.05
 def main(provider: str, chip_json: str, result_file: str) -> None:
     chip, result = Chip(**json.loads(chip_json)), Path(result_file)
     try:
-        precision = _try_pytorch(chip) if provider == PYTORCH else _try_route(provider, chip, result.parent)
+        precision = _try_pytorch(chip) if provider == PYTORCH else _try_pairing(provider, chip, result.parent)
         outcome = {"lower_precision": precision}
     except Exception as error:
         outcome = {"failure": str(error) if isinstance(error, HotlapError) else brief(error)}
     result.write_text(json.dumps(outcome))
 
 
-def _try_route(provider: str, chip: Chip, folder: Path) -> str | None:
-    route, request = Route(provider_named(provider), chip), DeviceRequest(compile_cache=False)
+def _try_pairing(provider: str, chip: Chip, folder: Path) -> str | None:
+    pairing, choice = Pairing(provider_named(provider), chip), DeviceChoice(compile_cache=False)
     image, weights, expected = _example()
     quantised = provider in ("vitisai", "qnn") and chip.kind != "igpu"  # the older of these NPUs run nothing else
     onnx.save(_model(weights, quantised), folder / "trial.onnx")
-    if route.provider.backend == "openvino":
-        from hotlap.backends.providers.native_openvino import compile_on
-
-        core = import_runtime("openvino").Core()
-        compiled, report = compile_on(core, core.read_model(folder / "trial.onnx"), str, route, request)
-        output = compiled([image])[0]
-    else:
-        opened = open_session(folder / "trial.onnx", str, route, request, probe={"image": image})
-        (output,), report = opened.run(None, {"image": image}), opened.report
+    target = Target(folder / "trial.onnx", open_source(folder / "trial.onnx").signature)
+    runner = open_on(pairing, target, choice, {"image": image})
+    (output,), report = runner.run(["out"], {"image": image}, None), runner.details
     _check(output, expected, exact=not (quantised or report["lower_precision"]))
     return report["lower_precision"]
 

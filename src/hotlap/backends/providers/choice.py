@@ -17,7 +17,7 @@ _SWITCH = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false"
 
 
 @dataclass(frozen=True)
-class DeviceRequest:
+class DeviceChoice:
     """Plain data throughout, so that it can be sent to a worker."""
 
     kind: str | None = None
@@ -31,6 +31,8 @@ class DeviceRequest:
     cache_path: str | None = None
     compile_cache: bool = True
     cache_dir: str | None = None
+    exact_cache_path: bool = True
+    """Whether VitisAI gets `cache_path` as it is. A search compiles many models, so it makes folders below it."""
 
     @classmethod
     def of(
@@ -44,8 +46,10 @@ class DeviceRequest:
         cache_path: StrPath | None = None,
         compile_cache: bool | None = None,
         cache_dir: StrPath | None = None,
-    ) -> "DeviceRequest":
+    ) -> "DeviceChoice":
         kind, provider, index = _target(str(device or "auto").strip().lower(), provider)
+        if provider == "cpu" and kind in (None, "cpu") and not options:
+            kind, provider = "cpu", None
         if options and not (provider or kind):
             raise InputError("Options belong to one provider. Name it with --provider, or name a --device.")
         memory = setting("memory") if memory is None else memory
@@ -70,6 +74,10 @@ class DeviceRequest:
     @property
     def is_auto(self) -> bool:
         return self.kind is None and self.provider is None
+
+    @property
+    def is_plain_cpu(self) -> bool:
+        return self.kind == "cpu" and not (self.index or self.provider or self.options)
 
     @property
     def named_provider(self) -> Provider | None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 from hotlap.backends.providers import installed
+from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.provider import Obstacle, Provider
-from hotlap.backends.providers.request import DeviceRequest
 from hotlap.backends.providers.table import CPU, DIRECTML, OPENVINO, PROVIDERS, QNN, WEBGPU
 from hotlap.errors import DeviceError
 from hotlap.hardware.chips import Chip, Kind
@@ -26,7 +26,7 @@ _logging = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Route:
+class Pairing:
     provider: Provider
     chip: Chip
 
@@ -42,7 +42,7 @@ class Route:
         return self.provider.device_value(self.chip) if self.provider.device_value else None
 
     def obstacle(self) -> Obstacle | None:
-        """What rules this route out before anything is tried."""
+        """What rules this pairing out before anything is tried."""
         provider, chip = self.provider, self.chip
         unreachable = provider.device_value and self.device_value is None and chip.name != UNIDENTIFIED
         # DirectML has a driver of its own, and does not heed what hides a GPU from CUDA.
@@ -57,7 +57,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Fallback:
-    """A route that was passed over."""
+    """A pairing that was passed over."""
 
     device: str
     provider: str
@@ -67,76 +67,82 @@ class Fallback:
         return f"{self.provider} on {self.device}: {self.reason}"
 
 
-def routes_for(request: DeviceRequest, *, chips: list[Chip] | None = None, searching: bool = False) -> list[Route]:
-    """Every route that would honour the request, best first, whether or not it is installed.
+def pairings_for(choice: DeviceChoice, *, chips: list[Chip] | None = None, searching: bool = False) -> list[Pairing]:
+    """Every pairing that would honour the choice, best first, whether or not it is installed.
 
     Without a search, `auto` leaves out those that compile for minutes or lose precision.
     """
-    named = request.named_provider
-    if request.kind == "cpu" and not request.index:
-        return _honouring_options([Route(named or CPU, cpu_chip())], request) if _drives_cpu(named) else []
+    named = choice.named_provider
+    if choice.kind == "cpu" and not choice.index:
+        return _honouring_options([Pairing(named or CPU, cpu_chip())], choice) if _drives_cpu(named) else []
     chips = chips or detect()
-    routes = [route for provider in ([named] if named else PROVIDERS) for route in _routes_of(provider, chips, request)]
-    if request.kind:
-        kind = request.kind
+    pairings = [
+        pairing for provider in ([named] if named else PROVIDERS) for pairing in _pairings_of(provider, chips, choice)
+    ]
+    if choice.kind:
+        kind = choice.kind
         if kind == "gpu" and not any(chip.kind == "gpu" for chip in chips) and any(c.kind == "igpu" for c in chips):
             kind = "igpu"  # with no card, the integrated GPU is the GPU
-        routes = [route for route in routes if route.chip.kind == kind and request.index in (None, route.chip.index)]
+        pairings = [
+            pairing for pairing in pairings if pairing.chip.kind == kind and choice.index in (None, pairing.chip.index)
+        ]
     elif named:
-        routes = [route for route in routes if route.chip.kind != "cpu" or _cpu_is_meant(named, routes, request)]
-        if request.index is not None:
+        pairings = [
+            pairing for pairing in pairings if pairing.chip.kind != "cpu" or _cpu_is_meant(named, pairings, choice)
+        ]
+        if choice.index is not None:
             numbered = named.device_key == "device_id"
-            routes = [r for r in routes if str(request.index) == (r.device_value if numbered else str(r.chip.index))]
+            pairings = [r for r in pairings if str(choice.index) == (r.device_value if numbered else str(r.chip.index))]
     elif searching:
-        routes = [route for route in routes if route.chip.kind != "cpu" or route.provider is CPU]
+        pairings = [pairing for pairing in pairings if pairing.chip.kind != "cpu" or pairing.provider is CPU]
     else:
-        routes = [route for route in routes if route.chip.kind in route.provider.automatic]
-    return _honouring_options(routes, request)
+        pairings = [pairing for pairing in pairings if pairing.chip.kind in pairing.provider.automatic]
+    return _honouring_options(pairings, choice)
 
 
-def first_working(request: DeviceRequest, attempt: Callable[[Route], T]) -> tuple[T, list[Fallback]]:
-    """Try each route until `attempt` does not raise DeviceError. Nothing outside the request is ever tried."""
+def first_working(choice: DeviceChoice, attempt: Callable[[Pairing], T]) -> tuple[T, list[Fallback]]:
+    """Try each pairing until `attempt` does not raise DeviceError. Nothing outside the choice is ever tried."""
     if broken := installed.runtime_obstacle():
         raise DeviceError(str(broken))
-    passed: list[tuple[Route, str]] = []
-    for route in routes_for(request):
-        if obstacle := route.obstacle():
-            passed.append((route, str(obstacle)))
+    passed: list[tuple[Pairing, str]] = []
+    for pairing in pairings_for(choice):
+        if obstacle := pairing.obstacle():
+            passed.append((pairing, str(obstacle)))
             continue
         try:
-            result = attempt(route)
+            result = attempt(pairing)
         except DeviceError as error:
-            passed.append((route, str(error)))
+            passed.append((pairing, str(error)))
             continue
         # A provider that is absent matters only if that left an accelerator unused.
-        fallbacks = summarise([entry for entry in passed if entry[0].is_installed or route.chip.kind == "cpu"])
+        fallbacks = summarise([entry for entry in passed if entry[0].is_installed or pairing.chip.kind == "cpu"])
         for fallback in fallbacks:
-            log_once(f"Using {route}, not {fallback}")
+            log_once(f"Using {pairing}, not {fallback}")
         return result, fallbacks
-    raise unavailable(request, summarise(passed))
+    raise unavailable(choice, summarise(passed))
 
 
-def summarise(passed: list[tuple[Route, str]]) -> list[Fallback]:
+def summarise(passed: list[tuple[Pairing, str]]) -> list[Fallback]:
     """Keep every failure, but of the providers that a chip lacks, only the first, and only if it has none."""
-    explained = {route.chip.id for route, _ in passed if route.is_installed}
+    explained = {pairing.chip.id for pairing, _ in passed if pairing.is_installed}
     fallbacks: dict[tuple[str, str], Fallback] = {}
-    for route, reason in passed:
-        if route.is_installed or route.chip.id not in explained:
-            explained.add(route.chip.id)
-            fallbacks.setdefault((route.chip.id, reason), Fallback(route.chip.id, route.provider.name, reason))
+    for pairing, reason in passed:
+        if pairing.is_installed or pairing.chip.id not in explained:
+            explained.add(pairing.chip.id)
+            fallbacks.setdefault((pairing.chip.id, reason), Fallback(pairing.chip.id, pairing.provider.name, reason))
     return list(fallbacks.values())
 
 
-def unavailable(request: DeviceRequest, fallbacks: list[Fallback]) -> DeviceError:
+def unavailable(choice: DeviceChoice, fallbacks: list[Fallback]) -> DeviceError:
     if len(fallbacks) == 1:
-        return DeviceError(f"Cannot use {request}: {fallbacks[0].reason}")
+        return DeviceError(f"Cannot use {choice}: {fallbacks[0].reason}")
     if fallbacks:
-        return DeviceError(f"Cannot use {request}." + "".join(f"\n  {fallback}" for fallback in fallbacks))
+        return DeviceError(f"Cannot use {choice}." + "".join(f"\n  {fallback}" for fallback in fallbacks))
     have = ", ".join(f"{chip.id} ({chip.name})" for chip in detect())
-    provider = request.named_provider
+    provider = choice.named_provider
     if provider is None:
-        return DeviceError(f"Cannot use {request}: this machine has no such device, only {have}. See: hotlap devices")
-    message = f"Cannot use {request}: this machine has no such device for {provider.ort_name}, only {have}"
+        return DeviceError(f"Cannot use {choice}: this machine has no such device, only {have}. See: hotlap devices")
+    message = f"Cannot use {choice}: this machine has no such device for {provider.ort_name}, only {have}"
     if installed.form_of(provider):
         return DeviceError(f"{message}. See: hotlap devices")
     return DeviceError(f"{message}, and {_absence(provider)}")
@@ -156,27 +162,27 @@ def log_once(message: str) -> None:
         log.warning("%s", message)
 
 
-def _routes_of(provider: Provider, chips: list[Chip], request: DeviceRequest) -> list[Route]:
-    if sys.platform not in provider.platforms and not request.provider and not installed.form_of(provider):
+def _pairings_of(provider: Provider, chips: list[Chip], choice: DeviceChoice) -> list[Pairing]:
+    if sys.platform not in provider.platforms and not choice.provider and not installed.form_of(provider):
         return []
     driven = [chip for chip in chips if provider.rank(chip) is not None]
-    if all(chip.kind == "cpu" for chip in driven) and (unseen := _unidentified(provider, chips, request)):
+    if all(chip.kind == "cpu" for chip in driven) and (unseen := _unidentified(provider, chips, choice)):
         driven.append(unseen)
-    return [Route(provider, chip) for chip in sorted(driven, key=lambda chip: provider.rank(chip) or 0)]
+    return [Pairing(provider, chip) for chip in sorted(driven, key=lambda chip: provider.rank(chip) or 0)]
 
 
-def _unidentified(provider: Provider, chips: list[Chip], request: DeviceRequest) -> Chip | None:
+def _unidentified(provider: Provider, chips: list[Chip], choice: DeviceChoice) -> Chip | None:
     """Detection can miss a device (under WSL, say), so a provider that is installed is still given its chance."""
     if provider.backend != "onnxruntime" or provider in (OPENVINO, CPU) or not installed.form_of(provider):
         return None
-    if provider.plugin and installed.form_of(provider) == "plugin" and (request.is_auto or provider is QNN):
+    if provider.plugin and installed.form_of(provider) == "plugin" and (choice.is_auto or provider is QNN):
         return None
     vendor, _, kind = provider.drives[0].replace("*", "").partition("/")
     if kind == "cpu" or (provider is WEBGPU and provider.cannot_reach and provider.cannot_reach(Chip("gpu", "", ""))):
         return None
     chip = Chip(cast(Kind, kind), vendor, UNIDENTIFIED, index=sum(chip.kind == kind for chip in chips))
-    number = request.options.get("device_id", str(request.index or 0))
-    if number.isdecimal() and (provider is not DIRECTML or "device_id" in request.options or request.index):
+    number = choice.options.get("device_id", str(choice.index or 0))
+    if number.isdecimal() and (provider is not DIRECTML or "device_id" in choice.options or choice.index):
         chip = replace(chip, ordinals=dict.fromkeys(("cuda", "hip", "dxgi"), int(number)))
     return chip
 
@@ -185,20 +191,20 @@ def _drives_cpu(provider: Provider | None) -> bool:
     return provider is None or "*/cpu" in provider.drives
 
 
-def _cpu_is_meant(provider: Provider, routes: list[Route], request: DeviceRequest) -> bool:
+def _cpu_is_meant(provider: Provider, pairings: list[Pairing], choice: DeviceChoice) -> bool:
     """Naming a provider asks for its accelerator, unless the CPU is one of its real devices or was opted into."""
     if provider is WEBGPU:
-        return len(routes) == 1
-    return provider.cpu_note is None or request.options.get(provider.device_key or "") == "CPUOnly"
+        return len(pairings) == 1
+    return provider.cpu_note is None or choice.options.get(provider.device_key or "") == "CPUOnly"
 
 
-def _honouring_options(routes: list[Route], request: DeviceRequest) -> list[Route]:
+def _honouring_options(pairings: list[Pairing], choice: DeviceChoice) -> list[Pairing]:
     """An option can pick the device too, and then the report must name the chip that it picks."""
 
-    def agrees(route: Route) -> bool:
-        asked = request.options.get(route.provider.device_key or "")
-        if asked is None or asked in ("ALL", "AUTO") or route.provider is WEBGPU:
+    def agrees(pairing: Pairing) -> bool:
+        asked = choice.options.get(pairing.provider.device_key or "")
+        if asked is None or asked in ("ALL", "AUTO") or pairing.provider is WEBGPU:
             return True
-        return route.device_value in re.split("[:,]", asked.replace("GPU.0", "GPU"))
+        return pairing.device_value in re.split("[:,]", asked.replace("GPU.0", "GPU"))
 
-    return [route for route in routes if agrees(route)]
+    return [pairing for pairing in pairings if agrees(pairing)]

@@ -1,0 +1,29 @@
+"""Checks that need a run on the CPU are made once for a model, provider and machine, and then remembered."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from hotlap.backends.providers.choice import DeviceChoice
+from hotlap.files import json_digest, write_json
+from hotlap.settings import cache_root
+
+FOLDER = "compiled/checks"
+_VERSION = 1
+
+
+def remembered(identity: Callable[[], Any], choice: DeviceChoice, check: Callable[[], Any]) -> Any:
+    """The JSON value that `check` returns. A check that raises is made again next time."""
+    if not choice.compile_cache:
+        return check()
+    path = cache_root(choice.cache_dir) / FOLDER / f"{json_digest([_VERSION, identity()])[:24]}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["checksum"] == json_digest(stored["verdict"]):
+            return stored["verdict"]
+    verdict = check()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"verdict": verdict, "checksum": json_digest(verdict)})
+    return verdict

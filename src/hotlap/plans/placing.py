@@ -1,0 +1,140 @@
+"""An untuned ONNX file on the best device that works, checked once against the CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from hotlap.backends import onnxruntime
+from hotlap.backends.interface import Runner, Target
+from hotlap.backends.providers import backend
+from hotlap.backends.providers.compile_cache import setup_identity
+from hotlap.backends.providers.configure import configure
+from hotlap.backends.providers.selection import Pairing, first_working, log_once
+from hotlap.backends.providers.table import CPU
+from hotlap.backends.providers.verdicts import remembered
+from hotlap.backends.recipe import Recipe
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import DeviceError, HotlapError, InputError, brief
+from hotlap.measure.error import OutputKind, measure_accuracy
+from hotlap.model.dataflow import all_nodes
+from hotlap.model.generate import generate_samples
+from hotlap.model.samples import feed_digest, read_samples
+from hotlap.model.signature import Feed
+from hotlap.model.source import OnnxSource, read_graph
+
+# These catch a device that is wrong. `tune` is the way to hold one to a tolerance.
+ALLOWED_ERROR, ALLOWED_ERROR_IN_LOWER_PRECISION = 0.01, 0.05
+# Behind these, a last-bit difference between near ties can change an output wholesale.
+_CHOOSING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero"}
+
+
+def place(source: OnnxSource, samples: Any, request: DeviceRequest) -> tuple[Recipe, Runner]:
+    """The recipe that describes where the model ended up, and the model there."""
+    choice, target = request.choice, Target(source.path, source.signature, request=request)
+    checker = _Checker(source, samples, target)
+
+    def attempt(pairing: Pairing) -> tuple[Recipe, Runner]:
+        if pairing.provider is CPU and not choice.options:
+            notes = ["The CPU cannot enforce a memory limit, so none was set."] if request.memory else []
+            run = onnxruntime.build(target, onnxruntime.BASELINE).run
+            return onnxruntime.BASELINE, Runner(run, {"device": "cpu", "provider": CPU.name, "device_notes": notes})
+        try:
+            runner = backend.open_on(pairing, target, choice, checker.probe)
+        except DeviceError:
+            checker.blame_the_model()
+            raise
+        if request.verify and pairing.provider is not CPU:
+            runner = checker.checked(runner, pairing)
+        return backend.recipe_for(pairing, choice), runner
+
+    (recipe, runner), fallbacks = first_working(choice, attempt)
+    for note in runner.details["device_notes"]:
+        log_once(note)
+    return recipe, replace(runner, details={**runner.details, "fallbacks": [vars(entry) for entry in fallbacks]})
+
+
+class _NoReference(Exception):
+    """The CPU cannot give an answer to compare with."""
+
+
+@dataclass
+class _Checker:
+    source: OnnxSource
+    samples: Any
+    target: Target
+
+    @cached_property
+    def probe(self) -> Feed | None:
+        signature = self.source.signature
+        if self.samples is not None:
+            return read_samples(self.samples, signature).feeds[0]
+        try:
+            return generate_samples(signature, self.source.facts.table_sizes, count=1).feeds[0]
+        except HotlapError:
+            return None
+
+    def blame_the_model(self) -> None:
+        """A file too new for the runtime fails everywhere, and that is no fault of the device's."""
+        try:
+            self._on_cpu()
+        except InputError as error:
+            if "Upgrade onnxruntime" in str(error):
+                raise
+
+    def checked(self, runner: Runner, pairing: Pairing) -> Runner:
+        choice, details = self.target.request.choice, runner.details
+        lower = details["lower_precision"]
+        allowed = ALLOWED_ERROR_IN_LOWER_PRECISION if lower else ALLOWED_ERROR
+        inputs = "generated inputs" if self.samples is None else "the first sample"
+
+        def identity() -> Any:
+            setup = setup_identity(pairing.provider, configure(pairing, choice))
+            return ["answer", self.source.digest, setup, feed_digest(self.probe or {})]
+
+        def compare() -> dict[str, Any]:
+            error, fault = self._compare(runner)
+            # A device that was named is kept, with a warning, where the difference may be only rounding.
+            if fault or (error > allowed and (choice.is_auto or not (lower or self._chooses))):
+                raise DeviceError(f"on {inputs}, {fault or f'its answer differs from the CPU’s by {error:.2g}'}")
+            return {"error": error}
+
+        try:
+            error = remembered(lambda: [identity(), choice.is_auto], choice, compare)["error"]
+        except _NoReference as cause:
+            error, notes = None, [f"The answers on {pairing} were not checked: {cause}"]
+        else:
+            warning = (
+                f"On {inputs}, {pairing} differs from the CPU by {error:.2g}. Check it with: hotlap tune --samples"
+            )
+            notes = [warning] if error > allowed else []
+        return replace(runner, details={**details, "error": error, "device_notes": details["device_notes"] + notes})
+
+    def _compare(self, runner: Runner) -> tuple[float, str | None]:
+        names, facts = self.source.signature.output_names, self.source.facts
+        if self.probe is None:
+            raise _NoReference("no inputs could be generated. Pass samples.")
+        try:
+            expected = self._on_cpu()(names, self.probe, None)
+        except Exception as error:
+            raise _NoReference(f"the CPU cannot run the model to compare with ({brief(error, 160)}).") from error
+        try:
+            actual = runner.run(names, self.probe, None)
+        except Exception as error:
+            raise DeviceError(f"it fails on an input that the CPU takes: {brief(error)}") from error
+        kinds: dict[str, OutputKind] = dict.fromkeys(facts.from_floats, "derived")
+        kinds.update(dict.fromkeys(facts.random, "unverifiable"))
+        accuracy = measure_accuracy(names, [expected], [actual], kinds)
+        if not accuracy.outputs:
+            raise _NoReference("every output is random or empty.")
+        faults = [output.explain(0) for output in accuracy.outputs if output.fault]
+        if faults and self._chooses:
+            return 1.0, None
+        return accuracy.error, faults[0] if faults else None
+
+    def _on_cpu(self) -> Callable[..., list[Any]]:
+        return onnxruntime.build(self.target, onnxruntime.UNOPTIMIZED).run
+
+    @cached_property
+    def _chooses(self) -> bool:
+        return any(node.op_type in _CHOOSING for node in all_nodes(read_graph(self.source.path).graph.node))
