@@ -49,6 +49,7 @@ def test_the_batch_axis_is_dynamic_and_names_come_from_forward(path):
     assert len(result.checked_sizes["batch"]) > 1
     assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]
     onnx.checker.check_model(path, full_check=True)
+    assert {weight.name for weight in onnx.load(path).graph.initializer} == module.state_dict().keys()
     assert_matches(module, path, input=torch.randn(7, 4))
 
 
@@ -95,6 +96,12 @@ def test_a_state_has_its_batch_on_another_axis(path):
     result = export(module, (torch.randn(1, 5, 4), torch.randn(1, 1, 6)), path)
     assert result.inputs == {"x": ["batch", 5, 4], "state": [1, "batch", 6]}
     assert_matches(module, path, x=torch.randn(4, 5, 4), state=torch.randn(1, 4, 6))
+
+
+def test_a_layer_that_takes_the_sequence_first(path):
+    result = export(nn.LSTM(4, 8).eval(), torch.randn(6, 1, 4), path)
+    assert result.inputs == {"input": ["input_axis0", "batch", 4]}
+    assert run(path, input=torch.randn(9, 3, 4))[0].shape == (9, 3, 8)
 
 
 def test_training_mode_is_announced_and_the_caller_sees_no_change(path):

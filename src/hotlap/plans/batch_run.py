@@ -16,6 +16,7 @@ class BatchRun:
     output_names: list[str]
     outputs: list[list[Any]]
     device: str
+    report: dict[str, Any]
 
 
 def run_samples(model: str, samples: Path, batch: int | None, request: DeviceRequest) -> BatchRun:
@@ -27,4 +28,4 @@ def run_samples(model: str, samples: Path, batch: int | None, request: DeviceReq
             outputs.append(loaded.run(None, feed))
         except InputError as error:
             raise InputError(f"Sample {index}: {error}") from error
-    return BatchRun(calls, loaded._signature.output_names, outputs, loaded.report["device"])
+    return BatchRun(calls, loaded._signature.output_names, outputs, loaded.report["device"], loaded.report)

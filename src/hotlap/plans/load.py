@@ -1,11 +1,13 @@
 """`hotlap.load`: a plan as it was tuned, or a model as it is. It never searches."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import InputError
+from hotlap.errors import InputError, import_extra
+from hotlap.model.pytorch import is_module
 from hotlap.plans.model import Model
 from hotlap.plans.opening import open_onnx_plan
 from hotlap.plans.plan import Plan, is_plan, read_plan
@@ -21,24 +23,58 @@ def load(
     options: dict[str, Any] | None = None,
     memory: str | int | None = None,
     cache_dir: StrPath | None = None,
+    vai_config: StrPath | None = None,
+    cache_path: StrPath | None = None,
+    compile_cache: bool | None = None,
+    module: Any = None,
+    to_inputs: Callable[[Any], Any] | None = None,
 ) -> Model:
-    """Open a plan as it was tuned, or an ONNX file at full precision on the best device that works."""
-    request = DeviceRequest(device, provider, options or {}, memory, cache_dir)
-    return open_model(model, samples, request)
+    """Open a plan as it was tuned, or a model at full precision on the best device that works.
+
+    A PyTorch module is exported with `samples`. For a plan that was made from one, `module` is that module: it runs
+    the calls that the plan does not cover, and the recipes that cannot be stored without it.
+    """
+    request = DeviceRequest(
+        device,
+        provider,
+        options or {},
+        memory,
+        cache_dir,
+        vai_config=vai_config,
+        cache_path=cache_path,
+        compile_cache=compile_cache,
+    )
+    return open_model(model, samples, request, module, to_inputs)
 
 
-def open_model(model: Any, samples: Any, request: DeviceRequest) -> Model:
+def open_model(
+    model: Any, samples: Any, request: DeviceRequest, module: Any = None, to_inputs: Callable[[Any], Any] | None = None
+) -> Model:
+    if isinstance(model, str | os.PathLike) and is_plan(path := Path(model).expanduser().absolute()):
+        return open_plan(read_plan(path), request, module)
+    if module is not None:
+        raise InputError("module= goes with a plan. To load a module itself, use hotlap.load(module, samples).")
+    if is_module(model):
+        import_extra("torch", "torch")
+        from hotlap.plans.module_untuned import open_untuned_module
+
+        return open_untuned_module(model, samples, request, to_inputs)
     if not isinstance(model, str | os.PathLike):
-        raise InputError(f"A model is a plan, an ONNX path or an hf:// address, not a {type(model).__name__}.")
-    path = Path(model).expanduser().absolute()
-    if is_plan(path):
-        return open_plan(read_plan(path), request)
+        kind = type(model).__name__
+        raise InputError(f"A model is a plan, a torch.nn.Module, an ONNX path or an hf:// address, not a {kind}.")
     from hotlap.plans.untuned import open_untuned
 
-    return open_untuned(model, request)
+    return open_untuned(model, request, samples)
 
 
-def open_plan(plan: Plan, request: DeviceRequest) -> Model:
+def open_plan(plan: Plan, request: DeviceRequest, module: Any = None) -> Model:
+    if plan.kind == "module":
+        import_extra("torch", "torch")
+        from hotlap.plans.module_opening import open_module_plan
+
+        return open_module_plan(plan, request, module)
     if plan.kind != "onnx":
         raise InputError(f"{plan.folder} is a plan of kind '{plan.kind}', which this version cannot open.")
+    if module is not None:
+        raise InputError(f"{plan.folder} was made from an ONNX file, so it takes no module.")
     return open_onnx_plan(plan, request)

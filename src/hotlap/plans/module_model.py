@@ -52,31 +52,35 @@ class TunedModule(torch.nn.Module, Model):
         )
         self._plain_count = len(arguments.trees) if plain and in_order else -1
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The hot path: types, shapes and devices that were valid once need no second look.
-        try:
-            plain = len(args) == self._plain_count and not kwargs
-            leaves = args if plain else self._interface.arguments.flatten(args, kwargs)
-            key: tuple[Any, ...] = ()
-            for leaf in leaves:
-                key += (leaf.dtype, leaf.shape, getattr(leaf, "device", None))
-            path = self._paths[key]
-        except (Mismatch, KeyError, AttributeError):
-            path = None
-        return path(leaves, args, kwargs) if path else self._first_of_its_kind(args, kwargs)
+        if not (self._forward_hooks or self._forward_pre_hooks):
+            try:
+                plain = len(args) == self._plain_count and not kwargs
+                leaves = args if plain else self._interface.arguments.flatten(args, kwargs)
+                key: tuple[Any, ...] = ()
+                for leaf in leaves:
+                    key += (leaf.dtype, leaf.shape, getattr(leaf, "device", None))
+                path = self._paths[key]
+            except (Mismatch, KeyError, AttributeError):
+                pass
+            else:
+                return path(leaves, args, kwargs)
+        return super().__call__(*args, **kwargs)
 
-    def _first_of_its_kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         try:
             given = self._interface.arguments.flatten(args, kwargs)
             leaves = [self._coerced(index, leaf) for index, leaf in enumerate(given)]
             self._interface.sizes(leaves)
         except Mismatch as mismatch:
             return self._outside(mismatch, args, kwargs)
-        shapes = {port.name: tuple(leaf.shape) for port, leaf in zip(self._interface.inputs, leaves, strict=True)}
-        path = self._path(self._router.choose(shapes), leaves)
-        if len(self._paths) >= _REMEMBERED_SHAPES:
-            self._paths = {}
-        self._paths[tuple(part for x in leaves for part in (x.dtype, x.shape, getattr(x, "device", None)))] = path
+        key = tuple(part for leaf in leaves for part in (leaf.dtype, leaf.shape, getattr(leaf, "device", None)))
+        if (path := self._paths.get(key)) is None:
+            if len(self._paths) >= _REMEMBERED_SHAPES:
+                self._paths.clear()
+            shapes = {port.name: tuple(leaf.shape) for port, leaf in zip(self._interface.inputs, leaves, strict=True)}
+            path = self._paths[key] = self._path(self._router.choose(shapes), leaves)
         if any(map(operator.is_not, leaves, given)):
             args, kwargs = self._interface.arguments.unflatten(leaves)
         return path(leaves, args, kwargs)
@@ -88,65 +92,59 @@ class TunedModule(torch.nn.Module, Model):
             return ValueSpec(spec.name, spec.type, None).coerce(leaf)
         return leaf
 
-    def _path(self, run: Run, leaves: Sequence[Any], is_last: bool = False) -> _Path:
+    def _path(self, run: Run, like: Sequence[Any], is_last: bool = False) -> _Path:
         """The shortest way from inputs like these, through this route, to the result."""
-        home = _callers_device(leaves)
+        home, all_tensors = _callers_device(like), all(isinstance(leaf, torch.Tensor) for leaf in like)
         if isinstance(run, TorchRun) and is_plain_eager(run.recipe) and self._source.has_module:
-            device = torch.device(run.recipe.options["device"])
-            if home == device and all(isinstance(leaf, torch.Tensor) for leaf in leaves):
-                return partial(call_without_gradients, self._source.module_on(device))
-            return lambda leaves, args, kwargs: self._eagerly(args, kwargs, Options.of(run.recipe))
-        flat = self._on_tensors(run, leaves, home) if isinstance(run, TorchRun) else self._on_arrays(run, leaves, home)
-        tree = self._interface.result
-        finish = operator.itemgetter(0) if tree.kind == "tensor" else partial(_rebuilt, tree)
+            options = Options.of(run.recipe)
+            if all_tensors and home == torch.device(options.device):
+                return partial(call_without_gradients, self._source.module_on(home))
+            return lambda leaves, args, kwargs: self._eagerly(args, kwargs, options)
+        tree, inputs, outputs = self._interface.result, self._signature.input_names, self._signature.output_names
+        single, from_numpy = tree.kind == "tensor", torch.from_numpy
 
-        def path(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def through_onnx_on_cpu(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             try:
-                return finish(flat(leaves))
-            except Mismatch as mismatch:
-                return self._outside(mismatch, args, kwargs)
+                feed = {}
+                for name, leaf in zip(inputs, leaves):  # noqa: B905 - the keyword alone costs 0.3 µs
+                    feed[name] = leaf.detach().numpy() if leaf.requires_grad else leaf.numpy()
+                arrays = run(outputs, feed, None)
+                return from_numpy(arrays[0]) if single else rebuild(tree, map(from_numpy, arrays))
             except Exception as error:
-                if is_last or isinstance(error, HotlapError):
-                    raise
-                failure = brief(error)
-            # If the input is at fault, this raises the module's own error.
-            result = self._path(self._router.source(), leaves, is_last=True)(leaves, args, kwargs)
-            self._router.warn_once(f"The tuned path failed ({failure}), so the source answered.")
-            return result
+                failure = error
+            return self._after(failure, is_last, leaves, args, kwargs)
 
-        return path
+        numpy_has_types = "bfloat16" not in (*map(dtype_name, like), *self._interface.output_dtypes)
+        if all_tensors and home == _CPU and numpy_has_types and not isinstance(run, TorchRun):
+            return through_onnx_on_cpu
+        function = run.function_for(like) if isinstance(run, TorchRun) else None
+        deliver = to_array if home is None else lambda output: to_tensor(output).to(home)
 
-    def _on_arrays(self, run: Run, like: Sequence[Any], home: torch.device | None) -> Callable[[Sequence[Any]], Any]:
-        inputs, outputs = self._signature.input_names, self._signature.output_names
-        if home is None:
-            return lambda leaves: run(outputs, dict(zip(inputs, leaves, strict=False)), None)
-        native = "bfloat16" not in (*map(dtype_name, like), *self._interface.output_dtypes)
-        if home != _CPU or not native or not all(isinstance(leaf, torch.Tensor) for leaf in like):
-            return lambda leaves: [
-                to_tensor(array).to(home)
-                for array in run(outputs, dict(zip(inputs, map(to_array, leaves), strict=True)), None)
-            ]
-        from_numpy = torch.from_numpy
+        def through_any_route(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            try:
+                if function:
+                    results = call_without_gradients(function, (), tuple(map(to_tensor, leaves)), {})
+                else:
+                    results = run(outputs, dict(zip(inputs, map(to_array, leaves), strict=True)), None)
+                return rebuild(tree, map(deliver, results))
+            except Exception as error:
+                failure = error
+            return self._after(failure, is_last, leaves, args, kwargs)
 
-        def on_cpu(leaves: Sequence[Any]) -> Any:
-            feed = {}
-            for name, leaf in zip(inputs, leaves):  # noqa: B905 - the keyword alone costs 0.3 µs
-                feed[name] = leaf.numpy(force=True) if leaf.requires_grad else leaf.numpy()
-            return [*map(from_numpy, run(outputs, feed, None))]
+        return through_any_route
 
-        return on_cpu
-
-    def _on_tensors(
-        self, run: TorchRun, like: Sequence[Any], home: torch.device | None
-    ) -> Callable[[Sequence[Any]], Any]:
-        function = run.function_for(like)
-        deliver = to_array if home is None else lambda tensor: tensor.to(home)
-
-        def on_tensors(leaves: Sequence[Any]) -> Any:
-            with torch.no_grad():
-                return [*map(deliver, function(*map(to_tensor, leaves)))]
-
-        return on_tensors
+    def _after(
+        self, failure: Exception, is_last: bool, leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if isinstance(failure, Mismatch):
+            if is_last or self._source.has_module:
+                return self._outside(failure, args, kwargs)
+        elif is_last or isinstance(failure, HotlapError):
+            raise failure
+        # If the input is at fault, this raises the module's own error.
+        result = self._path(self._router.source(), leaves, is_last=True)(leaves, args, kwargs)
+        self._router.warn_once(f"The tuned path could not take a call ({brief(failure)}), so the source answered.")
+        return result
 
     def _outside(self, mismatch: Mismatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._source.has_module:

@@ -18,6 +18,8 @@ from hotlap.model.pytorch.isolation import device_of, private_copy
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.plans.plan import Plan
 
+KIND = "module"
+FORMAT_VERSION = 1  # of what such a plan keeps under "extra"
 ONNX_FILE = "source/model.onnx"
 PROGRAM_FILE = "source/program.pt2"
 HOW_TO_GIVE_MODULE = "hotlap.load(plan, module=your_module)"

@@ -30,16 +30,27 @@ def write_probes(path: Path, feeds: list[Feed]) -> None:
         np.savez(file, **arrays)
 
 
-def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
-    """The route's error against the plan's source. Raises when either cannot run."""
+def read_probes(plan: Plan) -> list[Feed]:
     names = plan.signature.input_names
     with np.load(plan.checked_path(FILE)) as arrays:
         calls = range(len(arrays.files) // len(names))
-        feeds = [{name: arrays[f"{call}.{position}"] for position, name in enumerate(names)} for call in calls]
-    outputs = []
+        return [{name: arrays[f"{call}.{position}"] for position, name in enumerate(names)} for call in calls]
+
+
+def _open(plan: Plan, request: DeviceRequest) -> Model:
+    if plan.kind == "module":
+        from hotlap.plans.module_opening import as_it_is
+
+        return as_it_is(plan, request)
+    return Model._from_plan(plan, request)
+
+
+def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
+    """The route's error against the plan's source. Raises when either cannot run."""
+    feeds, outputs = read_probes(plan), []
     for alone in (plan.routes[-1], route):
         # Listed twice, so that it is built for its buckets, and no other route can answer for it.
-        model = Model._from_plan(replace(plan, routes=[replace(alone, sizes={}, bounds={}), alone]), request)
+        model = _open(replace(plan, routes=[replace(alone, sizes={}, bounds={}), alone]), request)
         outputs.append([model.run(None, feed) for feed in feeds])
     accuracy = measure_accuracy(plan.signature.output_names, outputs[0], outputs[1], plan.probes["kinds"])
     return accuracy.error if math.isfinite(accuracy.least_tolerance) else math.inf

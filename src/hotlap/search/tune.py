@@ -6,10 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends.providers.backend import require
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import InputError
+from hotlap.errors import InputError, import_extra
+from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
 from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
+from hotlap.model.pytorch import is_module
 from hotlap.model.samples import Samples, read_samples
 from hotlap.model.signature import Signature, format_shape
 from hotlap.model.source import open_source
@@ -40,6 +43,12 @@ def tune(
     options: dict[str, Any] | None = None,
     memory: str | int | None = None,
     cache_dir: StrPath | None = None,
+    vai_config: StrPath | None = None,
+    cache_path: StrPath | None = None,
+    compile_cache: bool | None = None,
+    pmode: str | None = None,
+    weights: StrPath | None = None,
+    allow_pickle: bool = False,
 ) -> Model:
     """Find the fastest way to run `model` whose error on `samples` stays within `tolerance`.
 
@@ -47,26 +56,55 @@ def tune(
     """
     if on is not None:
         raise InputError("Tuning on a remote target is not available yet. Run hotlap on that machine.")
-    where = DeviceRequest(device, provider, options or {}, memory, cache_dir)
+    where = DeviceRequest(
+        device,
+        provider,
+        options or {},
+        memory,
+        cache_dir,
+        vai_config=vai_config,
+        cache_path=cache_path,
+        compile_cache=compile_cache,
+        pmode=pmode,
+    )
     request = Request(tolerance, goal, batch, shapes, budget, metric, where)
-    tuned = tune_to_plan(model, samples, request, Progress(), to_inputs)
-    result = open_plan(tuned.plan, where)
+    tuned = tune_to_plan(model, samples, request, Progress(), to_inputs, weights=weights, allow_pickle=allow_pickle)
+    result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
     result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
     return result
 
 
 def tune_to_plan(
-    model: Any, samples: Any, request: Request, progress: Progress, to_inputs: Callable[[Any], Any] | None = None
+    model: Any,
+    samples: Any,
+    request: Request,
+    progress: Progress,
+    to_inputs: Callable[[Any], Any] | None = None,
+    *,
+    weights: StrPath | None = None,
+    allow_pickle: bool = False,
 ) -> Tuned:
     started = time.monotonic()
+    if is_module(model):
+        import_extra("torch", "torch")
+        from hotlap.search.module_tune import tune_module
+
+        with power_mode(request.device.pmode):
+            return tune_module(model, samples, request, progress, started, to_inputs, weights, allow_pickle)
+    if weights is not None:
+        raise InputError("A weights file is for a PyTorch module. An ONNX model names its own.")
     if not isinstance(model, str | os.PathLike):
-        raise InputError(f"A model is an ONNX path or an hf:// address, not a {type(model).__name__}.")
+        raise InputError(
+            f"A model is a torch.nn.Module, an ONNX path or an hf:// address, not a {type(model).__name__}."
+        )
     if is_plan(Path(model)):
         raise InputError(f"{model} is already a plan. Tune the model that it was made from.")
+    require(request.device.choice)
     progress.stage("Reading the model")
     source = open_source(model)
     calls = samples_for(source.signature, source.facts.table_sizes, samples, request, to_inputs)
-    return search(OnnxSubject(source), calls, request, progress, started)
+    with power_mode(request.device.pmode):
+        return search(OnnxSubject(source), calls, request, progress, started)
 
 
 def samples_for(

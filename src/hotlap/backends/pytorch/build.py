@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from hotlap.backends.pytorch import compilers
+from hotlap.backends.pytorch import compilers, devices
 from hotlap.backends.pytorch.graphs import CudaRecorder, Function, Graphs, Recorder
 from hotlap.backends.pytorch.options import Bucket, Options
 from hotlap.backends.pytorch.precision import INPUT_HEADROOM, overflowing_layers
@@ -26,8 +26,10 @@ MAX_SURVEYED_SAMPLES = 16
 
 
 class Source(Protocol):
-    interface: Interface
     writes_inputs: bool
+
+    @property
+    def interface(self) -> Interface: ...
 
     @property
     def module(self) -> torch.nn.Module:
@@ -47,6 +49,8 @@ class Findings:
 
 def make_files(source: Source, options: Options, samples: Sequence[Tensors], folder: Path) -> Findings:
     device = _checked_device(options)
+    if options.compiler and (reason := compilers.why_unavailable(device)):
+        raise DeviceError(reason)
     findings = _survey(source, options, samples) if options.precision == "fp16" else Findings()
     if options.compiler == "aot":
         flat = prepare(source.module, source.interface, options, findings.kept_in_float, source.writes_inputs)
@@ -71,7 +75,7 @@ def _survey(source: Source, options: Options, samples: Sequence[Tensors]) -> Fin
     flat = FlatModule(private_copy(source.module).to(options.device), source.interface, source.writes_inputs)
     loudest = sorted(samples, key=lambda sample: -max(peak(tensor.float()) for tensor in sample))
     placed = (source.interface.place(each, torch.device(options.device)) for each in loudest[:MAX_SURVEYED_SAMPLES])
-    return Findings(overflowing_layers(flat.module, (partial(flat, *each) for each in placed)), limits)
+    return Findings(overflowing_layers(flat.module, (partial(flat.forward, *each) for each in placed)), limits)
 
 
 def build(
@@ -145,12 +149,9 @@ def _within_limits(function: Function, limits: Sequence[float | None]) -> Functi
 
 
 def _checked_device(options: Options) -> torch.device:
-    device = torch.device(options.device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise DeviceError(f"torch {torch.__version__} finds no device {device} here")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise DeviceError(f"torch {torch.__version__} finds no Apple GPU here")
-    return device
+    if not devices.is_present(options.device):
+        raise DeviceError(f"torch {torch.__version__} finds no device {options.device} here")
+    return torch.device(options.device)
 
 
 def _package(folder: Path, number: int) -> Path:

@@ -36,7 +36,7 @@ class Options:
 
     @property
     def has_files(self) -> bool:
-        return self.precision == "fp16" or self.compiler == "aot"
+        return self.precision == "fp16" or self.compiler is not None
 
     @property
     def needs_module(self) -> bool:

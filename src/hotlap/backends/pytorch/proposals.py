@@ -33,7 +33,7 @@ class Traits:
 
 def propose(traits: Traits) -> list[Recipe]:
     on_cpu = traits.device == "cpu"
-    found = {}
+    found: dict[str, Recipe] = {}
     for options, promise in _on_cpu(traits) if on_cpu else _on_gpu(traits):
         recipe = options.recipe(promise * (1 if on_cpu else _GPU_PROMISE))
         found.setdefault(recipe.key, recipe)

@@ -3,6 +3,7 @@
 Importing this package loads no torch; its modules do.
 """
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -24,8 +25,8 @@ def name_of(text: str) -> str:
 
 def is_module(model: object) -> bool:
     """Whether this is a PyTorch module or names one. Imports nothing."""
-    if isinstance(model, str | Path):
+    if isinstance(model, str | os.PathLike):
         suffix = Path(model).suffix.lower()
-        return split_reference(str(model)) is not None or suffix in (".pt2", ".py", *PICKLE_SUFFIXES)
+        return split_reference(os.fspath(model)) is not None or suffix in (".pt2", ".py", *PICKLE_SUFFIXES)
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)

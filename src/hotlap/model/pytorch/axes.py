@@ -43,7 +43,9 @@ def other_sizes(size: int) -> list[int]:
     return [each for each in dict.fromkeys(sizes) if each > 1]
 
 
-def find_axes(samples: Sequence[Tensors], names: Sequence[str], works: Callable[[Tensors], bool]) -> dict[str, Places]:
+def find_axes(
+    module: torch.nn.Module, samples: Sequence[Tensors], names: Sequence[str], works: Callable[[Tensors], bool]
+) -> dict[str, Places]:
     """The batch axis and every axis that varies among the samples. `works` says whether the module takes an input."""
     first = samples[0]
     history = {
@@ -63,11 +65,15 @@ def find_axes(samples: Sequence[Tensors], names: Sequence[str], works: Callable[
     groups = [part for places in together.values() for part in _separated(places, resizable)]
 
     leading = [place for place in history if place[1] == 0]
+    # torch's recurrent and attention layers take the sequence first by default, and their owner may pass that on.
+    sequence_first = first[0].ndim == 3 and any(getattr(m, "batch_first", True) is False for m in module.modules())
+    if sequence_first:
+        leading.insert(0 if getattr(module, "batch_first", True) is False else 1, (0, 1))
     for start in leading:
         taken = {place for group in groups for place in group}
         if start not in taken:
             alike = [place for place in history if place not in taken and history[place] == history[start]]
-            others = [place for place in alike if place[0] > start[0]] if start == leading[0] else []
+            others = [place for place in alike if place[0] > start[0]] if start[0] == leading[0][0] else []
             groups.extend(itertools.islice(filter(resizable, _batch_guesses(start, others)), 1))
 
     def name(places: Places) -> str:

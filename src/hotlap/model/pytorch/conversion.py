@@ -201,9 +201,9 @@ class _Checker:
             outputs = [self.session.run(None, dict(zip(names, map(to_array, c.inputs), strict=True))) for c in cases]
         except Exception as error:
             return f"the graph fails ({_runtime_says(error)})"
-        error, fault = self.judge(self.study, [[*map(to_array, case.outputs)] for case in cases], outputs)
+        measured, fault = self.judge(self.study, [[*map(to_array, case.outputs)] for case in cases], outputs)
         if fault is None:
-            self.verdict.error = max(self.verdict.error, error)
+            self.verdict.error = max(self.verdict.error, measured)
             for axis, size in self.study.interface.sizes(cases[0].inputs).items():
                 self.verdict.checked[axis].add(size)
         return fault

@@ -11,7 +11,7 @@ import torch
 
 from hotlap.errors import InputError, brief
 from hotlap.model.pytorch.interface import Call, forward_signature
-from hotlap.model.pytorch.isolation import device_of, hushed, seeded
+from hotlap.model.pytorch.isolation import device_of, hushed, random_state_kept, seeded
 from hotlap.model.pytorch.tensors import to_tensor
 from hotlap.model.pytorch.trees import is_array, map_tensors
 
@@ -20,6 +20,7 @@ GENERATED_SAMPLES = 3
 MAX_TYPE_GUESSES = 64
 
 
+@random_state_kept()  # a DataLoader draws from it
 def calls_from(
     module: torch.nn.Module, samples: Any, to_inputs: Callable[[Any], Any] | None = None, limit: int = MAX_SAMPLES
 ) -> list[Call]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -63,7 +64,8 @@ def with_torchscript(flat: FlatModule, example: Tensors, opset: int, scratch: Pa
     interface, watched, path = flat.interface, _Watched(flat).eval(), scratch / "traced.onnx"
     dynamic = {p.name: {at: name for at, name in enumerate(p.shape) if isinstance(name, str)} for p in interface.inputs}
     try:
-        with capturing(), warnings.catch_warnings(record=True, action="always") as caught:
+        no_dump = mock.patch.object(torch._C, "_jit_onnx_log", lambda *_: None)  # a failure prints the whole graph
+        with capturing(), no_dump, warnings.catch_warnings(record=True, action="always") as caught:
             scripted = any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules())
             torch.onnx.export(
                 # Scripted parts are traced only as members of a module that is being traced by name.
@@ -104,7 +106,7 @@ def with_dynamo(flat: FlatModule, example: Tensors, opset: int, scratch: Path) -
             # Refusing to freeze an axis makes torch try its bytecode tracer, which also follows len(x).
             exported = run(torch.export.Dim.DYNAMIC)
         except Exception as error:
-            if not any("specialized" in str(cause) for cause in _causes(error)):
+            if not any(re.search("specialized|user-specified ranges", str(cause)) for cause in _causes(error)):
                 raise
             exported = run(torch.export.Dim.AUTO)  # to learn which axis it is
     if (reached := exported.model.opset_imports.get("", opset)) != opset:

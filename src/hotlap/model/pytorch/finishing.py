@@ -30,12 +30,27 @@ def write(model: ir.Model, study: Study, path: Path) -> None:
     """Write the graph, with its weights in `<name>.data` beside it if they are too large for one file."""
     _declare_inputs(model.graph, study.interface)
     _declare_outputs(model.graph, study)
+    _drop_wrapper_names(model.graph)
     ClearMetadataAndDocStringPass()(model)  # the stack traces in them hold the user's paths and source lines
     weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
     large = sum(tensor.nbytes for tensor in weights) > INLINE_WEIGHTS_LIMIT
     if not large:
         ir.external_data.load_to_model(model)
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if large else None)
+
+
+def _drop_wrapper_names(graph: ir.Graph) -> None:
+    """Nodes and weights are named by their path in the user's module, without the wrappers that were traced."""
+    for node in graph.all_nodes():
+        node.name = node.name and re.sub(r"^/flat/module(?=/)", "", node.name)
+    taken = {value.name for value in (*graph.inputs, *graph.outputs)} | set(graph.initializers)
+    taken |= {value.name for node in graph.all_nodes() for value in node.outputs}
+    for name in list(graph.initializers):
+        if (short := re.sub(r"^(flat\.)?module\.", "", name)) not in taken:
+            weight = graph.initializers.pop(name)
+            weight.name = short
+            graph.initializers[short] = weight
+            taken.add(short)
 
 
 def _declare_inputs(graph: ir.Graph, interface: Interface) -> None:

@@ -12,6 +12,7 @@ from hotlap.model.pytorch.isolation import hushed, tf32
 from hotlap.model.pytorch.loading import load_program
 from hotlap.model.pytorch.study import CPU, Study
 from hotlap.model.pytorch.tensors import to_array
+from hotlap.model.pytorch.trees import Mismatch
 
 if TYPE_CHECKING:
     from hotlap.model.pytorch.conversion import Judge
@@ -44,4 +45,12 @@ def read_program(path: Path, interface: Interface, device: torch.device) -> Call
             program = move_to_device_pass(program, device)
         # The program checks its conditions on sizes only if it has an example, whatever that holds.
         program.example_inputs = (tuple(torch.empty(0) for _ in interface.inputs), {})
-        return program.module()
+        module = program.module()
+
+    def run(*tensors: torch.Tensor) -> Tensors:
+        try:
+            return module(*tensors)
+        except AssertionError as error:
+            raise Mismatch(f"its sizes are outside what was exported ({error})") from error
+
+    return run

@@ -134,7 +134,7 @@ def study_module(
 
     portable = _on_cpu(eager, first)
     prober = _Prober(portable, tree)
-    axes = find_axes(ordered, names, prober.works)
+    axes = find_axes(module, ordered, names, prober.works)
     probed = prober.probes(first, axes)
     tree = prober.tree
     if "batch" not in axes and any(tensor.ndim for tensor in samples[0]):

@@ -1,0 +1,105 @@
+"""`hotlap.tune` for a PyTorch module."""
+
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotlap.backends.providers.backend import require
+from hotlap.backends.pytorch import devices, fp8
+from hotlap.backends.pytorch.options import Bucket
+from hotlap.backends.pytorch.proposals import Traits
+from hotlap.backends.request import DeviceRequest
+from hotlap.hardware.cpu import cpu_info
+from hotlap.model.pytorch.examples import floating_dtype
+from hotlap.model.pytorch.inputs import read_inputs
+from hotlap.model.pytorch.loading import open_module
+from hotlap.model.pytorch.tensors import to_array
+from hotlap.model.samples import Samples
+from hotlap.plans.model import Model
+from hotlap.plans.module_opening import as_it_is
+from hotlap.plans.module_source import Live
+from hotlap.plans.module_staging import Staged, stage
+from hotlap.search.module_subject import ModuleSubject
+from hotlap.search.request import DEFAULT_TOLERANCE, Request
+from hotlap.search.run import Tuned, search
+from hotlap.search.session import Progress
+from hotlap.settings import StrPath
+
+log = logging.getLogger("hotlap")
+
+_MOST_BUCKETS = 8
+_LEAST_BUCKET_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class TunedWithModule(Tuned):
+    live: Live
+
+    def open(self, request: DeviceRequest) -> Model:
+        return as_it_is(self.plan, request, self.live)
+
+
+def tune_module(
+    model: Any,
+    samples: Any,
+    request: Request,
+    progress: Progress,
+    started: float,
+    to_inputs: Callable[[Any], Any] | None = None,
+    weights: StrPath | None = None,
+    allow_pickle: bool = False,
+) -> TunedWithModule:
+    progress.stage("Exporting the module")
+    opened = open_module(model, weights, allow_pickle)
+    inputs = read_inputs(opened, samples, shapes=request.shapes, batch=request.batch, to_inputs=to_inputs)
+    staged = stage(opened, inputs.calls, request.device)
+    if not staged.gpu:
+        require(request.device.choice)
+    for notice in opened.notices:
+        log.warning(notice)
+    names = staged.signature.input_names
+    feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.study.inputs]
+    with tempfile.TemporaryDirectory(prefix="hotlap-") as private:
+        subject = ModuleSubject(staged, _traits(staged, request), Path(private) / "module", request.device)
+        tuned = search(subject, Samples(feeds, inputs.layout), request, progress, started)
+    if subject.in_process:
+        log.warning("%s cannot be sent to another process, so it was tuned in this one.", staged.name)
+    return TunedWithModule(tuned.plan, tuned.cached, staged.live)
+
+
+def _traits(staged: Staged, request: Request) -> list[Traits]:
+    study, layers = staged.study, list(staged.live.module.modules())
+    interface = study.interface
+    shared = Traits(
+        device="cpu",
+        buckets=_buckets(staged),
+        may_lose_precision=not study.random_outputs,
+        tolerance=1.0 if request.metric else DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance,
+        float32=floating_dtype(staged.live.module) in (None, torch.float32),
+        has_conv=any(isinstance(layer, torch.nn.Conv2d) for layer in layers),
+        has_wide_linear=any(map(fp8.suits_fp8, layers)),
+        has_recurrence=any(isinstance(layer, torch.nn.RNNBase) for layer in layers),
+        traceable=bool(staged.stand_ins),
+        replayable=not study.random_outputs and not any(port.on_host for port in interface.inputs),
+    )
+    traits = []
+    if staged.device == "cpu" and request.device.allows_cpu:
+        traits.append(replace(shared, native_bf16="bf16" in cpu_info().half_precisions))
+    if staged.gpu:
+        traits.append(replace(shared, device=staged.gpu, **devices.abilities(staged.gpu)))
+    return traits
+
+
+def _buckets(staged: Staged) -> list[Bucket]:
+    """The shapes worth a compilation or a graph of their own; none unless they cover most calls."""
+    counts = Counter(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in staged.study.inputs)
+    common = [pair for pair in counts.most_common(_MOST_BUCKETS) if pair[1] >= _LEAST_BUCKET_SHARE * counts.total()]
+    if sum(count for _, count in common) < counts.total() / 2:
+        return []
+    return [[list(shape) for shape in shapes] for shapes, _ in common]
