@@ -118,6 +118,36 @@ def test_it_sits_inside_a_larger_module_and_serves_many_threads():
         pickle.dumps(fast)
 
 
+def test_outputs_whose_shape_depends_on_the_values(eager_calls):
+    module = Function(lambda x: x[x > 0])
+    fast = hotlap.load(module, torch.tensor([[1.0, 2, -3, -4]]))
+    calls = eager_calls(fast)
+    inputs = [torch.tensor([row]) for row in ([1.0, 2, -3, -4], [-1.0, -2, 3, 4], [5.0, -2, -3, -4], [1.0, 2, 3, 4])]
+    with torch.inference_mode():
+        fast(inputs[0])
+    torch.testing.assert_close([fast(x) for x in inputs], [module(x) for x in inputs])
+    assert not calls
+
+
+def test_a_small_call_reads_any_layout_and_leaves_earlier_results_alone():
+    net, x = nn.Linear(4, 4).eval(), torch.randn(8, 8)
+    fast = hotlap.load(net, x[:4, :4])
+    square = x[4:, 4:].contiguous()
+    views = [
+        square,
+        x[:4, :4],
+        square.t(),
+        x.flatten()[3:19].view(4, 4),
+        x[:1, :4].expand(4, 4),
+        torch._neg_view(square),
+    ]
+    results = [fast(view) for view in views * 2]
+    assert len(fast._shortcuts) == 1
+    torch.testing.assert_close(results, [net(view) for view in views * 2])
+    with pytest.raises(RuntimeError, match="dtype"):
+        fast(square.int())
+
+
 def test_sizes_beyond_a_branch_run_eagerly(eager_calls):
     module = Function(lambda x: x * 2 if x.shape[0] > 40 else x + 1)
     fast = hotlap.load(module, torch.randn(2, 4))

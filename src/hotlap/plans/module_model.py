@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from hotlap.backends.interface import Run
+from hotlap.backends.pytorch.bound import Shortcut, shortcut
 from hotlap.backends.pytorch.options import Options
 from hotlap.errors import HotlapError, InputError, brief
 from hotlap.model.pytorch.examples import floating_dtype
@@ -28,6 +29,7 @@ from hotlap.settings import StrPath
 log = logging.getLogger("hotlap")
 
 _REMEMBERED_SHAPES = 4096
+_MOST_SHORTCUTS = 3  # each costs the calls that it does not take a fraction of a microsecond
 _CPU = torch.device("cpu")
 _Path = Callable[[Sequence[Any], tuple[Any, ...], dict[str, Any]], Any]
 """(the call's tensors, its args, its kwargs) -> the result in the module's own form"""
@@ -42,6 +44,7 @@ class TunedModule(torch.nn.Module, Model):
         self.training = False
         self._source, self._interface = router.module_source, interface
         self._paths: dict[tuple[Any, ...], _Path] = {}
+        self._shortcuts: list[Shortcut] = []
         self._eager = eager_options(router.plan)
         self._told_of_eager = False
         arguments = interface.arguments
@@ -55,8 +58,11 @@ class TunedModule(torch.nn.Module, Model):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The hot path: types, shapes and devices that were valid once need no second look.
         if not (self._forward_hooks or self._forward_pre_hooks):
+            if plain := len(args) == self._plain_count and not kwargs:
+                for attempt in self._shortcuts:
+                    if (result := attempt(args[0])) is not None:
+                        return result
             try:
-                plain = len(args) == self._plain_count and not kwargs
                 leaves = args if plain else self._interface.arguments.flatten(args, kwargs)
                 key: tuple[Any, ...] = ()
                 for leaf in leaves:
@@ -116,6 +122,8 @@ class TunedModule(torch.nn.Module, Model):
 
         numpy_has_types = "bfloat16" not in (*map(dtype_name, like), *self._interface.output_dtypes)
         if all_tensors and home == _CPU and numpy_has_types and not isinstance(run, TorchRun):
+            if single and self._plain_count == 1 and not is_last and len(self._shortcuts) < _MOST_SHORTCUTS:
+                self._shortcuts += filter(None, [shortcut(run, inputs[0], outputs[0], like[0])])
             return through_onnx_on_cpu
         function = run.function_for(like) if isinstance(run, TorchRun) else None
         deliver = to_array if home is None else lambda output: to_tensor(output).to(home)

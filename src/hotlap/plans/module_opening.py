@@ -64,7 +64,7 @@ def open_module_plan(plan: Plan, request: DeviceRequest, module: Any = None) -> 
     plan = _fitted(plan, request, live, notes)
     for note in notes:
         log.warning(note)
-    plan = replace(plan, report={**plan.report, "notes": [*plan.report.get("notes", []), *notes]})
+    plan = replace(plan, report={**plan.report, "notes": list(dict.fromkeys([*plan.report.get("notes", []), *notes]))})
     model = TunedModule(ModuleRouter(plan, request, live and (lambda: live)), interface)
     model.report["device"] = _device_in_use(plan, live)
     return model

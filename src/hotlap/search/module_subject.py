@@ -124,7 +124,7 @@ class ModuleSubject(OnnxSubject):
             return self._staged.live._replace(module=private_copy(self._staged.live.module))
         return travel.unpack(self._parcel)
 
-    def _source(self) -> ModuleSource:
+    def _module_source(self) -> ModuleSource:
         self._take_callers_settings()
         return ModuleSource(Plan(Path(), self.signature, [], KIND, extra=self._extra), self._live)
 
@@ -151,7 +151,7 @@ class ModuleSubject(OnnxSubject):
             samples = [tuple(map(to_tensor, feed.values())) for feed in workshop.feeds]
             try:
                 with replacing_folder(folder) as scratch:
-                    make_files(self._source(), options, samples, scratch)
+                    make_files(self._module_source(), options, samples, scratch)
             finally:
                 self._recover(options.device)
         return f"{folder.name}/{FINDINGS}"
@@ -170,7 +170,7 @@ class ModuleSubject(OnnxSubject):
 
     def open_reference(self, folder: Path) -> Handle:
         def opener() -> tuple[Callable[..., Any], Interface]:
-            source = self._source()
+            source = self._module_source()
             module = source.module_on(torch.device(self._home))
 
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -183,7 +183,7 @@ class ModuleSubject(OnnxSubject):
 
     def open_as_today(self, folder: Path) -> Handle:
         def opener() -> tuple[Callable[..., Any], Interface]:
-            source = self._source()
+            source = self._module_source()
             module = source.module_on(torch.device(self._extra["device"]))
             return lambda *args, **kwargs: call_without_gradients(module, (), args, kwargs), source.interface
 

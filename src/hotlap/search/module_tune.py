@@ -23,7 +23,7 @@ from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.samples import Samples
 from hotlap.plans.model import Model
 from hotlap.plans.module_opening import as_it_is
-from hotlap.plans.module_source import Live
+from hotlap.plans.module_source import Live, without_module
 from hotlap.plans.module_staging import Staged, stage
 from hotlap.search.module_subject import ModuleSubject
 from hotlap.search.request import DEFAULT_TOLERANCE, Request
@@ -70,7 +70,10 @@ def tune_module(
         tuned = search(subject, Samples(feeds, inputs.layout), request, progress, started)
     if subject.in_process:
         log.warning("%s cannot be sent to another process, so it was tuned in this one.", staged.name)
-    return TunedWithModule(tuned.plan, tuned.cached, staged.live)
+    plan = tuned.plan
+    if note := without_module(plan):
+        plan = replace(plan, report={**plan.report, "notes": [*plan.report["notes"], note]})
+    return TunedWithModule(plan, tuned.cached, staged.live)
 
 
 def _traits(staged: Staged, request: Request) -> list[Traits]:
