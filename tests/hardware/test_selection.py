@@ -167,8 +167,17 @@ def test_a_device_that_answers_wrongly_is_not_used(machine, vendor_runtime, mode
     vendor_runtime("CUDA")
     device_scales_by(lambda: 1.02)
     assert "differs from the CPU" in hotlap.load(model).report["fallbacks"][0]["reason"]
-    with pytest.raises(DeviceError, match=r"differs from the CPU.* by 0\.02"):
+    with pytest.raises(DeviceError, match=r"differs from the CPU by 0\.02"):
         hotlap.load(model, device="gpu")
+
+
+def test_a_model_that_rounds_by_itself_keeps_its_device(machine, vendor_runtime, device_scales_by, tmp_path, caplog):
+    machine(RTX)
+    vendor_runtime("CUDA")
+    device_scales_by(lambda: 1.02)
+    body = "s = Constant <value = float {0.1}> () q = QuantizeLinear(x, s) d = DequantizeLinear(q, s) y = MatMul(d, a)"
+    int8 = graphs.save(tmp_path / "int8.onnx", "(float[N, 16] x) => (float[N, 16] y)", body, a=(16, 16))
+    assert hotlap.load(int8).report["device"] == "gpu:0" and "differs from the CPU by 0.02" in caplog.text
 
 
 def test_a_named_device_in_lower_precision_reports_its_error(machine, vendor_runtime, model, device_scales_by, caplog):

@@ -36,6 +36,7 @@ def run(
         from hotlap.model.results import check_results_path, join_results, save_results
         from hotlap.model.samples import check_batch
         from hotlap.plans.batch_run import run_samples
+        from hotlap.report.devices import device_facts
 
         check_batch(batch)
         check_results_path(output, samples)
@@ -57,8 +58,10 @@ def run(
         outcome.document = {
             "output": str(output),
             "calls": len(done.outputs),
-            "device": done.device,
+            **device_facts(done.report),
             "outputs": [{"name": name, "dtype": str(a.dtype), "shape": list(a.shape)} for name, a in arrays.items()],
         }
         if not as_json:
-            print(f"Ran {len(done.outputs):,} call(s) on {done.device}, and wrote {len(arrays)} array(s) to {output}")
+            provider = done.report.get("provider", "cpu")
+            place = done.device if provider == "cpu" else f"{done.device} ({provider})"
+            print(f"Ran {len(done.outputs):,} call(s) on {place}, and wrote {len(arrays)} array(s) to {output}")

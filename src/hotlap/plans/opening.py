@@ -1,5 +1,6 @@
 """Turning a plan into a Model on this machine."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from hotlap.errors import DeviceError
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
+
+log = logging.getLogger("hotlap")
 
 _ABOUT_THE_DEVICE = {
     *("device_name", "provider", "options", "lower_precision"),
@@ -23,8 +26,10 @@ def open_onnx_plan(plan: Plan, request: DeviceRequest) -> Model:
         return Model._from_plan(plan, request)
     except DeviceError as error:
         first = plan.routes[0]
-        if not (request.choice.is_auto and _is_on_a_provider(first)):
+        if not _is_on_a_provider(first):
             raise
+        if not request.allows_cpu:
+            raise DeviceError(f"The plan {plan.folder} cannot use {request.choice} here: {error}") from error
         note = f"The plan {plan.folder.name} runs on the CPU, as '{first.recipe.name}' failed: {error}"
         return Model._from_plan(_with_routes(plan, _on_the_cpu(plan), note, {first.recipe.name: str(error)}), request)
 
@@ -32,7 +37,7 @@ def open_onnx_plan(plan: Plan, request: DeviceRequest) -> Model:
 def fitted_to_this_machine(plan: Plan, request: DeviceRequest) -> Plan:
     """The plan as tuned or, on another machine or device, with only the routes that pass their probes there."""
     choice, first = request.choice, plan.routes[0].recipe
-    if choice.is_plain_cpu and _is_on_a_provider(plan.routes[0]):
+    if choice.is_plain_cpu and _is_on_a_provider(plan.routes[0]) and first.device != "cpu":
         note = f"The plan {plan.folder.name} was tuned for {first.name}. On the CPU it runs untuned."
         return _with_routes(plan, _on_the_cpu(plan), note, {})
     if first.device == "cpu":
@@ -75,7 +80,7 @@ def _on_the_cpu(plan: Plan) -> list[Route]:
 
 def _with_routes(plan: Plan, routes: list[Route], note: str, failures: dict[str, str]) -> Plan:
     """The plan with only these routes before its last, and a report that says so."""
-    log_once(note)
+    (log_once if _is_on_a_provider(plan.routes[0]) else log.warning)(note)
     kept = [*routes, plan.routes[-1]]
     report = {key: value for key, value in plan.report.items() if key not in _ABOUT_THE_DEVICE}
     report |= {"device": kept[0].recipe.device, "notes": [*report.get("notes", []), note]}
@@ -107,7 +112,7 @@ def _device_differences(route: Route, request: DeviceRequest) -> list[str]:
     try:
         now = providers.identity(providers.pairing_of(route.recipe, request.choice))
     except DeviceError:
-        if not request.choice.is_auto:
+        if not request.allows_cpu:
             raise
         return []  # building it says why, and falls back
     return _differences(route.recipe.options["made_on"], now)

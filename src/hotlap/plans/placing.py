@@ -1,12 +1,16 @@
 """An untuned ONNX file on the best device that works, checked once against the CPU."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from onnx import TensorProto
+
 from hotlap.backends import onnxruntime
 from hotlap.backends.interface import Runner, Target
+from hotlap.backends.onnxruntime_session import plain_message
 from hotlap.backends.providers import backend
 from hotlap.backends.providers.compile_cache import setup_identity
 from hotlap.backends.providers.configure import configure
@@ -15,7 +19,7 @@ from hotlap.backends.providers.table import CPU
 from hotlap.backends.providers.verdicts import remembered
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import DeviceError, HotlapError, InputError, brief
+from hotlap.errors import DeviceError, HotlapError, InputError
 from hotlap.measure.error import OutputKind, measure_accuracy
 from hotlap.model.dataflow import all_nodes
 from hotlap.model.generate import generate_samples
@@ -25,8 +29,9 @@ from hotlap.model.source import OnnxSource, read_graph
 
 # These catch a device that is wrong. `tune` is the way to hold one to a tolerance.
 ALLOWED_ERROR, ALLOWED_ERROR_IN_LOWER_PRECISION = 0.01, 0.05
-# Behind these, a last-bit difference between near ties can change an output wholesale.
-_CHOOSING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero"}
+# Behind a choice among near ties or a rounding to int8, a last-bit difference can grow without limit.
+_TOUCHY = re.compile("ArgMax|ArgMin|TopK|NonMaxSuppression|NonZero|QuantizeLinear|QLinear|DynamicQuantize|NBits")
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def place(source: OnnxSource, samples: Any, request: DeviceRequest) -> tuple[Recipe, Runner]:
@@ -94,9 +99,9 @@ class _Checker:
 
         def compare() -> dict[str, Any]:
             error, fault = self._compare(runner)
-            # A device that was named is kept, with a warning, where the difference may be only rounding.
-            if fault or (error > allowed and (choice.is_auto or not (lower or self._chooses))):
-                raise DeviceError(f"on {inputs}, {fault or f'its answer differs from the CPU’s by {error:.2g}'}")
+            # Where rounding may explain a difference, and the user chose that rounding, it is only a warning.
+            if fault or (error > allowed and not (self._is_touchy or (lower and not choice.is_auto))):
+                raise DeviceError(f"on {inputs}, {fault or f'it differs from the CPU by {error:.2g}'}")
             return {"error": error}
 
         try:
@@ -117,18 +122,18 @@ class _Checker:
         try:
             expected = self._on_cpu()(names, self.probe, None)
         except Exception as error:
-            raise _NoReference(f"the CPU cannot run the model to compare with ({brief(error, 160)}).") from error
+            raise _NoReference(f"the CPU cannot run the model to compare with ({plain_message(error)}).") from error
         try:
             actual = runner.run(names, self.probe, None)
         except Exception as error:
-            raise DeviceError(f"it fails on an input that the CPU takes: {brief(error)}") from error
+            raise DeviceError(f"it fails on an input that the CPU takes: {plain_message(error)}") from error
         kinds: dict[str, OutputKind] = dict.fromkeys(facts.from_floats, "derived")
         kinds.update(dict.fromkeys(facts.random, "unverifiable"))
         accuracy = measure_accuracy(names, [expected], [actual], kinds)
         if not accuracy.outputs:
             raise _NoReference("every output is random or empty.")
         faults = [output.explain(0) for output in accuracy.outputs if output.fault]
-        if faults and self._chooses:
+        if faults and self._is_touchy and not any("NaN" in fault for fault in faults):
             return 1.0, None
         return accuracy.error, faults[0] if faults else None
 
@@ -136,5 +141,9 @@ class _Checker:
         return onnxruntime.build(self.target, onnxruntime.UNOPTIMIZED).run
 
     @cached_property
-    def _chooses(self) -> bool:
-        return any(node.op_type in _CHOOSING for node in all_nodes(read_graph(self.source.path).graph.node))
+    def _is_touchy(self) -> bool:
+        """Whether two right runtimes can disagree on this model. The CPU computes a float16 model in float32."""
+        graph = read_graph(self.source.path).graph
+        if any(tensor.data_type in _HALVES for tensor in graph.initializer):
+            return True
+        return any(_TOUCHY.search(node.op_type) for node in all_nodes(graph.node))

@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
 from rich.text import Text
 
 from hotlap.backends.providers.provider import Obstacle
 from hotlap.backends.providers.survey import Device, ProviderStatus
 from hotlap.hardware.memory import format_bytes
+from hotlap.report import text
 
 _INDENT = " " * 8
 
 
 def print_devices(devices: Sequence[Device], problems: Sequence[Obstacle]) -> None:
-    console = Console(soft_wrap=True)  # a wrapped command could not be pasted
+    console = text.console()
+    console.soft_wrap = True  # a wrapped command could not be pasted
     for device in devices:
         facts = [
             device.cores and f"{device.cores} usable core{'s' * (device.cores > 1)}",
@@ -22,8 +23,8 @@ def print_devices(devices: Sequence[Device], problems: Sequence[Obstacle]) -> No
             " ".join(device.features),
             device.driver and f"driver {device.driver}",
         ]
-        heading = Text.assemble((f"{device.id:<8}{device.name}", "bold"), "  ", ", ".join(filter(None, facts)))  # type: ignore[arg-type]
-        console.print(heading)
+        about = ", ".join(str(fact) for fact in facts if fact)
+        console.print(Text.assemble((f"{device.id:<8}{device.name}", "bold"), "  ", about))
         for line in _provider_lines(device):
             console.print(Text(_INDENT) + line)
     if len(devices) == 1:
@@ -52,6 +53,16 @@ def _provider_lines(device: Device) -> Iterator[Text]:
                 yield Text(f"       fix: {status.fix}", "dim" if device.usable else "")
 
 
+def device_facts(report: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a model's report that says where it runs, for a command's JSON."""
+    keys = ("provider", "options", "lower_precision", "memory_limit_bytes", "compile_cache", "placement")
+    return {
+        "device": report["device"],
+        **{key: report.get(key) for key in keys},
+        **{key: report.get(key, []) for key in ("fallbacks", "device_notes")},
+    }
+
+
 def placement_lines(report: Mapping[str, Any]) -> list[str]:
     """Where a loaded model runs, from its report, as plain lines."""
     lines = []
@@ -65,4 +76,4 @@ def placement_lines(report: Mapping[str, Any]) -> list[str]:
     if cache := report.get("compile_cache"):
         lines.append(f"Compile cache: {cache['state']}" + (f" ({cache['path']})" if cache["path"] else ""))
     lines += [f"Passed over {f['provider']} on {f['device']}: {f['reason']}" for f in report.get("fallbacks", [])]
-    return lines
+    return [text.plain(line) for line in lines]  # operators' names come from the model

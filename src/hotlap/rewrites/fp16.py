@@ -25,7 +25,7 @@ _FIRST_INPUT_ONLY = {"Resize"}  # its scales are always float32
 def apply(job: Job) -> None:
     model, protected = graphs.load(job.model), graphs.protected(job.model)
     candidates = [node for node in model.graph if node.domain == "" and node.op_type in _CONVERTIBLE]
-    peaks = _float_peaks(job, candidates)
+    peaks = float_peaks(job, candidates)
     chosen, kept = [], []
     for node in candidates:
         outputs = [value.name for value in node.outputs if value.name]
@@ -54,7 +54,7 @@ def _typed_inputs(node: ir.Node) -> list[ir.Value | None]:
     return list(node.inputs[:1] if node.op_type in _FIRST_INPUT_ONLY else node.inputs)
 
 
-def _float_peaks(job: Job, nodes: list[ir.Node]) -> dict[str, float]:
+def float_peaks(job: Job, nodes: list[ir.Node]) -> dict[str, float]:
     """The largest magnitude of each float32 value that these nodes read or write."""
     peaks: dict[str, float] = {}
 
@@ -93,6 +93,7 @@ class _Converter:
             if old.name:
                 self._halves[old.name] = half
                 self._editor.replace(old, self._editor.add("Cast", half, to=int(ir.DataType.FLOAT)))
+        self._editor.graph.remove(node, safe=True)
 
     def _half(self, value: ir.Value) -> ir.Value:
         if value.name not in self._halves:

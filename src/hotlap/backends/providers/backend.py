@@ -131,14 +131,12 @@ def pairing_of(recipe: Recipe, choice: DeviceChoice) -> Pairing:
     """The chip that a recipe runs on here: its own, unless the caller names another for the same provider."""
     provider, (kind, _, index) = recipe.options["provider"], recipe.device.partition(":")
     own = DeviceChoice(kind, provider, int(index) if index else None, recipe.options["options"])
-    if choice.is_auto:
-        candidates = pairings_for(own)
-    else:
-        candidates = [p for p in pairings_for(choice) if p.provider.name == provider]
-        candidates.sort(key=lambda pairing: pairing.chip.id != recipe.device)
-    if not candidates:
-        raise unavailable(own if choice.is_auto else replace(choice, provider=provider), [])
-    return candidates[0]
+    if choice.provider not in (None, provider):
+        raise DeviceError(f"Cannot use {choice}: the plan was tuned for {recipe.name}. Tune it for that provider.")
+    asked = own if choice.is_auto else replace(choice, provider=provider)
+    if not (candidates := pairings_for(asked)):
+        raise unavailable(asked, [])
+    return min(candidates, key=lambda pairing: pairing.chip.id != recipe.device)
 
 
 def _recipes(pairing: Pairing, choice: DeviceChoice, scene: Scene, place: int) -> list[Recipe]:

@@ -51,14 +51,16 @@ def plugin_devices(provider: Provider) -> list[Any]:
 
 def _registered_devices(provider: Provider) -> list[Any]:
     listed: list[Any] = getattr(import_runtime("onnxruntime"), "get_ep_devices", list)()
-    return [found for found in listed if found.ep_name == provider.ort_name and "library_path" in found.ep_metadata]
+    named = [found for found in listed if found.ep_name == provider.ort_name]
+    # Built-in providers can be listed too; only a plugin has a library of its own.
+    return [found for found in named if provider.ort_name in _registered or "library_path" in found.ep_metadata]
 
 
 def versions(provider: Provider) -> dict[str, str | None]:
     """Everything installed whose change could spoil a compiled model."""
     if provider.backend != "onnxruntime":
         return {provider.backend: version_of(provider.backend)}
-    found = {"onnxruntime": import_runtime("onnxruntime").__version__, **dict(installed_builds())}
+    found = {**dict(installed_builds()), "onnxruntime": import_runtime("onnxruntime").__version__}
     if provider.plugin_package:
         found[provider.plugin_package] = version_of(provider.plugin_package)
     return found

@@ -42,7 +42,8 @@ def open_native(target: Target, pairing: Pairing, choice: DeviceChoice) -> Runne
             raise DeviceError(f"OpenVINO could not compile the model: {brief(Exception(' '.join(lines)))}") from error
         nodes = sum(op.get_type_name() not in ("Parameter", "Constant", "Result") for op in model.get_ops())
         everything = {"name": pairing.provider.ort_name, "nodes": nodes, "time_share": 1.0}
-        return Built(Runner(run, {"placement": {"providers": [everything], "fell_back": {}}}), {})
+        placement = {"providers": [everything], "fell_back": {}, "operator_times": []}
+        return Built(Runner(run, {"placement": placement}), {})
 
     runner, report = with_compile_cache(pairing, setup, target, choice, build)
     return Runner(runner.run, {**report, **runner.details})

@@ -52,8 +52,10 @@ class Placement:
 
     def to_json(self, provider: str) -> dict[str, Any]:
         times: dict[str, float] = defaultdict(float)
+        groups: dict[tuple[str, str], list[Kernel]] = defaultdict(list)
         for kernel in self.kernels:
             times[kernel.provider] += kernel.microseconds
+            groups[kernel.operator, kernel.provider].append(kernel)
         total = sum(times.values())
         return {
             "providers": [
@@ -62,6 +64,15 @@ class Placement:
                 if count
             ],
             "fell_back": {} if provider == CPU_PROVIDER else dict(self.on_cpu.most_common()),
+            "operator_times": [
+                {
+                    "operator": operator,
+                    "provider": name,
+                    "count": len({kernel.name for kernel in group}),
+                    "microseconds": sum(kernel.microseconds for kernel in group),
+                }
+                for (operator, name), group in groups.items()
+            ],
         }
 
 

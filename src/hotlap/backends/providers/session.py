@@ -58,7 +58,7 @@ def open_session(target: Target, pairing: Pairing, choice: DeviceChoice, probe: 
         except HotlapError:
             raise
         except Exception as error:  # ONNX Runtime's own errors have no common base but this
-            raise _diagnosed(provider, plain_message(error).rstrip(".")) from error
+            raise _diagnosed(provider, _cause(error)) from error
         return Built(runner, {"nodes": placement.nodes})
 
     runner, report = with_compile_cache(pairing, setup, target, choice, build)
@@ -207,6 +207,12 @@ def _diagnosed(provider: Provider, cause: str) -> DeviceError:
     if re.search(r"dropped|load library|LoadLibrary|cannot open shared|No supported adapters", cause):
         return DeviceError(str(Obstacle(cause, provider.libraries_fix)))
     return DeviceError(cause)
+
+
+def _cause(error: Exception) -> str:
+    """OpenVINO puts a template's signature and a line for each stack frame before the point."""
+    text = re.sub(r"\[with .*?\] |Exception from \S+:\d+:", "", str(error))
+    return plain_message(Exception(text)).rstrip(".")
 
 
 @contextlib.contextmanager

@@ -180,7 +180,7 @@ TENSORRT = Provider(
         Variant("fp16, CUDA graph", {**_TENSORRT_FP16, "trt_cuda_graph_enable": "True"}, lossy=True),
         Variant("fp16, fp32 layer norm", {**_TENSORRT_FP16, "trt_layer_norm_fp32_fallback": "True"}, lossy=True),
         Variant("bf16", {"trt_bf16_enable": "True"}, lossy=True),
-        Variant("int8", _TENSORRT_INT8, graph={**_INT8, "float_bias": True}, lossy=True),
+        Variant("int8", _TENSORRT_INT8, graph={**_INT8, "products_only": True}, lossy=True),
         Variant("int8 from the table", _TENSORRT_INT8, lossy=True, needs_option=_TENSORRT_TABLE),
         Variant("fp16, longest build", {**_TENSORRT_FP16, "trt_builder_optimization_level": "5"}, lossy=True),
     ),
@@ -270,6 +270,7 @@ WEBGPU = Provider(
     device_value=lambda chip: "low-power" if chip.kind == "igpu" else "high-performance",
     graph_key="enableGraphCapture",
     buffer_device="webgpu",
+    adjust=webgpu.adjust,
     cannot_reach=webgpu.cannot_reach,
     variants=(
         Variant("graph capture", {"enableGraphCapture": "1"}, kinds=KINDS),

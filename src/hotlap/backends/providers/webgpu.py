@@ -2,13 +2,21 @@
 
 import os
 import sys
+from pathlib import Path
 
-from hotlap.backends.providers.provider import Obstacle
+from hotlap.backends.providers.provider import Obstacle, Setup
 from hotlap.hardware import vulkan
 from hotlap.hardware.chips import Chip
 
 VULKAN_FIX = "sudo apt install libvulkan1 mesa-vulkan-drivers (25 or later); NVIDIA's Vulkan driver comes with its own"
 SOFTWARE_VARIABLE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+
+
+def adjust(setup: Setup) -> None:
+    # ONNX Runtime finds GPUs through DRM, which a container may hide while Vulkan still has them. The variable
+    # only makes the plugin offer itself; it does not change which adapter is picked.
+    if sys.platform == "linux" and setup.chip.kind != "cpu" and not any(Path("/sys/class/drm").glob("card*")):
+        setup.environment[SOFTWARE_VARIABLE] = "1"
 
 
 def cannot_reach(chip: Chip) -> Obstacle | None:
