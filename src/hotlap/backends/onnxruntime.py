@@ -33,19 +33,18 @@ def propose(scene: Scene) -> list[Recipe]:
     if not scene.may_lose_precision:
         return recipes
 
-    def int8(name: str, step: Step, promise: float, calibrated: bool = True) -> None:
-        steps = [*fused, step]
+    def int8(name: str, steps: list[Step], promise: float, calibrated: bool = True) -> None:
         recipes.append(Recipe(f"ort {name}", NAME, rewrites=steps, lossy=True, calibrated=calibrated, promise=promise))
 
     narrow = not cpu.has_int8_dot_product
     convolutions = survey.share("conv") > 0.5 and not scene.may_calibrate  # static int8 serves them far better
     if survey.share("linear", "lstm") > 0.1 or convolutions:
         step: Step = {"name": "ort_dynamic", "narrow": narrow, "convolutions": convolutions}
-        int8("dynamic int8", step, 1.5, calibrated=False)
+        int8("dynamic int8", [*fused, step], 2.5 if survey.share("lstm") > 0.5 else 1.5, calibrated=False)
     if scene.may_calibrate and survey.share("conv") > 0.3:
-        int8("static int8", {"name": "ort_static", "narrow": narrow}, 1.4)
-    if scene.may_calibrate and survey.share("linear", "lstm") > 0.1:
-        int8("fitted int8", {"name": "int8", "dialect": NAME, "narrow": narrow, "default": "static"}, 2.5)
+        int8("static int8", [*tidy, {"name": "ort_static", "narrow": narrow}], 1.4)
+    if scene.may_calibrate and survey.share("linear") > 0.1:
+        int8("fitted int8", [*tidy, survey.fitted_int8(NAME, narrow)], 2.5)
     return recipes
 
 

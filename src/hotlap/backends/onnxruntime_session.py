@@ -15,26 +15,36 @@ from hotlap.runtimes import import_runtime
 _FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them
 
 
-def session_options(target: Target, options: dict[str, Any]) -> Any:
-    """Options: optimize, threads, spin, arena and prepack. Whatever is left out keeps ONNX Runtime's default."""
-    ort = import_runtime("onnxruntime")
-    settings = ort.SessionOptions()
-    settings.log_severity_level = _FATAL_ONLY
+def session_settings(target: Target, options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Options (optimize, threads, spin, arena, prepack) in ONNX Runtime's words. What is left out keeps its default."""
+    fields: dict[str, Any] = {}
+    entries = {}
     if "threads" in options:
-        settings.intra_op_num_threads = min(options["threads"], usable_cores())
+        fields["intra_op_num_threads"] = min(options["threads"], usable_cores())
     elif is_restricted():  # left alone, the pool is sized for the host and pinned to cores that are not ours
-        settings.intra_op_num_threads = physical_cores()
+        fields["intra_op_num_threads"] = physical_cores()
     if not options.get("optimize", True):
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if not options.get("spin", True):
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        fields["graph_optimization_level"] = "ORT_DISABLE_ALL"
     if not options.get("arena", True):
-        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+        fields.update(enable_cpu_mem_arena=False, enable_mem_pattern=False)
+    if not options.get("spin", True):
+        entries["session.intra_op.allow_spinning"] = "0"
     if not options.get("prepack", True):
-        settings.add_session_config_entry("session.disable_prepacking", "1")
-    for axis, size in _named_sizes(target).items():
-        settings.add_free_dimension_override_by_name(axis, size)
-    return settings
+        entries["session.disable_prepacking"] = "1"
+    return {"session_options": fields, "config_entries": entries, "free_dimension_overrides": _named_sizes(target)}
+
+
+def session_options(target: Target, options: dict[str, Any]) -> Any:
+    ort = import_runtime("onnxruntime")
+    result, settings = ort.SessionOptions(), session_settings(target, options)
+    result.log_severity_level = _FATAL_ONLY
+    for name, value in settings["session_options"].items():
+        setattr(result, name, getattr(ort.GraphOptimizationLevel, value) if isinstance(value, str) else value)
+    for key, value in settings["config_entries"].items():
+        result.add_session_config_entry(key, value)
+    for axis, size in settings["free_dimension_overrides"].items():
+        result.add_free_dimension_override_by_name(axis, size)
+    return result
 
 
 def _named_sizes(target: Target) -> dict[str, int]:

@@ -12,6 +12,7 @@ from hotlap.model.signature import Feed, Signature
 from hotlap.runtimes import import_runtime
 
 NAME = "openvino"
+_HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
 
 
 def properties(recipe: Recipe) -> dict[str, str]:
@@ -82,25 +83,40 @@ def propose(scene: Scene) -> list[Recipe]:
         return recipes
     narrow, whole_graph = not cpu.has_int8_dot_product, not survey.has_protected_floats
     for precision in cpu.half_precisions if whole_graph else ():
-        add(precision.replace("f16", "fp16") if precision == "f16" else precision, 2.2,
-            {"name": "half", "precision": precision}, options={"precision": precision}, lossy=True,
-            calibrated=precision == "f16")  # fmt: skip
+        half: Step = {"name": "half", "precision": precision}
+        # fp16 is safe only within the ranges that were seen; bf16 has fp32's.
+        add(
+            _HALF_NAMES[precision],
+            2.2,
+            half,
+            options={"precision": precision},
+            lossy=True,
+            calibrated=precision == "f16",
+        )
     if survey.share("linear") > 0.3 and whole_graph:
         # Activations become int8 only where the CPU has a dot product for them; elsewhere this saves memory alone.
         for group in (32,) if narrow else (128, 32):
-            step = {"name": "nncf_weights"}
-            add(f"int8 groups of {group}", 1.0 if narrow else 1.9, step, options={"group": group}, lossy=True)
+            stock: Step = {"name": "nncf_weights"}
+            add(f"int8 groups of {group}", 1.0 if narrow else 1.9, stock, options={"group": group}, lossy=True)
     if scene.may_calibrate and survey.share("linear", "conv") > 0.3:
-        fitted: Step = {"name": "int8", "dialect": NAME, "narrow": narrow, "default": "static"}
-        add("fitted int8", 3, fitted, options={"group": 32}, lossy=True, calibrated=True)
+        # Groups reach only layers with int8 weights and float inputs, which the source may have too.
+        fitted = {"options": {"group": 32 if whole_graph else 0}, "lossy": True, "calibrated": True}
+        add("fitted int8", 3, survey.fitted_int8(NAME, narrow), **fitted)
+        if survey.has_residual_convolutions and whole_graph:
+            add("fitted int8 with residuals", 2.9, survey.fitted_int8(NAME, narrow, residuals=True), **fitted)
+        if not narrow and survey.share("linear") > 0.3 and whole_graph:
+            add("fitted int8 groups", 2.1, survey.fitted_int8(NAME, narrow, default="groups"), **fitted)
         if whole_graph:
-            stock: Step = {"name": "nncf_static", "transformer": survey.has_attention, "narrow": narrow}
+            stock = {"name": "nncf_static", "transformer": survey.has_attention, "narrow": narrow}
             add("nncf static int8", 1.3, stock, lossy=True, calibrated=True)
     return recipes
 
 
 def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
     variations = thread_variations(recipe, scene)
+    may_lower = recipe.lossy and not scene.survey.has_protected_floats and "precision" not in recipe.options
+    if may_lower and "bf16" in scene.cpu.half_precisions:
+        variations.insert(0, recipe.varied("bf16 elsewhere", {"precision": "bf16"}))
     if scene.goal == "throughput" and recipe.callers == 1:
         variations += [
             recipe.varied(f"{streams} streams", {"streams": streams, "threads": scene.cpu.cores}, callers=streams)

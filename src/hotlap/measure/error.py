@@ -15,7 +15,8 @@ GUARD = 5.0
 CHANNEL_FLOOR = 1e-4
 """A channel smaller than this share of the output's typical size is judged as if it had that size."""
 
-LEAST_MARGIN = 1.05
+LEAST_MARGIN = 1.1
+"""A lossy recipe must stay this far inside the tolerance on the samples that choose it."""
 
 Metric = str | Callable[[Any, Any], float] | None
 OutputKind = Literal["exact", "derived", "unverifiable"]

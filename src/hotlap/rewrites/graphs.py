@@ -125,3 +125,18 @@ def session(path: Path, extra_outputs: Iterable[str] = (), *, optimize: bool = T
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def shapes_seen(path: Path, values: Iterable[ir.Value], feed: dict[str, Any]) -> dict[ir.Value, tuple[int, ...]]:
+    """The values' shapes in one real call: exporters leave too many unknown for inference to find them."""
+    shapes, computed = {}, []
+    for value in values:
+        if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+            shapes[value] = tuple(tensor.shape.numpy())
+        elif value.name in feed:
+            shapes[value] = np.shape(feed[value.name])
+        else:
+            computed.append(value)
+    names = list(dict.fromkeys(str(value.name) for value in computed))
+    found = dict(zip(names, session(path, names).run(names, feed), strict=True)) if names else {}
+    return {**shapes, **{value: np.shape(found[str(value.name)]) for value in computed}}

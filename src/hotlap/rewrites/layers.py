@@ -44,6 +44,37 @@ class Layer:
         return _shape(self.node.inputs[1])
 
 
+@dataclass(frozen=True)
+class Unit:
+    """Layers that read one tensor. They share its rounding, so they change precision together."""
+
+    layers: list[Layer]
+
+    @property
+    def name(self) -> str:
+        return self.layers[0].name
+
+    @property
+    def kind(self) -> str:
+        return self.layers[0].kind
+
+    @property
+    def feeds_a_sum(self) -> bool:
+        """Whether a convolution's input is also a residual connection."""
+        return self.kind == "conv" and any(node.op_type == "Add" for node in self.layers[0].source.consumers())
+
+
+def units_of(layers: list[Layer]) -> list[Unit]:
+    units: dict[ir.Value, Unit] = {}
+    for layer in layers:
+        if layer.kind != "lstm":
+            unit = units.setdefault(layer.source, Unit([]))
+            # A tensor read both as rows and as an image has no one channel axis: its first kind of reader gets it.
+            if not unit.layers or unit.kind == layer.kind:
+                unit.layers.append(layer)
+    return list(units.values())
+
+
 def _shape(value: ir.Value | None) -> tuple[int, ...]:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return () if tensor is None or tensor.dtype != ir.DataType.FLOAT else tuple(tensor.shape.numpy())

@@ -11,6 +11,9 @@ class Survey:
     exact_label: str = ""
     work: dict[str, float] = field(default_factory=dict)
     """Multiply-adds in one call, by kind of layer that may be quantised: linear, conv or lstm."""
+    slight_units: list[str] = field(default_factory=list)
+    """Linear layers with a negligible share of that work, such as a classifier's last."""
+    has_residual_convolutions: bool = False
     has_attention: bool = False
     has_protected_floats: bool = False
     trims_padding: bool = False
@@ -24,6 +27,11 @@ class Survey:
     def portable_rewrites(self) -> list[dict[str, Any]]:
         """Those that keep shapes independent of the data, as accelerators need."""
         return [step for step in self.exact_rewrites if step["name"] != "trim"]
+
+    def fitted_int8(self, dialect: str, narrow: bool, **settings: Any) -> dict[str, Any]:
+        """The step for hotlap's own int8. Slight layers cost nothing in a mode that cannot clip, and have few rows."""
+        step = {"name": "int8", "dialect": dialect, "narrow": narrow, "default": "static"}
+        return {**step, "modes": dict.fromkeys(self.slight_units, "rows"), **settings}
 
     def share(self, *kinds: str) -> float:
         return sum(self.work.get(kind, 0) for kind in kinds) / (sum(self.work.values()) or 1)

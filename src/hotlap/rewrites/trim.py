@@ -1,5 +1,85 @@
+"""Cut trailing padding off a call's inputs, inside the graph.
+
+Where the mask hides the padding and no output has a token axis, the answer is the same and the work shrinks with the
+text. Nothing in a graph promises that, so it is kept only if it changes none of the calibration samples' outputs.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from hotlap.model.signature import Feed, Signature
+from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
+
+_LEAST_PADDING = 0.15
+_SAME = 1e-5
+_CHECKED_SAMPLES = 16
 
 
 def apply(job: Job) -> None:
-    raise NotApplicable
+    mask = next((name for name in job.signature.input_names if _is_padding_mask(name, job.signature, job.feeds)), None)
+    if mask is None:
+        raise NotApplicable
+    model = graphs.load(job.model)
+    editor = graphs.Editor(model, "trim")
+    inputs = {value.name: value for value in model.graph.inputs}
+    along_tokens = [
+        inputs[name]
+        for name in inputs
+        if name and all(name in feed and np.shape(feed[name])[:2] == feed[mask].shape for feed in job.feeds)
+    ]
+    readers = {value: list(value.uses()) for value in along_tokens}
+    length = _length(editor, inputs[mask])
+    for value, uses in readers.items():
+        cut = editor.add("Slice", value, np.array([0]), length, np.array([1]))
+        for node, position in uses:
+            node.replace_input_with(position, cut)
+    for node in model.graph:
+        for result in node.outputs:
+            if not result.is_graph_output():
+                result.shape = None
+    if not _same_answers(job, graphs.save(model, job.folder), mask):
+        raise NotApplicable
+
+
+def _is_padding_mask(name: str, signature: Signature, feeds: list[Feed]) -> bool:
+    spec = signature.inputs[signature.input_names.index(name)]
+    if not spec.type.startswith("tensor") or len(spec.shape or ()) != 2 or spec.dtype.kind not in "iubf":
+        return False
+    masks = [feed[name] for feed in feeds]
+    if not all(np.isin(mask, (0, 1)).all() and mask.size and mask.any(1).all() for mask in masks):
+        return False
+    kept = sum(np.flatnonzero(mask.any(0))[-1] + 1 for mask in masks)
+    return kept <= (1 - _LEAST_PADDING) * sum(mask.shape[1] for mask in masks)
+
+
+def _length(editor: graphs.Editor, mask: ir.Value) -> ir.Value:
+    """One past the last position that any row attends to. A row that attends to none keeps them all."""
+
+    def whole_numbers(value: ir.Value) -> ir.Value:
+        return editor.add("Cast", value, to=ir.DataType.INT32)
+
+    one = editor.constant(1, np.int32)
+    width = whole_numbers(editor.add("Gather", editor.add("Shape", mask), np.array(1)))
+    positions = editor.add("Range", one, editor.add("Add", width, one), one)
+    attended = editor.add("Mul", whole_numbers(editor.add("Cast", mask, to=ir.DataType.BOOL)), positions)
+    ends = editor.with_axes("ReduceMax", attended, [1], keepdims=0)
+    ends = editor.add("Where", editor.add("Less", ends, one), width, ends)
+    return editor.add("Cast", editor.with_axes("ReduceMax", ends, [0], keepdims=1), to=ir.DataType.INT64)
+
+
+def _same_answers(job: Job, trimmed: Path, mask: str) -> bool:
+    before, after = graphs.session(job.model), graphs.session(trimmed)
+    for feed in sorted(job.feeds, key=lambda feed: np.mean(feed[mask]))[:_CHECKED_SAMPLES]:
+        try:
+            pairs = list(zip(before.run(None, feed), after.run(None, feed), strict=True))
+        except Exception:  # the graph has the length built in
+            return False
+        for want, got in pairs:
+            if not isinstance(want, np.ndarray) or want.shape != got.shape or want.dtype.kind not in "fiub":
+                return False
+            if not np.linalg.norm(got.astype(float) - want) <= _SAME * np.linalg.norm(want.astype(float)):
+                return False
+    return True

@@ -10,11 +10,12 @@ from hotlap.model.dataflow import read_facts
 from hotlap.model.signature import Feed, Signature
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
-from hotlap.rewrites.layers import find_layers, measure_work
+from hotlap.rewrites.layers import find_layers, measure_work, units_of
 from hotlap.rewrites.survey import Survey
 
 Step = dict[str, Any]
 
+_SLIGHT_SHARE = 0.002
 _EXACT = {"denormals": "denormals zeroed", "hoist": "unused rows dropped", "trim": "padding trimmed"}
 
 
@@ -67,9 +68,12 @@ class Workshop:
             labels.append(label)
         path = self.folder / self.make(steps)
         layers = find_layers(graphs.load(path), graphs.protected(path))
+        amounts = dict(zip((layer.name for layer in layers), measure_work(path, layers, self.feeds[:1]), strict=True))
         work: dict[str, float] = defaultdict(float)
-        for layer, amount in zip(layers, measure_work(path, layers, self.feeds[:1]), strict=True):
-            work[layer.kind] += amount
+        for layer in layers:
+            work[layer.kind] += amounts[layer.name]
+        units = units_of(layers)
+        least = _SLIGHT_SHARE * sum(work.values())
         proto = graphs.skeleton(path)
         writers = {name: node.op_type for node in proto.graph.node for name in node.output}
         softmax_outputs = {name for name, op in writers.items() if op == "Softmax"}
@@ -77,6 +81,10 @@ class Workshop:
             exact_rewrites=steps,
             exact_label=", ".join(labels) or "cleaned graph",
             work=dict(work),
+            slight_units=[
+                u.name for u in units if u.kind == "linear" and sum(amounts[x.name] for x in u.layers) < least
+            ],
+            has_residual_convolutions=any(unit.feeds_a_sum for unit in units),
             has_attention=bool(softmax_outputs - {value.name for value in proto.graph.output}) and work["linear"] > 0,
             has_protected_floats=read_facts(proto).has_protected_floats,
             trims_padding={"name": "trim"} in steps,

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,9 @@ class Verdict:
     winner: Trial
     """With the confirmation's accuracy and timings."""
     baseline_latency: float
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    rounds: dict[str, list[float]]
+    """Seconds a sample in each fresh round, of the winner and the baseline."""
 
 
 class Rejected(Exception):
@@ -172,7 +174,8 @@ class Confirmation:
         if routes and self._baseline_competes:
             self._require_gain(lanes)
         confirmed = replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy)
-        return Verdict(self._with_probes(plan), confirmed, winner.latency * speedup.value, notes)
+        rounds = {"winner": winner.seconds, "baseline": today.seconds}
+        return Verdict(self._with_probes(plan), confirmed, winner.latency * speedup.value, notes, rounds)
 
     def _routes(self, trial: Trial) -> tuple[list[Route], list[str]]:
         """The winner and, for sizes that it gets wrong, the best full-precision recipe that gets them right."""

@@ -1,7 +1,131 @@
-"""Mixed precision."""
+"""Mixed precision: from a recipe that is fast and too wrong, find the fastest mix of its layers that is right."""
 
+import importlib
+import tempfile
+import time
+from collections import Counter
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from hotlap.backends.recipe import Recipe, Step
+from hotlap.files import json_digest
+from hotlap.search.allocation import Mix, ladder
 from hotlap.search.session import Session
+from hotlap.search.trial import Trial
+from hotlap.search.worker import WorkerError
+
+if TYPE_CHECKING:
+    from hotlap.rewrites.workshop import Workshop
+
+_MIXABLE = ("int8", "half", "ort_static")
+_WORTH_TRYING = 1.03
+_AIM = 0.97
+_MOST_TRIALS = 5
+_PROBING_SHARE, _MOST_PROBING_SECONDS = 0.2, 90.0
+_MODE_WORDS = {"rows": "scaled by row", "groups": "scaled by group", "fp32": "in fp32"}
 
 
 def mix_precisions(session: Session, tolerance: float) -> None:
-    pass
+    roots = [trial for trial in session.trials.values() if trial.speed and _is_root(trial.recipe)]
+    for root in sorted(roots, key=lambda trial: -trial.speed):
+        if not root.passes(tolerance) and root.speed > _WORTH_TRYING * _best_speed(session, tolerance):
+            try:
+                _descend(session, root, tolerance)
+            except WorkerError as error:
+                session.notes.append(f"Could not mix precisions in '{root.recipe.name}': {error}")
+
+
+def _is_root(recipe: Recipe) -> bool:
+    step = recipe.rewrites[-1] if recipe.rewrites else {}
+    return step.get("name") in _MIXABLE and step.get("default", "static") == "static" and ", " not in recipe.name
+
+
+def _best_speed(session: Session, tolerance: float) -> float:
+    if session.request.goal != "latency":  # a slower mix may still be the smallest, or the best under load
+        return 1.0
+    return max((trial.speed for trial in session.passing() if trial.passes(tolerance)), default=0.0)
+
+
+def _descend(session: Session, root: Trial, tolerance: float) -> None:
+    step, units = root.recipe.rewrites[-1], _sensitivities(session, root.recipe)
+    if step.get("dialect") == "onnxruntime":
+        units = [unit for unit in units if unit.kind == "linear"]
+    if step["name"] == "ort_static":  # it has the one int8 mode
+        units = [
+            SimpleNamespace(**{**vars(u), "squared_errors": {"static": u.squared_errors["static"]}}) for u in units
+        ]
+    if not units:
+        return
+    narrow = step.get("narrow", False)
+    mixes = ladder(units, step.get("modes", {}), narrow=narrow, groups=step.get("dialect") == "openvino" and not narrow)
+    recipes = [root.recipe, *(_mixed_recipe(root.recipe, mix, units) for mix in mixes[1:])]
+    exact = [t.speed for t in session.trials.values() if t.recipe.backend == root.recipe.backend and not t.recipe.lossy]
+    slowest = 1 / max([*exact, 1e-3] if any(exact) else [1.0])
+    for _ in range(_MOST_TRIALS):
+        tried = {at: session.trials[r.key] for at, r in enumerate(recipes) if r.key in session.trials}
+        index = _next_mix(mixes, tried, tolerance)
+        if index is None:
+            return
+        expected = 1 / (1 / root.speed + (slowest - 1 / root.speed) * mixes[index].time_share)
+        passed = [mixes[at].time_share for at, trial in tried.items() if trial.passes(tolerance)]
+        if passed:  # beside its own kind, the model's estimate is steadier than two noisy timings
+            to_beat = 1 / (1 / root.speed + (slowest - 1 / root.speed) * min(passed)) * 1.015
+        else:
+            to_beat = _best_speed(session, tolerance)
+        if expected < to_beat or session.attempt(recipes[index]).fault:
+            return
+
+
+def _next_mix(mixes: list[Mix], tried: dict[int, Trial], tolerance: float) -> int | None:
+    """The fastest untried mix that should pass, between the last that failed and the first that passed."""
+    high = min((at for at, trial in tried.items() if trial.passes(tolerance)), default=len(mixes) - 1)
+    low = max(at for at, trial in tried.items() if at < high and not trial.passes(tolerance)) if high else 0
+    if high - low < 2:
+        return None
+    # What the layers' errors add up to is only in proportion to what a trial needs, so the nearest trials set the scale.
+    known = [(mixes[at].squared_error, tried[at].needed_tolerance ** 2) for at in (low, high) if at in tried]
+    (x0, y0), (x1, y1) = known if len(known) == 2 else (known[0], (0.0, 0.0))
+    if not y0 < float("inf") or y0 <= y1:
+        return (low + high) // 2
+    wanted = x1 + (x0 - x1) * ((_AIM * tolerance) ** 2 - y1) / (y0 - y1)
+    return next((at for at in range(low + 1, high) if mixes[at].squared_error <= wanted), None)
+
+
+def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
+    step = root.rewrites[-1]
+    layers = {unit.name: unit.layers for unit in units}
+    if step["name"] == "ort_static":
+        step = {**step, "keep": sorted(layer for name in mix.modes for layer in layers[name])}
+    else:
+        step = {**step, "modes": mix.modes}
+    counts = Counter(mode for name, mode in mix.modes.items() for _ in layers.get(name, ()))
+    label = " + ".join(f"{counts[mode]} {words}" for mode, words in _MODE_WORDS.items() if counts[mode])
+    return replace(root, name=f"{root.name}, {label}", rewrites=[*root.rewrites[:-1], step])
+
+
+def _sensitivities(session: Session, recipe: Recipe) -> list[Any]:
+    """Measured once for a study, so that every tolerance climbs the same ladder and meets the same trials."""
+    *before, step = recipe.rewrites
+    probed = {key: value for key, value in step.items() if key in ("name", "narrow", "residuals", "precision")}
+    if probed["name"] == "ort_static":  # its layers suffer much as ours do
+        probed["name"] = "int8"
+    name = f"sensitivity-{json_digest([before, probed])[:12]}.json"
+    if (stored := session.study.recall(name)) is None:
+        session.progress.stage("Measuring each layer's share of the error")
+        seconds = min(_PROBING_SHARE * (session.deadline - time.monotonic()), _MOST_PROBING_SECONDS)
+        stored = session.build("apply", _measure, before, probed, seconds)
+        session.study.store(name, stored)
+    return [SimpleNamespace(**unit) for unit in stored]
+
+
+def _measure(workshop: "Workshop", before: list[Step], step: Step, seconds: float) -> list[dict[str, Any]]:
+    """Runs in the builder."""
+    from hotlap.rewrites.sensitivity import measure
+
+    settings = dict(step)
+    rewrite = importlib.import_module(f"hotlap.rewrites.{settings.pop('name')}")
+    with tempfile.TemporaryDirectory(".partial", dir=workshop.folder) as scratch:
+        job = workshop.job(before, Path(scratch))
+        return [asdict(unit) for unit in measure(job, rewrite.forms(job, **settings), seconds)]

@@ -91,6 +91,7 @@ def summarize(
             "selection": len(evidence.selection),
             "held_out": len(evidence.held_out),
         },
+        "rounds_ms": {role: [seconds * 1e3 for seconds in rounds] for role, rounds in verdict.rounds.items()},
         "looser": _looser(session, winner),
         "complete": complete,
         "resumed_trials": session.resumed,

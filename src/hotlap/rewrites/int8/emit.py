@@ -1,0 +1,117 @@
+"""A unit's int8 form as ONNX nodes, in the pattern that a runtime turns into its integer kernels."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hotlap.rewrites.graphs import MICROSOFT, Editor
+from hotlap.rewrites.int8.fitting import Fit
+from hotlap.rewrites.layers import Unit
+
+_ONE = np.float32(1)
+
+
+def emit_linear(editor: Editor, unit: Unit, fit: Fit, mode: str, form: str) -> list[ir.Value]:
+    """Each layer's new result. Forms: "onnxruntime", "openvino", and "pointwise" for OpenVINO's convolution."""
+    source = unit.layers[0].source
+    counted = editor.add("Mul", source, 1 / fit.step)
+    shift = -fit.origin / fit.step
+    if mode == "groups":
+        counted = editor.add("Add", counted, shift)
+        return [_grouped(editor, counted, *part) for part in zip(fit.codes, fit.scales, fit.biases, strict=True)]
+    if mode == "static":
+        return _products(editor, source, counted, shift, fit, fit.biases, form)
+    counted = editor.add("Add", counted, shift)
+    sizes = editor.add("Abs", counted) if fit.zero_point else counted
+    peak = editor.add("Max", editor.with_axes("ReduceMax", sizes, [-1]), np.float32(1e-12))
+    stretch = editor.add("Mul", peak, np.float32(1 / (255 - fit.zero_point)))
+    stretched = editor.add("Mul", counted, editor.add("Div", _ONE, stretch))
+    no_biases = [np.zeros_like(bias) for bias in fit.biases]
+    products = _products(editor, source, stretched, np.zeros_like(shift), fit, no_biases, form)
+    return [
+        editor.add("Add", editor.add("Mul", product, stretch), bias)
+        for product, bias in zip(products, fit.biases, strict=True)
+    ]
+
+
+def _products(
+    editor: Editor,
+    source: ir.Value,
+    counted: ir.Value,
+    shift: np.ndarray,
+    fit: Fit,
+    biases: list[np.ndarray],
+    form: str,
+) -> list[ir.Value]:
+    """Round `counted + shift` to codes, and multiply them by each layer's weights."""
+    parts = list(zip(fit.codes, fit.scales, biases, strict=True))
+    if form != "onnxruntime":
+        # OpenVINO merges a shift into its quantiser, so the zero point, which its kernels pay for, moves into the bias.
+        shift = shift + fit.zero_point
+        parts = [
+            (codes, scale, bias - fit.zero_point * codes.sum(0, dtype=np.float32) * scale)
+            for codes, scale, bias in parts
+        ]
+    if shift.any():
+        counted = editor.add("Add", counted, shift if np.ptp(shift) else shift[0])
+    if form == "onnxruntime":
+        zero_point = editor.constant(np.uint8(fit.zero_point))
+        rounded = editor.add("QuantizeLinear", counted, _ONE, zero_point)
+        return [
+            editor.add("MatMulIntegerToFloat", rounded, codes, _ONE, scale, zero_point, None, bias, domain=MICROSOFT)
+            for codes, scale, bias in parts
+        ]
+    restored = _through_codes(editor, counted, _ONE, 0)
+    if form == "pointwise":
+        return _pointwise(editor, source, restored, parts)
+    return [
+        editor.add("Add", editor.add("MatMul", restored, _weights(editor, codes, scale, axis=1)), bias)
+        for codes, scale, bias in parts
+    ]
+
+
+def _through_codes(editor: Editor, value: ir.Value, scale: np.float32, zero_point: int) -> ir.Value:
+    grid = editor.constant(scale), editor.constant(np.uint8(zero_point))
+    return editor.add("DequantizeLinear", editor.add("QuantizeLinear", value, *grid), *grid)
+
+
+def _weights(editor: Editor, codes: np.ndarray, scale: np.ndarray, axis: int) -> ir.Value:
+    return editor.add("DequantizeLinear", codes, scale, np.zeros(len(scale), np.int8), axis=axis)
+
+
+def _grouped(editor: Editor, counted: ir.Value, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> ir.Value:
+    """The pattern that OpenVINO takes for compressed weights: unsigned, with a zero point and scale for each row."""
+    rows = editor.add("Cast", (codes.T.astype(np.int16) + 128).astype(np.uint8), to=ir.DataType.FLOAT)
+    centre = editor.add("Cast", np.full((len(scale), 1), 128, np.uint8), to=ir.DataType.FLOAT)
+    weights = editor.add("Transpose", editor.add("Mul", editor.add("Sub", rows, centre), scale[:, None]), perm=[1, 0])
+    return editor.add("Add", editor.add("MatMul", counted, weights), bias)
+
+
+def _pointwise(editor: Editor, source: ir.Value, restored: ir.Value, parts: list[Any]) -> list[ir.Value]:
+    """Without an int8 dot product, OpenVINO's int8 MatMul is slower than its fp32 one, and its convolution twice as
+    fast. The two transposes cost nothing: that convolution keeps its channels last."""
+    image = editor.add("Reshape", restored, np.array([1, 1, -1, len(parts[0][0])]))
+    image = editor.add("Transpose", image, perm=[0, 3, 1, 2])
+    leading = editor.add("Slice", editor.add("Shape", source), np.array([0]), np.array([-1]))
+    results = []
+    for codes, scale, bias in parts:
+        convolved = editor.add("Conv", image, _weights(editor, codes.T[:, :, None, None], scale, axis=0), bias)
+        shape = editor.add("Concat", leading, np.array([len(scale)]), axis=0)
+        results.append(editor.add("Reshape", editor.add("Transpose", convolved, perm=[0, 2, 3, 1]), shape))
+    return results
+
+
+def emit_convolutions(editor: Editor, unit: Unit, fit: Fit) -> tuple[list[ir.Value], ir.Value]:
+    """Each layer's new result, and what they read: with one step for all channels, that is the input rounded."""
+    source = unit.layers[0].source
+    level = not np.ptp(fit.step)
+    step = fit.step[0] if level else _ONE
+    if not level:
+        source = editor.add("Mul", source, (1 / fit.step).reshape(1, -1, *[1] * (fit.codes[0].ndim - 2)))
+    restored = _through_codes(editor, source, step, fit.zero_point)
+    results = []
+    for layer, codes, scale, bias in zip(unit.layers, fit.codes, fit.scales, fit.biases, strict=True):
+        settings = {name: attribute.value for name, attribute in layer.node.attributes.items()}
+        results.append(editor.add("Conv", restored, _weights(editor, codes, scale / step, axis=0), bias, **settings))
+    return results, restored
