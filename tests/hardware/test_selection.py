@@ -13,6 +13,7 @@ import hotlap
 from hotlap.backends.providers import installed, session
 from hotlap.errors import DeviceError, InputError
 from hotlap.hardware import vulkan
+from hotlap.hardware.chips import Chip
 
 ORDER = ["CoreML", "MIGraphX", "CUDA", "Dml"]
 
@@ -228,6 +229,15 @@ def test_webgpu_is_not_trusted_with_a_gpu_that_vulkan_cannot_see(machine, vendor
     monkeypatch.setattr(vulkan, "adapters", lambda: (vulkan.Adapter(0x10DE, is_software=False),))
     assert hotlap.load(model, device="gpu").report["provider"] == "webgpu"
     assert [call.options for call in runtime.calls] == [{"powerPreference": "high-performance"}]
+
+
+def test_options_that_pick_a_device_decide_its_label(machine, vendor_runtime, model, monkeypatch):
+    machine(RTX, RADEON_890M, Chip("npu", "qualcomm", "Hexagon"))
+    vendor_runtime("WebGpu", "QNN")
+    monkeypatch.setattr(vulkan, "gpu_vendors", lambda: {"nvidia", "amd"})
+    assert hotlap.load(model, provider="webgpu", options={"powerPreference": "low-power"}).report["device"] == "igpu:0"
+    with pytest.raises(DeviceError, match="no such device"):
+        hotlap.load(model, device="npu", provider="qnn", options={"backend_path": r"C:\qnn\QnnCpu.dll"})
 
 
 def test_an_intel_gpu_without_its_compute_driver(machine, vendor_runtime, model):

@@ -41,7 +41,7 @@ def place(source: OnnxSource, samples: Any, request: DeviceRequest) -> tuple[Rec
 
     def attempt(pairing: Pairing) -> tuple[Recipe, Runner]:
         if pairing.provider is CPU and not choice.options:
-            notes = ["The CPU cannot enforce a memory limit, so none was set."] if request.memory else []
+            notes = ["The CPU cannot enforce a memory limit, so none was set."] if choice.memory else []
             run = onnxruntime.build(target, onnxruntime.BASELINE).run
             return onnxruntime.BASELINE, Runner(run, {"device": "cpu", "provider": CPU.name, "device_notes": notes})
         try:

@@ -70,11 +70,9 @@ def propose(scene: Scene) -> list[Recipe]:
 
 
 def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
-    return (
-        [recipe.varied("fixed shapes", fixed_shapes=True)]
-        if scene.has_common_shapes and not recipe.fixed_shapes
-        else []
-    )
+    if scene.has_common_shapes and not recipe.fixed_shapes:
+        return [recipe.varied("fixed shapes", fixed_shapes=True)]
+    return []
 
 
 def require(choice: DeviceChoice) -> None:
@@ -128,15 +126,15 @@ def recipe_for(pairing: Pairing, choice: DeviceChoice, variant: Variant | None =
 
 
 def pairing_of(recipe: Recipe, choice: DeviceChoice) -> Pairing:
-    """The chip that a recipe runs on here: its own, unless the caller names another for the same provider."""
-    provider, (kind, _, index) = recipe.options["provider"], recipe.device.partition(":")
-    own = DeviceChoice(kind, provider, int(index) if index else None, recipe.options["options"])
+    """The chip that a recipe runs on here: its own if that is here, unless the caller names another."""
+    provider, kind = recipe.options["provider"], recipe.device.partition(":")[0]
+    own = DeviceChoice(kind, provider, options=recipe.options["options"])
     if choice.provider not in (None, provider):
         raise DeviceError(f"Cannot use {choice}: the plan was tuned for {recipe.name}. Tune it for that provider.")
     asked = own if choice.is_auto else replace(choice, provider=provider)
     if not (candidates := pairings_for(asked)):
         raise unavailable(asked, [])
-    return min(candidates, key=lambda pairing: pairing.chip.id != recipe.device)
+    return min(candidates, key=lambda pairing: (bool(pairing.obstacle()), pairing.chip.id != recipe.device))
 
 
 def _recipes(pairing: Pairing, choice: DeviceChoice, scene: Scene, place: int) -> list[Recipe]:

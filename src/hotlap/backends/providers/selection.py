@@ -76,23 +76,12 @@ def pairings_for(choice: DeviceChoice, *, chips: list[Chip] | None = None, searc
     if choice.kind == "cpu" and not choice.index:
         return _honouring_options([Pairing(named or CPU, cpu_chip())], choice) if _drives_cpu(named) else []
     chips = chips or detect()
-    pairings = [
-        pairing for provider in ([named] if named else PROVIDERS) for pairing in _pairings_of(provider, chips, choice)
-    ]
+    providers = [named] if named else PROVIDERS
+    pairings = [pairing for provider in providers for pairing in _pairings_of(provider, chips, choice)]
     if choice.kind:
-        kind = choice.kind
-        if kind == "gpu" and not any(chip.kind == "gpu" for chip in chips) and any(c.kind == "igpu" for c in chips):
-            kind = "igpu"  # with no card, the integrated GPU is the GPU
-        pairings = [
-            pairing for pairing in pairings if pairing.chip.kind == kind and choice.index in (None, pairing.chip.index)
-        ]
+        pairings = _of_kind(pairings, choice, {chip.kind for chip in chips})
     elif named:
-        pairings = [
-            pairing for pairing in pairings if pairing.chip.kind != "cpu" or _cpu_is_meant(named, pairings, choice)
-        ]
-        if choice.index is not None:
-            numbered = named.device_key == "device_id"
-            pairings = [r for r in pairings if str(choice.index) == (r.device_value if numbered else str(r.chip.index))]
+        pairings = _of_provider(pairings, choice, named)
     elif searching:
         pairings = [pairing for pairing in pairings if pairing.chip.kind != "cpu" or pairing.provider is CPU]
     else:
@@ -191,11 +180,22 @@ def _drives_cpu(provider: Provider | None) -> bool:
     return provider is None or "*/cpu" in provider.drives
 
 
-def _cpu_is_meant(provider: Provider, pairings: list[Pairing], choice: DeviceChoice) -> bool:
+def _of_kind(pairings: list[Pairing], choice: DeviceChoice, present: set[Kind]) -> list[Pairing]:
+    # With no card, the integrated GPU is the GPU.
+    kind = "igpu" if choice.kind == "gpu" and "gpu" not in present and "igpu" in present else choice.kind
+    return [each for each in pairings if each.chip.kind == kind and choice.index in (None, each.chip.index)]
+
+
+def _of_provider(pairings: list[Pairing], choice: DeviceChoice, provider: Provider) -> list[Pairing]:
     """Naming a provider asks for its accelerator, unless the CPU is one of its real devices or was opted into."""
-    if provider is WEBGPU:
-        return len(pairings) == 1
-    return provider.cpu_note is None or choice.options.get(provider.device_key or "") == "CPUOnly"
+    opted_in = choice.options.get("MLComputeUnits") == "CPUOnly" or (provider is WEBGPU and len(pairings) == 1)
+    if provider.cpu_note and not opted_in:
+        pairings = [each for each in pairings if each.chip.kind != "cpu"]
+    if choice.index is None:
+        return pairings
+    if provider.device_key == "device_id":
+        return [each for each in pairings if each.device_value == str(choice.index)]
+    return [each for each in pairings if each.chip.index == choice.index]
 
 
 def _honouring_options(pairings: list[Pairing], choice: DeviceChoice) -> list[Pairing]:
@@ -203,8 +203,12 @@ def _honouring_options(pairings: list[Pairing], choice: DeviceChoice) -> list[Pa
 
     def agrees(pairing: Pairing) -> bool:
         asked = choice.options.get(pairing.provider.device_key or "")
-        if asked is None or asked in ("ALL", "AUTO") or pairing.provider is WEBGPU:
+        if library := re.search(r"qnn(htp|gpu|cpu)\.\w+$", choice.options.get("backend_path", "").lower()):
+            asked = library[1]
+        if asked is None or asked in ("ALL", "AUTO"):
             return True
+        if pairing.provider is WEBGPU and not {"gpu", "igpu"} <= {chip.kind for chip in detect()}:
+            return True  # a preference, with nothing to choose between
         return pairing.device_value in re.split("[:,]", asked.replace("GPU.0", "GPU"))
 
     return [pairing for pairing in pairings if agrees(pairing)]
