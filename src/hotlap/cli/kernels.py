@@ -242,8 +242,9 @@ def _show(report: dict[str, Any]) -> None:
     print(f"\nBest fixed configuration: {_printable(fixed)}")
     if vendor := result.get("against_vendor"):
         print(
-            f"Against the vendor's library (geometric mean): {vendor['kernel_only']:.3f}×, or {vendor['with_fallback']:.3f}× "
-            f"when it keeps the {1 - vendor['kernel_share']:.0%} of shapes where it is predicted to win"
+            f"Speed against the vendor's library, geometric mean: {vendor['kernel_only']:.3f}×\n"
+            f"Leaving it the {1 - vendor['kernel_share']:.0%} of shapes that it is predicted to win: "
+            f"{vendor['with_fallback']:.3f}×"
         )
 
 

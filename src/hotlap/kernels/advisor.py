@@ -24,7 +24,6 @@ log = logging.getLogger("hotlap")
 
 _TRUSTED_AFTER_KEYS = 3  # a configuration that was added later is timed on this many keys, whatever is predicted
 _REACH = 4.0  # a size this many times beyond the fully timed ones is new ground
-_RETRAIN_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,10 @@ class Advisor:
             append_record(self.records_file, record)
         except OSError as error:
             log.warning("Kernel timings are not being kept: %s", brief(error))
-        # Training follows a full sweep, which dwarfs it, and otherwise waits until there is much more to learn from.
-        due = record.complete or self._rows > _RETRAIN_GROWTH * self._model_rows
-        if due and len(record.timings) > self._top and len(self._complete) >= self._explore and not self._given:
-            self._train()
-        elif self._model and self._rows > 2 * self._model_rows:
+        # Training follows a full sweep, which takes far longer, and otherwise waits until the timings have doubled.
+        if self._given or len(self._complete) < self._explore:
+            return
+        if (record.complete and len(record.timings) > self._top) or 0 < 2 * self._model_rows < self._rows:
             self._train()
 
     def _remember(self, record: Record) -> None:
@@ -135,7 +133,7 @@ class Advisor:
         latency = np.array([row[2] for row in rows], np.float64)
         self._model_rows = self._rows
         try:
-            self._model = fit_model(gather(problem, config, {"latency": latency}))
+            self._model = fit_model(gather(problem, config, {"latency": latency}), members=1)
             with replacing_folder(self._folder / "model") as scratch:
                 self._model.save(scratch, {"rows": self._rows})
         except (OSError, InputError) as error:

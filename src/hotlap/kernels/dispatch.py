@@ -60,9 +60,8 @@ def _is_covered(input: Any, weight: Any, bias: Any) -> bool:
             return False
         if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
             return False
-    if device.type in ("cuda", "cpu") and torch.is_autocast_enabled(device.type):
-        if torch.get_autocast_dtype(device.type) != dtype:
-            return False
+    if input.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != dtype:
+        return False
     return input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
 
 

@@ -12,7 +12,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from hotlap.errors import DeviceError
 from hotlap.kernels import gemm
 
-# A few times the rounding of the result, which is 2^-9 at most in bf16 and 2^-12 in fp16.
+# A few times the rounding of the result, which is 2^-8 at most in bf16 and 2^-11 in fp16.
 _TOLERANCE = {"bf16": 1e-2, "fp16": 2e-3}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_LAUNCHES = 16

@@ -42,7 +42,8 @@ def train(
 ) -> dict[str, Any]:
     """Train on timing tables, write a folder for `Predictor`, and return the report.
 
-    `problem`, `config`, `ignore` and `time` name columns whose role their names do not tell. `folds=0` skips validation.
+    `problem`, `config`, `ignore` and `time` name columns whose role their names do not tell.
+    `folds=0` skips validation.
     """
     folder = Path(model_dir).expanduser().resolve()
     if format not in ("hotlap", "ck"):

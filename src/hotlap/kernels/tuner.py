@@ -41,7 +41,7 @@ def autotune(
     """Use in place of `triton.autotune`, with the same arguments.
 
     The first `explore` keys are timed with every configuration. After that a new key is timed with the `top` predicted
-    ones, or with none if `top` is 0. With `model_dir`, a folder from `hotlap kernels train` predicts from the first key.
+    ones, or with none if `top` is 0. With `model_dir`, a folder from `hotlap kernels train` predicts at once.
     """
     if not isinstance(top, int) or top < 0 or not isinstance(explore, int) or explore < 1:
         raise InputError(

@@ -10,39 +10,41 @@ from hotlap.kernels.learned.network import Batch, Ensemble, fit_ensemble, fit_re
 from hotlap.kernels.model import FeatureEngine, checked_features
 from hotlap.kernels.tables.timings import Timings
 
-MEMBERS = 3
+MEMBERS = 2  # a third gains nothing measurable, and every ranking pays for it
 _SHAPES_PER_STEP, _ROWS_PER_SHAPE = 16, 48
 _CLOSE = 0.03  # differences of this many log units, about 3%, are what a pick turns on
 _LIST_LOSS_WEIGHT = 0.3
 _ANCHOR_WEIGHT = 0.02
 _FAILED_BELOW_WORST = 0.7  # a failure counts as half as fast as the slowest that ran
-_LEAD_ROWS = 5
+_LEAD_ROWS, _LEAD_MEMBERS = 5, 4
 
 
-def fit_model(timings: Timings, engine: FeatureEngine | None = None, compute_units: int | None = None) -> LearnedModel:
+def fit_model(
+    timings: Timings, engine: FeatureEngine | None = None, compute_units: int | None = None, members: int = MEMBERS
+) -> LearnedModel:
     encoder = _encoder(timings, compute_units)
     names, features = _features(timings, encoder, engine)
-    networks = {"standing": _fit_standing(timings, features, MEMBERS)}
+    networks = {"standing": _fit_standing(timings, features, members)}
     standing = networks["standing"](features)[:, 0]
     targets = [t for t in timings.measured if t != "latency" or not timings.is_plain_gemm]
     shapes = stack(encoder.problem_features(timings.columns), len(timings))[timings.starts]
     levels = np.stack([_level(timings, standing, target) for target in targets], axis=1)
     networks["level"] = fit_regression(shapes, levels, members=1, steps=_steps(len(timings)))
     if timings.vendor_ms is not None:
-        networks["lead"] = _fit_lead(timings, features, standing, MEMBERS)
+        networks["lead"] = _fit_lead(timings, features, standing)
     return LearnedModel(encoder, names, networks, targets, timings.never_ran(), set(timings.layers()), engine)
 
 
 def held_out_scores(
     training: Timings, held_out: Timings, engine: FeatureEngine | None, compute_units: int | None
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Standing and lead for `held_out`, from one network: the full ensemble would triple the time, for a little more."""
+    """Standing and lead for `held_out`, from one network: the ensemble would double the time, for little."""
     encoder = _encoder(training, compute_units)
     seen, unseen = _features(training, encoder, engine)[1], _features(held_out, encoder, engine)[1]
     standing = _fit_standing(training, seen, 1)
     if training.vendor_ms is None:
         return standing(unseen)[:, 0], None
-    lead = _fit_lead(training, seen, standing(seen)[:, 0], MEMBERS)
+    lead = _fit_lead(training, seen, standing(seen)[:, 0])
     return standing(unseen)[:, 0], np.exp(lead(unseen)[:, 0])
 
 
@@ -121,10 +123,10 @@ def _level(timings: Timings, standing: np.ndarray, target: str) -> np.ndarray:
     return np.add.reduceat(weight * rest, timings.starts) / np.add.reduceat(weight, timings.starts)
 
 
-def _fit_lead(timings: Timings, features: np.ndarray, standing: np.ndarray, members: int) -> Ensemble:
+def _fit_lead(timings: Timings, features: np.ndarray, standing: np.ndarray) -> Ensemble:
     """How much faster than the vendor's library the likely picks are. The ratio is easier to learn than either time."""
     assert timings.vendor_ms is not None
     ran = timings.efficiency > 0
     rows = (timings.places(np.where(ran, standing, -np.inf)) < _LEAD_ROWS) & ran
     lead = np.log(timings.vendor_ms[rows] / timings.measured["latency"][rows])
-    return fit_regression(features[rows], lead[:, None], members=members, steps=_steps(len(timings)) // 2)
+    return fit_regression(features[rows], lead[:, None], members=_LEAD_MEMBERS, steps=_steps(len(timings)) // 2)

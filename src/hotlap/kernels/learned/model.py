@@ -31,6 +31,7 @@ from hotlap.kernels.model import (
 )
 from hotlap.kernels.values import (
     ELEMENT_BYTES,
+    SIZES,
     Columns,
     by_column_name,
     category,
@@ -46,6 +47,7 @@ from hotlap.kernels.values import (
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.npz"
 FORMAT, VERSION = "hotlap-kernel-model", 1
+_TILE_PERIOD = 768  # a multiple of every usual tile size
 _CK_DEFAULTS = {"split_k": 1, "layout": "rcr", "batch_count": 1}
 
 
@@ -108,9 +110,9 @@ class LearnedModel:
 
     def predict(self, target: str, problem: Problem, configs: Configs) -> np.ndarray:
         if target in self.level_targets:
-            shape = self.shape_features(problem.values, 1)
+            shape, features = self._features(problem, configs)
             level = self.networks["level"](shape)[0, self.level_targets.index(target)]
-            standing = self.networks["standing"](self.features(problem, configs, shape))[:, 0]
+            standing = self.networks["standing"](features)[:, 0]
             return np.exp(level - standing if target == "latency" else level + standing)
         latency = (
             self.predict("latency", problem, configs)
@@ -129,22 +131,29 @@ class LearnedModel:
 
     def best_and_lead(self, problem: Problem, configs: Configs) -> tuple[int, float]:
         """The best configuration's position, and its predicted speed as a multiple of the vendor library's."""
-        features = self.features(problem, configs, self.shape_features(problem.values, 1))
+        features = self._features(problem, configs)[1]
         best = int(
             np.where(self.runnable(problem, configs), self.networks["standing"](features)[:, 0], -np.inf).argmax()
         )
         return best, float(np.exp(self.networks["lead"](features[best : best + 1])[0, 0]))
 
-    def shape_features(self, values: Columns, rows: int) -> np.ndarray:
-        return stack(self.encoder.problem_features(values), rows)
-
-    def features(self, problem: Problem, configs: Configs, shape: np.ndarray) -> np.ndarray:
-        rows = len(configs.given)
+    def _features(self, problem: Problem, configs: Configs) -> tuple[np.ndarray, np.ndarray]:
+        """The shape's features, and each configuration's."""
+        values, rows = self._within_reach(problem.values) if problem.doubts else problem.values, len(configs.given)
+        shape = stack(self.encoder.problem_features(values), 1)
         if self.engine:
             positions = require_features(self.feature_names, self.engine.get_feature_names())
-            return np.nan_to_num(engine_features(self.engine, problem.given, configs.given)[:, positions])
-        joint = stack(self.encoder.joint_features({**configs.values, **problem.values}), rows)
-        return np.concatenate([shape.repeat(rows, axis=0), configs.features, joint], axis=1)
+            return shape, np.nan_to_num(engine_features(self.engine, problem.given, configs.given)[:, positions])
+        joint = stack(self.encoder.joint_features({**configs.values, **values}), rows)
+        return shape, np.concatenate([shape.repeat(rows, axis=0), configs.features, joint], axis=1)
+
+    def _within_reach(self, values: Columns) -> Columns:
+        """A far larger GEMM runs at the rate of the largest known one, so score that, with the same ragged edge."""
+        near = dict(values)
+        for column in self.encoder.problem if self.encoder.is_gemm else ():
+            if column.name in SIZES and values[column.name] > 2 * column.high + _TILE_PERIOD:
+                near[column.name] -= (values[column.name] - column.high) // _TILE_PERIOD * _TILE_PERIOD
+        return near
 
     def _completed(self, config: Mapping[str, Any], position: int) -> dict[str, Any]:
         row = by_column_name(config)

@@ -14,7 +14,7 @@ Batch = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]
 
 # Products this small stay on one BLAS thread: waking others costs more, and far more on a busy machine.
 _BLOCK_ROWS = 32
-_PEAK_LEARNING_RATE = 0.01
+_PEAK_LEARNING_RATE = 0.02
 _WARMUP_STEPS = 100
 _WEIGHT_DECAY = 0.1
 
@@ -38,9 +38,7 @@ class Ensemble:
             x = x @ self.layers[at]
             x += self.layers[at + 1]
             if at + 2 < len(self.layers):
-                gate = np.tanh(x)
-                gate += 1
-                x *= gate
+                x /= _inverse_gate(x)
         return x.sum(axis=1, dtype=np.float64).reshape(len(padded), -1)[:rows] / x.shape[1]
 
     def arrays(self) -> list[np.ndarray]:
@@ -79,6 +77,16 @@ def fit_regression(features: np.ndarray, targets: np.ndarray, *, members: int, s
     return Ensemble(fitted.scaling, [*fitted.layers[:-2], weights.astype(np.float32), bias.astype(np.float32)])
 
 
+def _inverse_gate(x: np.ndarray) -> np.ndarray:
+    """(1 + e^-2x) / 2. The cap keeps both it and its inverse normal numbers."""
+    result = x * -2
+    np.minimum(result, 30, out=result)
+    np.exp(result, out=result)
+    result += 1
+    result *= 0.5
+    return result
+
+
 def _scaled(features: np.ndarray, scaling: np.ndarray) -> np.ndarray:
     scaled = np.maximum(features, scaling[0], dtype=np.float32)
     np.minimum(scaled, scaling[1], out=scaled)
@@ -94,7 +102,7 @@ def _fit(
     steps: int,
     random: np.random.Generator,
 ) -> list[np.ndarray]:
-    """AdamW on a network whose activation is x · (1 + tanh x), which is SiLU of 2x."""
+    """AdamW on a network whose activation is SiLU of 2x."""
     layers: list[np.ndarray] = []
     for inputs, outputs in itertools.pairwise(widths):
         weights = random.normal(scale=0.5 / np.sqrt(inputs), size=(inputs, outputs))
@@ -120,10 +128,9 @@ def _gradients(
     for at in range(0, len(layers) - 2, 2):
         z = inputs[-1] @ layers[at]
         z += layers[at + 1]
-        gate = np.tanh(z)
-        slope = 1 - gate
-        gate += 1
+        gate = 1 / _inverse_gate(z)
         z *= gate
+        slope = 2 - gate
         slope *= z
         slope += gate
         inputs.append(z)

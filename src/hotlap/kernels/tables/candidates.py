@@ -11,7 +11,7 @@ from hotlap.kernels.candidates import Candidates
 from hotlap.kernels.ck.names import FLAGS, is_kernel_name
 from hotlap.kernels.tables import roles
 from hotlap.kernels.tables.formats import read_sheet, read_text
-from hotlap.kernels.tables.read import Told, expand_kernel_names, kernel_names, read_column, split_columns
+from hotlap.kernels.tables.read import Told, column_order, expand_kernel_names, kernel_names, read_column, split_columns
 from hotlap.kernels.tables.timings import row_ids
 from hotlap.kernels.values import Columns, plain
 
@@ -22,10 +22,10 @@ def read_candidates(path: Path, problem: tuple[str, ...] = ()) -> Candidates:
         lines = [line.strip() for line in read_text(path).splitlines()]
         names = [line for line in lines if line and not line.startswith("#")]
         if names and is_kernel_name(names[0]):
-            return Candidates(dict.fromkeys(names))
+            return Candidates(list(dict.fromkeys(names)))
     sheet = read_sheet(path, lambda name: name in roles.NAMES or "_" in name)
     expand_kernel_names(sheet)
-    config = split_columns(sheet, Told(problem=problem))[1]
+    config = sorted(split_columns(sheet, Told(problem=problem))[1], key=column_order)
     if not config:
         raise InputError(f"{path} has no configuration columns and no Composable Kernel names.")
     return Candidates(distinct_configs({name: read_column(sheet, name) for name in config}, kernel_names(sheet)))

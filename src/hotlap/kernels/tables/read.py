@@ -120,7 +120,7 @@ def split_columns(sheet: Sheet, told: Told) -> tuple[list[str], list[str]]:
 def read_column(sheet: Sheet, name: str) -> np.ndarray:
     if name == "dtype":
         words = sheet.words(name)
-        spelled = {word: dtype_name(word) for word in set(words)}
+        spelled = {word: dtype_name(word) for word in dict.fromkeys(words)}
         for word, dtype in spelled.items():
             if dtype not in ELEMENT_BYTES and not sheet.problem:
                 raise sheet.error(words.tolist().index(word), name, f"which is none of {', '.join(ELEMENT_BYTES)}")
@@ -134,10 +134,16 @@ def read_column(sheet: Sheet, name: str) -> np.ndarray:
     return values
 
 
+def column_order(name: str) -> tuple[bool, str, int]:
+    """Sizes and tiles first, and m before n before k."""
+    stem = re.sub("(^|_)[mnk]$", "", name)
+    return bool(stem) and not stem.startswith(("tile", "block")), stem, "mnk".find(name[-1])
+
+
 def _joined(sheets: list[Sheet], names: list[list[str]]) -> Columns:
     """The named columns of all sheets, end to end, in an order that does not depend on the files'."""
     columns = {}
-    for name in sorted(set().union(*names), key=lambda name: (re.sub("[mnk]$", "", name), "mnk".find(name[-1]))):
+    for name in sorted(set().union(*names), key=column_order):
         lacking = [sheet for sheet, own in zip(sheets, names, strict=True) if name not in own]
         if lacking and roles.SETTING.fullmatch(name):
             continue

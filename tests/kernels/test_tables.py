@@ -1,0 +1,129 @@
+import json
+
+import pytest
+
+from hotlap.errors import InputError
+from hotlap.kernels.tables.read import Told, read_timings
+
+CLEAN = "m,n,k,tile_m,fused,latency_ms\n8,1024,64,16,true,0.25\n8,1024,64,32,false,1.125\n8,1024,64,64,true,\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="table.csv", **told):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_timings(tmp_path / name, Told(**told))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1024", "1.024"),
+        CLEAN.replace("1024", '"1,024"').replace("true", "TRUE").replace("0.25", "2.5E-01"),
+        "GEMM latency, in ms,,\n\n" + CLEAN.replace("\n", ",,\n") + ",,,,,,,\n",
+        CLEAN.replace("m,n,k,tile_m,fused,latency_ms", "M,N,K,Tile M,Fused,Latency (ms)"),
+        CLEAN.replace("_ms", " [µs]").replace("0.25", "250").replace("1.125", "1125"),
+        CLEAN.replace("true,\n", "true,failed\n") + CLEAN.replace("true,\n", "true,inf\n"),
+        "\n".join(f"{at or ''},{line}" for at, line in enumerate(CLEAN.splitlines())),
+    ],
+)
+def test_csv_as_people_save_it(read, text):
+    timings = read(text)
+    assert (timings.problem, timings.config) == (["m", "n", "k"], ["fused", "tile_m"])
+    rows = {tuple(timings.row(at, ["n", "tile_m", "fused"]).values()): timings.efficiency[at] for at in range(3)}
+    assert rows == pytest.approx({(1024, 16, 1): 1, (1024, 32, 0): 0.25 / 1.125, (1024, 64, 1): 0})
+    assert timings.measured["latency"][timings.efficiency.argmax()] == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no header row"),
+        (CLEAN.split("\n", 1)[1], "no header row"),
+        (CLEAN.splitlines()[0], "no rows"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN + "8,1024", "line 5: 2 cells"),
+        (CLEAN.replace("0.25", "0,25"), "line 2: 7 cells"),
+        (CLEAN.replace("0.25", "quick"), "line 2: latency_ms is 'quick'"),
+        (CLEAN.replace(",32,", ",,"), "line 3: tile_m is ''"),
+        (CLEAN + "Total,,,,,1.375\n", "line 5: m is 'Total'"),
+        (CLEAN.replace(",", ";").replace("0.25", "2").replace(".", ","), "could be 1125 or 1.125"),
+        (CLEAN.replace("fused", "M"), "two columns named m"),
+        (CLEAN.replace("_ms", ""), "has no unit"),
+        (CLEAN.replace("latency_ms", "other"), "no time or rate"),
+        (CLEAN.replace("0.25", "0").replace("1.125", "nan"), "No row has a valid timing"),
+        (CLEAN.replace("fused", "dtype"), "dtype is 'true'"),
+    ],
+)
+def test_bad_csv_names_its_cause(read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content)
+
+
+@pytest.mark.parametrize("name", ["table.parquet", "table.json", "table.xlsx"])
+def test_damaged_files_exit_with_2(tmp_path, cli, name):
+    (tmp_path / name).write_bytes(b"PAR1{")
+    assert name in cli("train", tmp_path / name, "-o", tmp_path / "model", status=2)
+    assert not (tmp_path / "model").exists()
+
+
+def test_roles(read):
+    text = "kernel_name,run_id,is_valid,m,n,k,heads,split_k,latency_ms,cublas_ms,compile_time_s\n"
+    text += "a,1,1,8,8,8,2,1,0.1,0.2,3\nb,2,0,8,8,8,2,4,0.05,0.2,4\n"
+    timings = read(text)
+    assert (timings.problem, timings.config) == (["m", "n", "k"], ["heads", "split_k"])
+    assert (timings.efficiency.tolist(), timings.vendor_ms.tolist()) == ([1, 0], pytest.approx([0.2, 0.2]))
+    told = read(text, problem=["Heads"], time="compile_time_s")
+    assert (told.config, told.measured["latency"][0]) == (["split_k"], 3000)
+    with pytest.raises(InputError, match="No table has a column 'head'"):
+        read(text, ignore=["head"])
+
+
+def test_an_unrecognised_result_is_not_learned_from(small, read):
+    text = small.assign(score=1 / small.latency_ms).to_csv(index=False)
+    with pytest.raises(InputError, match="--ignore score"):
+        read(text)
+    assert "score" not in read(text, ignore=["score"]).config
+
+
+def test_repeats_take_the_median_and_hopeless_shapes_go(read):
+    timings = read("m,n,k,tile_m,time_ms\n1,1,1,8,1\n1,1,1,8,90\n1,1,1,8,2\n1,1,1,16,4\n2,1,1,8,0\n")
+    assert timings.measured["latency"].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("wrap", [lambda results: {"results": results}, lambda results: results])
+def test_benchmark_json_takes_its_time_from_the_rate(read, wrap):
+    def result(tile, tflops):
+        run = {
+            "m": 100,
+            "n": 100,
+            "k": 100,
+            "avg_time_ms": 0.0,
+            "tflops": tflops,
+            "is_valid": tflops > 0,
+            "error": None,
+        }
+        return {"kernel_config": {"name": f"t{tile}", "dtype": "fp16", "tile_m": tile}, "benchmarks": [run]}
+
+    timings = read(json.dumps(wrap([result(16, 2.0), result(32, 1.0), result(64, 0)])), "results.json")
+    assert timings.efficiency.tolist() == pytest.approx([1, 0.5, 0])
+    assert timings.measured["latency"][0] == pytest.approx(0.001)
+    assert timings.names.tolist() == ["t16", "t32", "t64"]
+
+
+def test_several_tables(small, tmp_path):
+    small[:50].to_parquet(tmp_path / "a.parquet")
+    rest = small[50:].assign(tflops=2e-9 * small.m * small.n * small.k / small.latency_ms).drop(columns="latency_ms")
+    rest[rest.columns[::-1]].to_csv(tmp_path / "b.csv")
+    timings = read_timings([tmp_path / "a.parquet", tmp_path / "b.csv"])
+    assert sorted(timings.measured["latency"]) == pytest.approx(sorted(small.latency_ms))
+    assert len(read_timings(tmp_path)) == 50
+    rest.drop(columns="tile_m").to_csv(tmp_path / "b.csv")
+    with pytest.raises(InputError, match=r"b\.csv has no column tile_m"):
+        read_timings([tmp_path / "a.parquet", tmp_path / "b.csv"])
