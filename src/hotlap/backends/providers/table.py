@@ -49,13 +49,14 @@ COREML = Provider(
     ),
 )
 
+_AMD_WHEELS = "https://repo.radeon.com/rocm/manylinux"
 _MIGRAPHX_TABLE = "migraphx_int8_calibration_table_name"
 MIGRAPHX = Provider(
     "migraphx",
     "MIGraphXExecutionProvider",
     drives=("amd/gpu", "amd/igpu"),
     platforms=("linux",),
-    install=_swap_in("onnxruntime-migraphx -f https://repo.radeon.com/rocm/manylinux/rocm-rel-<your ROCm version>/"),
+    install=_swap_in(f"onnxruntime-migraphx -f {_AMD_WHEELS}/rocm-rel-7.2/  # with your ROCm's version"),
     libraries_fix="install the ROCm release that the wheel was built for, then: sudo apt install migraphx",
     device_key="device_id",
     device_value=_ordinal("hip"),
