@@ -1,5 +1,6 @@
 """Whole searches on modules. They assert what must hold whichever recipe wins."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -25,6 +26,7 @@ needs_compiler = pytest.mark.skipif(bool(compilers.why_unavailable(torch.device(
 @pytest.fixture
 def no_compiler(monkeypatch):
     """Inductor's trial then says so at once, where it would take half a minute."""
+    importlib.import_module("torch._inductor.config")  # it reads CXX once, for the later tests too
     monkeypatch.setenv("CXX", "no-such-compiler")
 
 
@@ -114,8 +116,7 @@ def test_a_module_in_a_script_with_no_main_guard(tmp_path, no_compiler):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("the script ran") == 1
     report = json.loads(done.stdout)
-    assert "tuned in this one" not in " ".join(report["notes"])
-    assert any(trial["recipe"].startswith("ort") for trial in report["trials"])
+    assert not [note for note in report["notes"] if "tuned in this one" in note or "No ONNX recipe" in note]
     assert not [trial for trial in report["trials"] if trial["status"] == "failed"]
     assert hotlap.load(tmp_path / "net.lap")(torch.randn(2, 7, 8), gain=2.0).steps == 7
 
@@ -140,10 +141,14 @@ def test_tune_and_run_from_the_command_line(tmp_path, no_compiler):
 
 
 class Pointwise(nn.Module):
-    """Hundreds of tiny operations, which a compiler fuses and ONNX lacks one of."""
+    """Many tiny operations, which a compiler fuses and ONNX lacks one of."""
+
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
 
     def forward(self, x):
-        for _ in range(100):
+        for _ in range(30):
             x = x * 0.9 + 0.1
         return torch.special.bessel_j0(x)
 
@@ -153,7 +158,7 @@ class Pointwise(nn.Module):
 def test_a_compiled_winner_loads_without_its_module_or_a_compiler(tmp_path, monkeypatch, caplog):
     module, x = Pointwise().eval(), torch.randn(1, 8)
     fast = hotlap.tune(module, [torch.randn(1, 8) for _ in range(20)], budget=600)
-    assert fast.report["winner"]["recipe"] == "torch aot inductor"
+    assert fast.report["winner"]["recipe"] == "torch aot inductor"  # sixty operations against one
     plan = read_plan(fast.save(tmp_path / "fused.lap"))
     script = (
         "import hotlap, sys, torch; model = hotlap.load(sys.argv[1]); print(model(torch.ones(1, 8))[0, 0].item());"
@@ -171,6 +176,23 @@ def test_a_compiled_winner_loads_without_its_module_or_a_compiler(tmp_path, monk
     rebuilt = hotlap.load(plan.folder, module=module)
     assert "'torch inductor' passed its probes" in caplog.text
     torch.testing.assert_close(rebuilt(x), module(x))
+
+
+def test_a_recipe_that_breaks_after_loading_is_given_up_once(tmp_path, monkeypatch, caplog):
+    module, x = nn.Linear(4, 2).eval(), torch.randn(1, 4)
+    plan = read_plan(hotlap.load(module, x).save(tmp_path / "breaks.lap"))
+    eager, attempts = plan.routes[-1], []
+    recipe = replace(eager.recipe, options={**eager.recipe.options, "channels_last": True})
+    replace(plan, routes=[replace(eager, recipe=recipe), eager]).write_manifest()
+
+    def broken(self, *tensors):
+        attempts.append(1)
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr("hotlap.backends.pytorch.prepared.Prepared.forward", broken)
+    loaded = hotlap.load(plan.folder, module=module)
+    torch.testing.assert_close([loaded(x) for _ in range(3)], [module(x)] * 3)
+    assert len(attempts) == caplog.text.count("no compiler") == 1
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -128,7 +128,11 @@ class TunedModule(torch.nn.Module, Model):
         function = run.function_for(like) if isinstance(run, TorchRun) else None
         deliver = to_array if home is None else lambda output: to_tensor(output).to(home)
 
+        instead: list[_Path] = []
+
         def through_any_route(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if instead:
+                return instead[0](leaves, args, kwargs)
             try:
                 if function:
                     results = call_without_gradients(function, (), tuple(map(to_tensor, leaves)), {})
@@ -137,7 +141,10 @@ class TunedModule(torch.nn.Module, Model):
                 return rebuild(tree, map(deliver, results))
             except Exception as error:
                 failure = error
-            return self._after(failure, is_last, leaves, args, kwargs)
+            result = self._after(failure, is_last, leaves, args, kwargs)
+            if function and not isinstance(failure, Mismatch):  # a failed compilation would be repeated at each call
+                instead.append(self._path(self._router.source(), leaves, is_last=True))
+            return result
 
         return through_any_route
 

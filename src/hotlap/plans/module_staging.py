@@ -125,7 +125,9 @@ def stage(opened: Opened, calls: Sequence[Call], request: DeviceRequest) -> Stag
         live=Live(module, study.interface),
         device=device,
         gpu=gpu,
-        digest=json_digest([key, record["interface"], str(study.device), device, devices.describe(gpu)]),
+        digest=json_digest(
+            [key, record["interface"], str(study.device), device, devices.describe(gpu), gpu and request.choice.memory]
+        ),
         folder=folder,
         files=record["files"],
         no_onnx=record["no_onnx"],

@@ -50,7 +50,7 @@ class ModuleSubject(OnnxSubject):
 
     def __init__(self, staged: "Staged", traits: list[proposals.Traits], parcel: Path, request: DeviceRequest) -> None:
         """`traits` has an entry for each device that PyTorch's recipes may use. `parcel` is a private path."""
-        self._staged, self._traits, self._parcel, self._memory = staged, traits, parcel, request.memory
+        self._staged, self._traits, self._parcel, self._memory = staged, traits, parcel, request.choice.memory
         self.name, self.digest, self.signature = staged.name, staged.digest, staged.signature
         self.source_model, self._extra, self._no_onnx = staged.source_model, staged.plan_extra(), staged.no_onnx
         self._home, self._stateful = str(staged.study.device), staged.study.stateful

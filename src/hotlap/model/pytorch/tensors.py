@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -11,6 +10,8 @@ def to_array(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     if value.dtype is torch.bfloat16:
+        import ml_dtypes
+
         return value.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
     return value.numpy(force=True)
 
@@ -20,7 +21,7 @@ def to_tensor(value: Any) -> torch.Tensor:
         return value
     # torch takes no negative strides, read-only memory or foreign byte order.
     array = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
