@@ -248,7 +248,7 @@ def _standard_error(errors: np.ndarray, sizes: np.ndarray) -> float:
 
 
 def _channel_axes(shapes: list[tuple[int, ...]]) -> list[int]:
-    """Channels lie on the last axis or, in channels-first layouts, on axis 1. Both are judged where they keep one size."""
+    """Channels lie on the last axis or, in channels-first layouts, on axis 1. Each counts if it keeps one size."""
     if len({len(shape) for shape in shapes}) > 1 or not shapes[0]:
         return []
     last = len(shapes[0]) - 1

@@ -27,7 +27,7 @@ def _holds_arrays(path: Path) -> bool:
 
 
 def join_results(names: list[str], samples: Samples, outputs: list[list[Any]]) -> dict[str, np.ndarray]:
-    """Join the calls as the samples were joined. Where shapes differ, each call gets its own array, NAME/0 and so on."""
+    """Join the calls as the samples were. Where shapes differ, each call gets its own array, NAME/0 and so on."""
     arrays: dict[str, np.ndarray] = {}
     for position, name in enumerate(names):
         values = [call[position] for call in outputs]
@@ -57,7 +57,7 @@ def _check_rows(name: str, samples: Samples, values: list[np.ndarray]) -> None:
         if value.shape[:1] != (rows,):
             raise InputError(
                 f"Output '{name}' has shape {format_shape(value.shape)} for {rows} input row(s), so axis 0 is no batch "
-                "axis. Give the samples one more leading axis (a stack of calls), or a folder with a file for each call."
+                "axis. Give the samples one more leading axis (a stack of calls), or a folder with a file a call."
             )
 
 

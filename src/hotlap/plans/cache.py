@@ -46,7 +46,8 @@ def list_entries(cache_dir: StrPath | None = None) -> list[Entry]:
 
 def _describe(folder: Path) -> Entry:
     try:
-        model = str(json.loads((folder / LABEL_FILE).read_bytes())["model"])
+        label = folder / ("hotlap.json" if folder.parent.name == "compiled" else LABEL_FILE)
+        model = str(json.loads(label.read_bytes())["model"])
     except (OSError, ValueError, KeyError, TypeError):
         model = ""
     stats = [path.stat() for path in folder.rglob("*") if path.is_file()]

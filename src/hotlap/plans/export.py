@@ -20,11 +20,11 @@ def export_plan(plan_path: StrPath, folder: StrPath) -> list[Path]:
     """Write the model as ONNX or OpenVINO IR, and the settings to run it with. Returns the files."""
     plan, folder = read_plan(Path(plan_path).expanduser().absolute()), Path(folder).expanduser()
     route = plan.routes[0]
-    if route.recipe.backend not in ("onnxruntime", "openvino", "providers"):
+    if route.recipe.backend not in ("onnxruntime", "openvino", "providers", "executorch"):
         raise InputError(f"This plan's winner, '{route.recipe.name}', runs only in Python. Open it with hotlap.load.")
     _check_destination(folder)
     with replacing_folder(folder.resolve()) as scratch:
-        write = _write_openvino if route.recipe.backend == "openvino" else _write_onnx
+        write = {"openvino": _write_openvino, "executorch": _write_program}.get(route.recipe.backend, _write_onnx)
         settings = write(plan, route, scratch)
         report = plan.report
         document = {
@@ -55,6 +55,11 @@ def _check_destination(folder: Path) -> None:
         raise InputError(
             f"{folder} holds files that are not an earlier export, so it was left alone. Choose a new folder."
         )
+
+
+def _write_program(plan: Plan, route: Route, folder: Path) -> dict[str, Any]:
+    shutil.copyfile(plan.checked_path(route.model), folder / "model.pte")
+    return {"runtime": "executorch", "model": "model.pte", "device": route.recipe.device}
 
 
 def _write_openvino(plan: Plan, route: Route, folder: Path) -> dict[str, Any]:

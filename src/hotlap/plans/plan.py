@@ -117,7 +117,7 @@ def read_plan(folder: Path) -> Plan:
     version = document.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} is a version {version} plan, and hotlap {__version__} reads up to {FORMAT_VERSION}. Upgrade hotlap."
+            f"{folder} is a version {version} plan, and this hotlap reads up to {FORMAT_VERSION}. Upgrade hotlap."
         )
     if document.pop("checksum", None) != json_digest(document):
         raise InputError(f"{folder / MANIFEST} was edited or damaged, so its checks no longer hold. Tune again.")

@@ -89,7 +89,7 @@ def details(report: dict[str, Any]) -> list[str]:
     lines = []
     if load := report.get("throughput"):
         lines.append(
-            f"Call it with batches of {load['batch']} from {load['callers']} thread(s) for {load['samples_per_s']:,.0f} "
+            f"Call it in batches of {load['batch']} from {load['callers']} thread(s) for {load['samples_per_s']:,.0f} "
             f"samples/s. The baseline does {load['baseline_samples_per_s_one_at_a_time']:,.0f}/s one at a time; "
             "the speed-up compares the two under the same load."
         )
@@ -106,6 +106,10 @@ def details(report: dict[str, Any]) -> list[str]:
             f"--tolerance {hint['tolerance']:g} would give {hint['speedup']:.1f}×" for hint in report["looser"][:2]
         ]
         lines.append("; ".join(offers) + ".")
+    if report.get("placement"):
+        from hotlap.report.devices import placement_lines
+
+        lines += placement_lines({**report, "compile_cache": None}) + report["device_notes"]
     return lines + report["notes"]
 
 

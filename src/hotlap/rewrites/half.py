@@ -1,5 +1,6 @@
-"""bf16 or fp16 on a CPU that has it. OpenVINO lowers the whole graph itself, so this marks what it must leave in fp32."""
+"""bf16 or fp16 on a CPU that has it. OpenVINO lowers the whole graph, so this marks what it must leave in fp32."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,10 @@ from hotlap.rewrites.sensitivity import Forms
 from hotlap.runtimes import import_runtime
 
 KEEP_PRECISION = "precise_0"
-"""OpenVINO's DisableFP16Compression attribute, which its CPU plugin honours for bf16 too."""
+"""OpenVINO's DisableFP16Compression attribute, which its CPU plugin honours for bf16 too.
+
+It is deprecated for 2027.0, with no successor in Python yet. If it is ignored, the trial shows the error.
+"""
 _LARGEST = 65504 / 4  # room for inputs larger than the samples
 _TYPES = {"bf16": ir.DataType.BFLOAT16, "f16": ir.DataType.FLOAT16}
 
@@ -29,7 +33,8 @@ def apply(job: Job, precision: str, modes: Mapping[str, str] | None = None) -> N
     kept = {value.name for node in (*nodes, *overflowing) for value in node.outputs}
     ov = import_runtime("openvino")
     converted = ov.Core().read_model(str(job.model))
-    _mark(converted, kept, {value.name for node in model.graph for value in node.outputs})
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        _mark(converted, kept, {value.name for node in model.graph for value in node.outputs})
     ov.save_model(converted, str(job.folder / "model.xml"), compress_to_fp16=False)
     if kept:
         job.remarks["layers"] = {"fp32": [layer.name for layer in layers] + [node.name for node in overflowing]}

@@ -222,7 +222,7 @@ class Confirmation:
         return results[0]
 
     def _time(self, plan: Plan, trial: Trial, first: Worker) -> list[Lane]:
-        """The plan, the baseline as users call it and, where hotlap's lighter call would flatter, the baseline in it."""
+        """The plan, the baseline as users call it and, where Model's lighter call would flatter, the baseline in one."""
         session, subject = self._session, self._session.subject
         feeds = session.evidence.timed
         totals: list[Lane] = []

@@ -84,7 +84,7 @@ def _next_mix(mixes: list[Mix], tried: dict[int, Trial], tolerance: float) -> in
     low = max(at for at, trial in tried.items() if at < high and not trial.passes(tolerance)) if high else 0
     if high - low < 2:
         return None
-    # What the layers' errors add up to is only in proportion to what a trial needs, so the nearest trials set the scale.
+    # What the layers' errors add up to is only in proportion to what a trial needs: the nearest trials set the scale.
     known = [(mixes[at].squared_error, tried[at].needed_tolerance ** 2) for at in (low, high) if at in tried]
     (x0, y0), (x1, y1) = known if len(known) == 2 else (known[0], (0.0, 0.0))
     if not y0 < float("inf") or y0 <= y1:

@@ -68,9 +68,12 @@ def search(subject: Subject, samples: Samples, request: Request, progress: Progr
 
 
 def _require_energy_counter(request: Request) -> None:
+    from hotlap.backends.providers.selection import pairings_for
     from hotlap.hardware.energy import energy_meter
 
-    device = request.device.choice.kind or "cpu"
+    choice = request.device.choice
+    named = [] if choice.is_auto else pairings_for(choice)
+    device = named[0].chip.id if named else choice.kind or "cpu"
     if energy_meter(device) is None:
         raise DeviceError(f"The goal 'energy' needs an energy counter for the {device}, and none can be read here.")
 

@@ -60,7 +60,7 @@ def read_scene(session: Session) -> Scene:
 
 def _cannot_catch_up(session: Session, recipe: Recipe) -> str | None:
     passing = session.passing()
-    if not recipe.lossy or session.request.goal != "latency" or not passing:
+    if not recipe.lossy or recipe.device != "cpu" or session.request.goal != "latency" or not passing:
         return None
     siblings = [
         trial

@@ -1,6 +1,6 @@
 """An object in a process of its own, so that a crash, a hang or a lack of memory there costs one call.
 
-Workers start with `python -m`: fork hangs these runtimes, and multiprocessing's spawn would run the user's script again.
+Workers start with `python -m`: fork hangs these runtimes, and multiprocessing's spawn reruns the user's script.
 """
 
 import contextlib

@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import toy
+
+import hotlap
+
+
+def test_importing_loads_no_runtime():
+    heavy = "{'numpy', 'onnx', 'onnxruntime', 'openvino', 'nncf', 'torch'}"
+    script = f"import sys, hotlap, hotlap.cli.app; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_the_public_names():
+    assert set(hotlap.__all__) == {
+        "HotlapError",
+        "Model",
+        "bench",
+        "compare",
+        "devices",
+        "export",
+        "inspect",
+        "load",
+        "tune",
+    }
+    assert all(callable(getattr(hotlap, name)) for name in hotlap.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("missing.onnx", 2, "does not exist"),
+        ("m.onnx --samples wrong.npz", 2, "missing 'x'"),
+        ("m.onnx --tolerance -1", 2, "tolerance must be"),
+        ("m.onnx --tolerance nan", 2, "tolerance must be"),
+        ("m.onnx --shape 1x4", 2, "NAME=SIZES"),
+        ("m.onnx --goal speed", 2, "goal must be"),
+        ("m.onnx -o m.onnx", 2, "left alone"),
+        ("m.onnx --cache-dir m.onnx", 2, "cannot be written"),
+        ("m.onnx --device cuda:77", 3, "cuda"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, arguments, status, message):
+    toy.relu(tmp_path / "m.onnx")
+    np.savez(tmp_path / "wrong.npz", y=np.zeros((1, 4)))
+    done = toy.cli("tune", "-o", "m.lap", *arguments.split(), "--json", cwd=tmp_path)
+    assert done.returncode == status and message in done.stderr and len(done.stderr.splitlines()) == 1
+    assert message in json.loads(done.stdout)["failure"]
+    assert {path.name for path in tmp_path.iterdir()} <= {"m.onnx", "wrong.npz", "cache"}
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (3, 2, 4)])
+def test_run_joins_the_calls_as_the_samples_were(tmp_path, shape):
+    path = toy.write(tmp_path / "m.onnx", "(float[n, 4] x) => (float[n, 4] file) { file = Relu(x) }")
+    np.save(tmp_path / "x.npy", toy.normal(*shape))
+    toy.cli_json("run", path, "--samples", tmp_path / "x.npy", "-o", tmp_path / "out.npz")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["file"], np.maximum(toy.normal(*shape), 0))
+
+
+def test_run_refuses_to_cut_an_axis_that_the_model_reduces_or_to_overwrite_its_input(tmp_path):
+    path = toy.write(tmp_path / "m.onnx", "(float[n, 4] x) => (float[4] y) { y = ReduceMax<axes=[0], keepdims=0>(x) }")
+    np.savez(tmp_path / "x.npz", x=toy.normal(5, 4))
+    for output, message in (("out.npz", "no batch axis"), ("x.npz", "left alone")):
+        done = toy.cli("run", path, "--samples", tmp_path / "x.npz", "-o", tmp_path / output)
+        assert done.returncode == 2 and message in done.stderr
+    assert not (tmp_path / "out.npz").exists()

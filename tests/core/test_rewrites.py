@@ -1,0 +1,187 @@
+import numpy as np
+import onnx
+import openvino as ov
+import pytest
+import toy
+from toy import normal
+
+from hotlap.backends.recipe import Recipe
+from hotlap.hardware.cpu import cpu_info
+from hotlap.rewrites import half, int8, sensitivity
+from hotlap.rewrites.int8.rounding import round_weights
+from hotlap.rewrites.job import NotApplicable
+
+CLEAN = {"name": "clean"}
+NARROW = not cpu_info().has_int8_dot_product
+
+
+def fitted(dialect, **settings):
+    return {"name": "int8", "dialect": dialect, "narrow": True, "default": "static", **settings}
+
+
+def error_of(path, steps, feeds, backend="onnxruntime", **options):
+    """Calibrated on the first half of the feeds, and measured on the second."""
+    middle = len(feeds) // 2
+    model = toy.model_with(path, Recipe("", backend, rewrites=steps, options=options), feeds[:middle])
+    run, names = model._router.start().run, [spec.name for spec in model.get_outputs()]
+    return toy.error(toy.reference(path, feeds[middle:]), [run(names, feed, None) for feed in feeds[middle:]])
+
+
+@pytest.fixture
+def outliers(tmp_path):
+    """Two linear layers, whose input has two channels far larger than the rest, as transformers' do."""
+    sizes = np.where(np.arange(64) < 2, 60, 1).astype(np.float32)
+    text = """(float[1, rows, 64] x) => (float[1, rows, 32] y) {
+        first = MatMul(x, w1) biased = Add(b1, first) h = Relu(biased) y = MatMul(h, w2) }"""
+    path = toy.write(tmp_path / "m.onnx", text, w1=normal(64, 128) / sizes[:, None], b1=normal(128), w2=normal(128, 32))
+    return path, [{"x": (normal(1, 40, 64, seed=seed) + 3) * sizes} for seed in range(40)]
+
+
+@pytest.fixture
+def convolutions(tmp_path):
+    text = """(float[n, 3, 16, 16] x) => (float[n, 32, 8, 8] y) {
+        stem = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(x, w1, b1) a = Relu(stem)
+        wide = Conv<pads=[2, 2, 2, 2], dilations=[2, 2]>(a, w2) b = Relu(wide)
+        depthwise = Conv<pads=[1, 1, 1, 1], group=32>(b, w3) y = Add(depthwise, a) }"""
+    weights = {"w1": normal(32, 3, 3, 3), "w2": normal(32, 32, 3, 3, scale=0.06), "w3": normal(32, 1, 3, 3, scale=0.3)}
+    return toy.write(tmp_path / "m.onnx", text, b1=normal(32), **weights), [
+        {"x": normal(1, 3, 16, 16, seed=s)} for s in range(40)
+    ]
+
+
+@pytest.mark.parametrize("narrow", [True, False])
+@pytest.mark.parametrize(
+    ("dialect", "mode"),
+    [
+        ("onnxruntime", "static"),
+        ("onnxruntime", "rows"),
+        ("openvino", "static"),
+        ("openvino", "rows"),
+        ("openvino", "groups"),
+    ],
+)
+def test_fitted_int8_is_close_where_stock_int8_is_not(outliers, dialect, mode, narrow):
+    if NARROW and not narrow and mode != "groups":
+        pytest.skip("full-range weights saturate on this CPU")
+    path, feeds = outliers
+    stock = error_of(path, [CLEAN, {"name": "ort_dynamic", "narrow": NARROW, "convolutions": False}], feeds)
+    ours = error_of(path, [CLEAN, fitted(dialect, default=mode, narrow=narrow)], feeds, dialect, group=32)
+    assert 1e-4 < ours < min(0.015, stock / 3)
+
+
+def test_the_form_for_cpus_with_a_dot_product_computes_the_same(outliers):
+    path, feeds = outliers
+    shop = toy.workshop(path, feeds)
+    built = shop.folder / shop.make([CLEAN, fitted("openvino", narrow=False)])
+    # Unoptimised, ONNX Runtime works the pattern out in floats, so that nothing saturates on any CPU.
+    assert 1e-4 < toy.error(toy.reference(path, feeds), toy.reference(built, feeds)) < 0.015
+
+
+@pytest.mark.parametrize("residuals", [False, True])
+def test_fitted_int8_convolutions(convolutions, residuals):
+    path, feeds = convolutions
+    assert 1e-4 < error_of(path, [CLEAN, fitted("openvino", residuals=residuals)], feeds, "openvino") < 0.03
+
+
+def test_layers_kept_in_float_are_exact_and_named(outliers):
+    path, feeds = outliers
+    steps = [CLEAN, fitted("onnxruntime", modes={"first": "fp32", "y": "fp32"})]
+    assert error_of(path, steps, feeds) < 1e-6
+    shop, steps = toy.workshop(path, feeds), [CLEAN, fitted("onnxruntime", modes={"y": "fp32"})]
+    shop.make(steps)
+    assert shop.remarks(steps)["layers"] == {"static": ["first"], "fp32": ["y"]}
+
+
+@pytest.mark.parametrize(
+    ("backend", "step"),
+    [
+        ("onnxruntime", {"name": "ort_static", "narrow": NARROW}),
+        ("onnxruntime", {"name": "ort_dynamic", "narrow": NARROW, "convolutions": True}),
+        ("openvino", {"name": "nncf_static", "narrow": NARROW, "transformer": False}),
+        ("openvino", {"name": "nncf_weights"}),
+    ],
+    ids=lambda value: value["name"] if isinstance(value, dict) else "",
+)
+def test_stock_int8_builds_and_runs(convolutions, backend, step):
+    path, feeds = convolutions
+    assert 1e-4 < error_of(path, [CLEAN, step], feeds, backend) < 0.2
+
+
+def test_rounding_beats_nearest_and_never_saturates_a_pair():
+    weights, inputs = normal(64, 32), normal(2000, 16) @ normal(16, 64) + normal(2000, 64, scale=0.3)
+    partners, errors = np.arange(64) ^ 1, []
+    for covariances in ([], [np.cov(inputs.T)]):
+        codes, scale = round_weights(weights, [slice(0, 64)], covariances, partners)
+        assert np.abs(codes.astype(int) + codes[partners]).max() <= 128 < 2 * np.abs(codes.astype(int)).max()
+        errors.append(np.linalg.norm(inputs @ (codes * scale - weights)))
+    assert errors[1] < 0.75 * errors[0]
+
+
+def test_sensitivity_finds_the_layer_that_matters(tmp_path):
+    text = """(float[n, 32] x) => (float[n, 32] y) {
+        loud = MatMul(x, w1) t = Tanh(x) quiet = MatMul(t, w2) small = Mul(quiet, k) y = Add(loud, small) }"""
+    path = toy.write(tmp_path / "m.onnx", text, w1=normal(32, 32), w2=normal(32, 32, seed=1), k=np.float32(0.01))
+    feeds = [{"x": normal(50, 32, seed=seed)} for seed in range(16)]
+    for name, forms in (("static", lambda job: int8.forms(job, True)), ("half", lambda job: half.forms(job, "bf16"))):
+        (tmp_path / name).mkdir()
+        job = toy.workshop(path, feeds).job([CLEAN], tmp_path / name)
+        found = {unit.name: unit.squared_errors[name] for unit in sensitivity.measure(job, forms(job), 10)}
+        assert found["loud"] > 1000 * found["quiet"] > 0
+        if name == "static":
+            assert sum(found.values()) ** 0.5 == pytest.approx(
+                error_of(path, [CLEAN, fitted("onnxruntime")], feeds * 2), rel=0.2
+            )
+
+
+def test_nothing_lossy_feeds_a_shape_or_a_random_output(tmp_path):
+    text = """(float[n, 32] x) => (int64[2, m] where, float[n, 32] noisy, float[n, 32] plain) {
+        a = MatMul(x, w1) r = Relu(a) where = NonZero(r)
+        t = Tanh(x) b = MatMul(t, w2) noise = RandomUniformLike(b) noisy = Add(b, noise)
+        s = Sigmoid(x) plain = MatMul(s, w3) }"""
+    path = toy.write(tmp_path / "m.onnx", text, **{f"w{k}": normal(32, 32, seed=k) for k in (1, 2, 3)})
+    shop = toy.workshop(path, [{"x": normal(8, 32, seed=seed)} for seed in range(8)])
+    for step in (fitted("onnxruntime"), {"name": "ort_dynamic", "narrow": True, "convolutions": False}):
+        graph = onnx.load(shop.folder / shop.make([CLEAN, step])).graph
+        assert {node.name for node in graph.node if node.op_type == "MatMul"} == {"a", "b"}
+
+
+def test_fp16_keeps_overflowing_nodes_in_fp32(tmp_path):
+    text = """(float[1, 8] x) => (float[1, 8] y) {
+        square = Mul(x, x) mean = ReduceMean(square) root = Sqrt(mean) y = Div(x, root) }"""
+    shop = toy.workshop(toy.write(tmp_path / "m.onnx", text), [{"x": np.full((1, 8), 800, np.float32)}])
+    model = ov.Core().read_model(shop.folder / shop.make([{"name": "half", "precision": "f16"}]))
+    marked = {
+        op.get_type_name()
+        for op in model.get_ops()
+        if any("Precision" in k or "precise" in k for k in op.get_rt_info())
+    }
+    assert {"Multiply", "ReduceMean", "Sqrt"} <= marked and "Divide" not in marked
+
+
+def test_denormal_weights_become_zero(tmp_path):
+    weights = np.float32([1e-40, 1, -1e-42, 2] * 8)
+    path = toy.write(tmp_path / "m.onnx", "(float[32] x) => (float[32] y) { y = Mul(x, w) }", w=weights)
+    model = toy.model_with(path, Recipe("", "onnxruntime", rewrites=[{"name": "denormals"}]))
+    assert model(np.ones(32)).tolist() == [0, 1, 0, 2] * 8
+
+
+def test_dropping_rows_and_padding_changes_no_answer(tmp_path):
+    path = toy.first_token(tmp_path / "m.onnx", 32)
+    survey = toy.workshop(path, toy.calls(toy.sentences(8))).survey()
+    assert [step["name"] for step in survey.exact_rewrites] == ["clean", "hoist", "trim"]
+    assert survey.work["linear"] == 2 * 32 * 128 + 32 * 8  # one row's worth
+    awkward = toy.sentences(4, tokens=20, seed=1)
+    awkward["mask"][0], awkward["mask"][1], awkward["mask"][2] = 1, 0, awkward["mask"][2, ::-1]
+    feeds = [*toy.calls(toy.sentences(6)), *toy.calls(awkward), awkward, toy.sentences(3)]
+    assert error_of(path, survey.exact_rewrites, feeds) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "output", ["y = ReduceMean<axes=[1]>(e)", "y = Mul(e, m3)"], ids=["sees padding", "has tokens"]
+)
+def test_padding_stays_where_it_matters(tmp_path, output):
+    text = f"""(int64[b, t] ids, int64[b, t] mask) => (float[b, k, 4] y) {{
+        e = Gather(table, ids) m = Cast<to=1>(mask) m3 = Unsqueeze(m, last) {output} }}"""
+    path = toy.write(tmp_path / "m.onnx", text, table=normal(50, 4), last=[-1])
+    with pytest.raises(NotApplicable):
+        toy.workshop(path, toy.calls(toy.sentences(4))).make([{"name": "trim"}])
