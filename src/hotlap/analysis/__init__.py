@@ -1,0 +1,1 @@
+"""Benchmarking, comparing and inspecting models, with no search."""

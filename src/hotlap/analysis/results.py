@@ -1,0 +1,102 @@
+"""What the rounds measured, as the JSON that `hotlap bench --json` gives."""
+
+import statistics
+from collections import Counter
+from typing import Any
+
+import psutil
+
+from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
+from hotlap.analysis.workload import Workload
+from hotlap.hardware.detect import chip_for
+from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
+from hotlap.measure.ratio import paired_ratio
+from hotlap.model.signature import shapes_of
+from hotlap.plans.plan import this_machine
+from hotlap.runtimes import installed_version
+from hotlap.search.confirm import LEAST_GAIN
+
+_BINS = 48
+
+
+def describe_machine() -> dict[str, Any]:
+    machine = this_machine()
+    runtimes = {name: installed_version(name) for name in ("onnxruntime", "openvino", "torch")}
+    return {**machine, "memory_bytes": psutil.virtual_memory().total, "runtimes": runtimes}
+
+
+def describe_lanes(lanes: list[Lane], load: Workload, pmode: str | None) -> list[dict[str, Any]]:
+    """Each after the first is compared with the first."""
+    results = [_describe(lane, load, pmode) for lane in lanes]
+    for lane, result in zip(lanes[1:], results[1:], strict=True):
+        result.update(_versus(lanes[0], lane, load))
+    return results
+
+
+def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
+    found = lane.rate_trials[-1] if lane.rate_trials and lane.rate_trials[-1].held else None
+    latencies, medians = (found.turn.latencies, found.turn.medians) if found else (lane.latencies, lane.medians)
+    throughput = found.turn.finished / found.turn.seconds if found else lane.throughput
+    facts, on_schedule = lane.facts, bool(found or load.rate)
+    chip = chip_for(facts["device"])
+    shapes = Counter(tuple(shapes_of(feed).items()) for feed in lane.calls.feeds[:1000]).most_common(1)[0][0]
+    seconds = {"mean": latencies.mean, **latencies.percentiles(), "min": latencies.fastest, "max": latencies.slowest}
+    # On a schedule the rounds differ by their queues, which is no fault of the machine's.
+    noise = {"spread": None if on_schedule else spread(medians), "other_load": lane.contention.share}
+    result = {
+        "model": lane.model.name,
+        **facts.get("device_facts", {}),
+        "device": facts["device"],
+        "device_name": chip.name if chip else None,
+        "recipe": facts["recipe"],
+        "pmode": pmode if facts["device"].startswith("npu") else None,
+        "shapes": {name: list(shape) for name, shape in shapes},
+        "generated_inputs": lane.calls.layout == "generated",
+        "batch": load.batch,
+        "threads": load.threads,
+        "rate_per_s": found.rate if found else load.rate,
+        "warmup_runs": load.warmup_runs,
+        "inferences": latencies.count,
+        "load_ms": None if lane.model.in_process else facts["load_seconds"] * 1e3,
+        "first_call_ms": lane.first_call * 1e3,
+        "latency_ms": {name: value and value * 1e3 for name, value in seconds.items()},
+        "throughput_per_s": throughput,
+        "samples_per_s": load.batch and throughput * load.batch,
+        "host_memory_bytes": facts["peak_memory"],
+        "device_memory_bytes": lane.device_memory,
+        "energy": lane.energy,
+        "noisy": (noise["spread"] or 0) >= NOISY_SPREAD or (noise["other_load"] or 0) >= NOISY_CONTENTION,
+        "noise": noise,
+        "processes": lane.processes,
+        "rounds_ms": [median * 1e3 for median in medians],
+        "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
+        "notes": [*lane.calls.notes, *facts["notes"]],
+    }
+    if lane.model.in_process:
+        result["notes"].append("It ran in the caller's process, whose memory is counted too.")
+    if load.rate:
+        demand = statistics.fmean(turn.demand or 0 for turn in lane.turns)
+        result["overloaded"] = demand >= 1 or any(turn.abandoned for turn in lane.turns)
+    if load.max_latency:
+        bound = load.max_latency / 1e3
+        met = not result["overloaded"] and latencies.quantile(0.99) <= bound if load.rate else bool(found)
+        result |= {"max_latency_ms": load.max_latency, "max_latency_met": met}
+    if load.max_latency and not load.rate:
+        result["max_rate_per_s"] = found and found.rate
+        result["rates_tried"] = [{"rate_per_s": t.rate, "held": t.held} for t in lane.rate_trials]
+    return result
+
+
+def _versus(first: Lane, lane: Lane, load: Workload) -> dict[str, Any]:
+    """By latency, except that callers who never pause are compared by the work that they get done together."""
+
+    def costs(each: Lane) -> list[float]:
+        if load.threads > 1 and not load.rate:
+            return [turn.seconds / turn.finished for turn in each.turns]
+        return [turn.latencies.quantile(0.5) for turn in each.turns]
+
+    ratio = paired_ratio(costs(first), costs(lane))
+    if len(lane.turns) < LEAST_ROUNDS:
+        return {"speedup": ratio.value, "speedup_interval": None, "tie": None}
+    tie = ratio.low <= 1 <= ratio.high or 1 / LEAST_GAIN < ratio.value < LEAST_GAIN
+    return {"speedup": ratio.value, "speedup_interval": [ratio.low, ratio.high], "tie": tie}

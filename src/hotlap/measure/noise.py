@@ -1,0 +1,73 @@
+"""Whether the machine was quiet enough, and whether a change is more than its noise."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+
+NOISY_SPREAD = 0.1
+"""PyTorch's benchmark tools warn when the interquartile range reaches this share of the median."""
+NOISY_CONTENTION = 0.25
+_LEAST_CHANGE_MS = 1e-3
+_LEAST_WATCHED = 0.3  # seconds; the system books time in ticks of up to 10 ms
+
+
+@dataclass
+class Contention:
+    """The time that other processes and other virtual machines took from the cores that this process may use."""
+
+    taken: float = 0.0
+    available: float = 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        (busy, total), own = _core_seconds(), time.process_time()
+        yield
+        busy_now, total_now = _core_seconds()
+        self.taken += busy_now - busy - (time.process_time() - own)
+        self.available += total_now - total
+
+    def __add__(self, other: "Contention") -> "Contention":
+        return Contention(self.taken + other.taken, self.available + other.available)
+
+    @property
+    def share(self) -> float | None:
+        return min(1.0, max(0.0, self.taken / self.available)) if self.available >= _LEAST_WATCHED else None
+
+
+def _core_seconds() -> tuple[float, float]:
+    cores = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity"):
+        cores = [cores[index] for index in os.sched_getaffinity(0) if index < len(cores)]
+    total = sum(sum(core) for core in cores)
+    return total - sum(core.idle + getattr(core, "iowait", 0) for core in cores), total
+
+
+def spread(medians: Sequence[float]) -> float | None:
+    """The interquartile range of the rounds' medians, as a share of their median."""
+    if len(medians) < 4:
+        return None
+    low, middle, high = np.quantile(medians, [0.25, 0.5, 0.75])
+    return float((high - low) / middle)
+
+
+@dataclass(frozen=True)
+class Change:
+    before: float
+    after: float
+    regressed: bool
+
+
+def change_since(before: Sequence[float], after: Sequence[float], threshold: float) -> Change:
+    """Compare two runs by their rounds' medians, in milliseconds.
+
+    Other work only ever slows a round, so a run is judged by its lower quartile. A regression must also show in the
+    new run's very fastest round: one round at the old speed proves that the model can still reach it.
+    """
+    then, now = float(np.quantile(before, 0.25)), float(np.quantile(after, 0.25))
+    limit = max(then * (1 + threshold), then + _LEAST_CHANGE_MS)
+    return Change(then, now, min(after) > limit)

@@ -1,0 +1,274 @@
+"""A benchmark in words, in a terminal and as CSV."""
+
+import csv
+import io
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from hotlap.measure.latencies import PERCENTILES, calls_needed
+from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD
+from hotlap.model.signature import format_shape
+from hotlap.report import text
+from hotlap.report.devices import placement_lines
+
+Result = dict[str, Any]
+NOT_AVAILABLE = "not available"
+WITHHELD = "–"
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def results_of(document: dict[str, Any]) -> list[Result]:
+    return document.get("results", [document])
+
+
+def place(result: Result) -> str:
+    provider = result.get("provider")
+    return result["device"] + (f" ({provider})" if provider and provider != "cpu" else "")
+
+
+def labels(results: list[Result]) -> list[str]:
+    """Each result by what sets it apart from the others."""
+    parts = [
+        [result["model"] for result in results],
+        [place(result) for result in results],
+        [f"batch {result['batch']}" for result in results],
+        [f"{result['threads']} thread{'s' * (result['threads'] > 1)}" for result in results],
+    ]
+    telling = [values for values in parts if len(set(values)) > 1] or parts[:1]
+    return [", ".join(values) for values in zip(*telling, strict=True)]
+
+
+def per_second(value: float) -> str:
+    return f"{value:,.0f}/s" if value >= 99.95 else f"{value:.3g}/s"
+
+
+def typical_latency(result: Result) -> float:
+    return result["latency_ms"]["p50"] or result["latency_ms"]["mean"]
+
+
+def energy(result: Result) -> str:
+    if not (reading := result["energy"]):
+        return NOT_AVAILABLE
+    joules = reading["joules_per_inference"]
+    scale, unit = (1e6, "µJ") if joules < 0.9995e-3 else (1e3, "mJ") if joules < 0.9995 else (1, "J")
+    return f"{'about ' * reading['estimated']}{joules * scale:.3g} {unit}"
+
+
+def standing(result: Result) -> str:
+    """Against the first of its race."""
+    if "speedup" not in result:
+        return ""
+    word = {True: "tie", None: "too few rounds"}.get(result["tie"], "faster" if result["speedup"] > 1 else "slower")
+    return f"{text.speedup(result['speedup'], result['speedup_interval'])} {word}"
+
+
+def verdict(results: list[Result]) -> str:
+    named = list(zip(labels(results), results, strict=True))
+    if regressed := [(label, r["baseline"]) for label, r in named if r.get("baseline", {}).get("regressed")]:
+        return " ".join(f"{label} regressed: {_change(change)}." for label, change in regressed)
+    if "max_latency_ms" in results[0]:
+        return " ".join(_rate_verdict(label, result) for label, result in named)
+    if len(results) == 1:
+        (result,) = results
+        measure = "median" if result["latency_ms"]["p50"] else "mean"
+        speed = f"{text.duration(typical_latency(result))} a call ({measure}), {per_second(result['throughput_per_s'])}"
+        return f"{result['model']} on {place(result)}: {speed}."
+    if sum("speedup" not in result for result in results) > 1:
+        label, best = max(named, key=lambda pair: pair[1]["samples_per_s"] or pair[1]["throughput_per_s"])
+        rate = per_second(best["samples_per_s"] or best["throughput_per_s"])
+        unit = "samples" if best["samples_per_s"] else "calls"
+        return f"Most {unit}: {label}, with {rate} at {text.duration(typical_latency(best))} a call."
+    return _race_verdict(named)
+
+
+def _race_verdict(named: list[tuple[str, Result]]) -> str:
+    first, others = named[0][0], named[1:]
+    if others[0][1]["tie"] is None:
+        return "Too few calls to say which is faster. Raise --inferences."
+    label, best = max(others, key=lambda pair: (pair[1]["tie"] is False and pair[1]["speedup"] > 1, pair[1]["speedup"]))
+    ratio, (low, high) = best["speedup"], best["speedup_interval"]
+    if best["tie"]:
+        return f"A tie between {first} and {label}: {ratio:.2f}× (95%: {low:.2f}–{high:.2f})."
+    if ratio < 1:
+        first, label, ratio, low, high = label, first, 1 / ratio, 1 / high, 1 / low
+    return f"{label} is {ratio:.2f}× faster than {first} (95%: {low:.2f}–{high:.2f})."
+
+
+def _rate_verdict(label: str, result: Result) -> str:
+    bound, p99 = text.duration(result["max_latency_ms"]), text.duration(result["latency_ms"]["p99"])
+    if not result["rate_per_s"]:
+        alone = text.duration(typical_latency(result))
+        return f"{label} holds a p99 of {bound} at no rate: with no queue, a call takes {alone}."
+    rate = per_second(result["rate_per_s"])
+    if "max_rate_per_s" in result:
+        return f"{label} holds a p99 of {bound} up to {rate} (measured: {p99})."
+    measured = "it cannot keep up" if result["overloaded"] else f"measured: {p99}"
+    return f"{label} {'holds' if result['max_latency_met'] else 'breaks'} a p99 of {bound} at {rate} ({measured})."
+
+
+def _change(change: dict[str, Any]) -> str:
+    times = f"{text.duration(change['before_ms'])} → {text.duration(change['after_ms'])}"
+    return f"{times} ({change['change']:+.0%}, threshold {change['threshold']:.0%})"
+
+
+def _each(results: list[Result], sentences: list[list[str]]) -> list[str]:
+    """What holds for all results is said once, and the rest with the result's label."""
+    lines = [
+        line if all(line in others for others in sentences) else f"{label}: {line}"
+        for label, own in zip(labels(results), sentences, strict=True)
+        for line in own
+    ]
+    return list(dict.fromkeys(lines))
+
+
+def warnings(results: list[Result]) -> list[str]:
+    def of(result: Result) -> list[str]:
+        lines, noise = [], result["noise"]
+        if result.get("overloaded"):
+            lines.append(
+                f"Overloaded: calls arrive at {per_second(result['rate_per_s'])}, faster than they are served, "
+                "so latency grows with the length of the run."
+            )
+        causes = []
+        if (noise["spread"] or 0) >= NOISY_SPREAD:
+            causes.append(f"its rounds differ by {noise['spread']:.0%}")
+        if (noise["other_load"] or 0) >= NOISY_CONTENTION:
+            causes.append(f"other work took {noise['other_load']:.0%} of the CPU")
+        return lines + [f"The machine was noisy: {' and '.join(causes)}. Close other work, and run again."] * bool(
+            causes
+        )
+
+    return _each(results, [of(result) for result in results])
+
+
+def remarks(results: list[Result]) -> list[str]:
+    def of(result: Result) -> list[str]:
+        lines = []
+        if withheld := next(
+            (name for name in ("p50", "p90", "p95", "p99") if result["latency_ms"][name] is None), None
+        ):
+            lines.append(f"Too few calls for {withheld}, which needs {calls_needed(PERCENTILES[withheld]):,}.")
+        if (change := result.get("baseline")) and not change["regressed"]:
+            within = ", which is within the noise" * (change["change"] > change["threshold"])
+            lines.append(f"No regression from the baseline: {_change(change)}{within}.")
+        return lines + result["notes"]
+
+    return _each(results, [of(result) for result in results])
+
+
+def facts(result: Result) -> list[tuple[str, str]]:
+    """One result, as headings with their values."""
+    shapes = ", ".join(f"{name} {format_shape(shape)}" for name, shape in result["shapes"].items()) or "none"
+    calls = f"{result['inferences']:,} from {result['threads']} thread{'s' * (result['threads'] > 1)}"
+    if result["rate_per_s"]:
+        calls += f", arriving at random at {per_second(result['rate_per_s'])} and timed from when each was due"
+    samples = f" ({per_second(result['samples_per_s'])} in samples)" if (result["batch"] or 1) > 1 else ""
+    mode = f", mode {result['pmode']}" if result["pmode"] else ""
+    counter = f" a call ({result['energy']['source']})" if result["energy"] else ""
+    return [
+        ("Device", f"{place(result)}, {result['device_name']}{mode}"),
+        ("Recipe", result["recipe"]),
+        ("Inputs", shapes + " (generated)" * result["generated_inputs"]),
+        ("Calls", f"{calls}, after {result['warmup_runs']:,} to warm up"),
+        ("Load", text.duration(result["load_ms"]) or "loaded already"),
+        ("First call", text.duration(result["first_call_ms"])),
+        ("Latency", "  ".join(f"{name} {text.duration(ms)}" for name, ms in result["latency_ms"].items() if ms)),
+        ("Throughput", per_second(result["throughput_per_s"]) + samples),
+        ("Host memory", text.size(result["host_memory_bytes"])),
+        ("Device memory", text.size(result["device_memory_bytes"]) or NOT_AVAILABLE),
+        ("Energy", energy(result) + counter),
+    ]
+
+
+def columns(results: list[Result]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Several results' speeds, and their other costs. A title that ends in > is a number's."""
+    speeds = {
+        "Model": labels(results),
+        **{
+            f"{name}>": [text.duration(result["latency_ms"][name]) or WITHHELD for result in results]
+            for name in ("mean", "p50", "p90", "p99")
+        },
+        "Calls>": [per_second(result["throughput_per_s"]) for result in results],
+        "Samples>": [per_second(result["samples_per_s"]) if result["samples_per_s"] else "" for result in results],
+        "Against the first (95%)": [standing(result) for result in results],
+    }
+    costs = {
+        "Model": labels(results),
+        "Load>": [text.duration(result["load_ms"]) for result in results],
+        "First call>": [text.duration(result["first_call_ms"]) for result in results],
+        "Host memory>": [text.size(result["host_memory_bytes"]) for result in results],
+        "Device memory>": [text.size(result["device_memory_bytes"]) or NOT_AVAILABLE for result in results],
+        "Energy>": [energy(result) for result in results],
+    }
+    return {title: cells for title, cells in speeds.items() if any(cells)}, costs
+
+
+def _table(cells: dict[str, list[str]]) -> Table:
+    grid = text.table(*cells)
+    for row in zip(*cells.values(), strict=True):
+        grid.add_row(*map(text.plain, row))
+    return grid
+
+
+def fact_table(rows: list[tuple[str, str]]) -> Table:
+    grid = text.table("", "")
+    grid.show_header, grid.columns[0].style, grid.columns[0].no_wrap = False, "dim", True
+    for row in rows:
+        grid.add_row(*map(text.plain, row))
+    return grid
+
+
+def show_benchmark(document: dict[str, Any]) -> None:
+    screen, results = text.console(), results_of(document)
+    for grid in [fact_table(facts(results[0]))] if len(results) == 1 else map(_table, columns(results)):
+        screen.print(grid)
+        screen.print()
+    screen.print(Text(text.plain(verdict(results)), "bold" if document["passed"] else "bold red"), soft_wrap=True)
+    placed = [placement_lines(result) if result.get("placement") else [] for result in results]
+    for line in [*_each(results, placed), *remarks(results)]:
+        screen.print(text.plain(line), soft_wrap=True)
+
+
+def show_warnings(document: dict[str, Any]) -> None:
+    for line in warnings(results_of(document)):
+        text.console(stderr=True).print(Text(text.plain(line), "yellow"), soft_wrap=True)
+
+
+def benchmark_csv(document: dict[str, Any]) -> str:
+    """One row for each result. An empty cell was not measured, or is withheld."""
+    rows = [_row(result, document["machine"]) for result in results_of(document)]
+    sheet = io.StringIO()
+    writer = csv.DictWriter(sheet, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({title: _cell(value) for title, value in row.items()} for row in rows)
+    return sheet.getvalue()
+
+
+def _row(result: Result, machine: dict[str, Any]) -> dict[str, Any]:
+    def picked(*keys: str) -> dict[str, Any]:
+        return {key: result.get(key) for key in keys}
+
+    low, high = result.get("speedup_interval") or (None, None)
+    return {
+        **picked("model", "device", "provider", "recipe", "batch", "threads", "rate_per_s", "inferences"),
+        **{f"{name}_ms": value for name, value in result["latency_ms"].items()},
+        **picked("throughput_per_s", "samples_per_s", "load_ms", "first_call_ms"),
+        **picked("host_memory_bytes", "device_memory_bytes"),
+        "joules_per_inference": (result["energy"] or {}).get("joules_per_inference"),
+        "speedup": result.get("speedup"),
+        "speedup_low": low,
+        "speedup_high": high,
+        **picked("tie", "max_rate_per_s", "overloaded", "noisy"),
+        "regressed": result.get("baseline", {}).get("regressed"),
+        "device_name": result["device_name"] or machine["cpu"],
+    }
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # a spreadsheet runs text that starts like a formula
+        value = text.plain(value)
+        return "'" + value if value.lstrip().startswith(_FORMULA_STARTS) else value
+    return f"{value:.6g}" if isinstance(value, float) else value

@@ -1,0 +1,94 @@
+"""A model's description in a terminal."""
+
+from typing import Any
+
+from rich.table import Table
+
+from hotlap.model.signature import ValueSpec, format_shape
+from hotlap.report import text
+from hotlap.report.benchmark import fact_table, place
+from hotlap.report.devices import placement_lines
+from hotlap.report.machine import machine_facts
+from hotlap.report.tuning import details, verdict
+
+_MOST_ROWS = 20
+
+
+def show_inspection(report: dict[str, Any]) -> None:
+    screen = text.console()
+    screen.print(text.plain(report["model"]), style="bold", soft_wrap=True)
+    screen.print(fact_table(_facts(report)))
+    if plan := report.get("plan"):
+        screen.print()
+        screen.print(fact_table(_plan_facts(plan)))
+    if "device" in report:
+        lines = placement_lines(report) or ["the whole model"]
+        screen.print()
+        screen.print(fact_table([("Runs on", place(report)), *_listed("Placement", lines)]))
+    if report.get("profile"):
+        screen.print()
+        screen.print(_profile_table(report["profile"]))
+    for index, note in enumerate(report["notes"]):
+        screen.print("\n" * (not index) + text.plain(note), soft_wrap=True)
+
+
+def _count(value: float, unit: str = "") -> str:
+    scale, prefix = next(
+        (pair for pair in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= 0.9995 * pair[0]), (1, "")
+    )
+    return f"{value / scale:.3g} {prefix}{unit}".strip()
+
+
+def _listed(heading: str, lines: list[str]) -> list[tuple[str, str]]:
+    if len(lines) > _MOST_ROWS:
+        lines = [*lines[:_MOST_ROWS], f"and {len(lines) - _MOST_ROWS} more, which --json lists"]
+    return [("" if index else heading, line) for index, line in enumerate(lines)]
+
+
+def _shapes(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name} {format_shape(shape)}" for name, shape in list(shapes.items())[:_MOST_ROWS])
+
+
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    for part in ("inputs", "outputs"):
+        rows += _listed(part.title(), [f"{spec['name']}: {ValueSpec(**spec).describe()}" for spec in report[part]])
+    if "opsets" in report:
+        others = [f"{domain} {version}" for domain, version in report["opsets"].items() if domain != "ai.onnx"]
+        rows.append(("Opset", ", ".join(filter(None, [str(report["opset"] or ""), *others]))))
+        maker = f", made by {report['producer']}" if report["producer"] else ""
+        rows.append(("File", f"{text.size(report['file_bytes'])}, IR version {report['ir_version']}{maker}"))
+    if report["parameters"] is not None:
+        types = ", ".join(f"{_count(count)} {name}" for name, count in report["parameters_by_type"].items())
+        rows.append(("Parameters", f"{report['parameters']:,}" + (f" ({types})" if types else "")))
+    if operators := report["operators"]:
+        counts = ", ".join(f"{name} {count}" for name, count in operators.items())
+        rows.append(("Operators", f"{sum(operators.values()):,}: {counts}"))
+    if report["flops"] is not None:
+        at = f" at {_shapes(report['shapes'])}" if report["shapes"] else ""
+        rows.append(("FLOPs", f"{_count(report['flops'], 'FLOP')} in products and convolutions{at}"))
+    return rows
+
+
+def _plan_facts(plan: dict[str, Any]) -> list[tuple[str, str]]:
+    evidence = plan["evidence"]
+    rewrites = f" (rewrites: {', '.join(plan['rewrites'])})" if plan["rewrites"] else ""
+    rows = [("Recipe", f"{plan['recipe']} on {plan['device']}{rewrites}")]
+    rows += _listed("Built for", [_shapes(shapes) for shapes in plan["routes"][0]["shapes"]])
+    rows += _listed("Other inputs", [f"{route['recipe']} on {route['device']}" for route in plan["routes"][1:]])
+    if "winner" in evidence:
+        search = f"{len(evidence['trials'])} trials in {evidence['seconds']:.0f} s, for {evidence['goal']}"
+        rows += _listed("Evidence", [verdict(evidence), f"{search}.", *details(evidence)])
+    return rows + _listed("Made on", [f"{heading}: {value}" for heading, value in machine_facts(plan["machine"])])
+
+
+def _profile_table(entries: list[dict[str, Any]]) -> Table:
+    several = len({entry.get("provider") for entry in entries}) > 1
+    grid = text.table("Operator", "Calls>", "Time>", "Share>", "")
+    for entry in entries[:_MOST_ROWS]:
+        cells = [str(entry["count"]), text.duration(entry["microseconds"] / 1e3), f"{entry['share']:.1%}"]
+        name = entry["operator"] + (f" on {entry['provider']}" if several else "")
+        grid.add_row(text.plain(name), *cells, "█" * round(20 * entry["share"]))
+    if rest := entries[_MOST_ROWS:]:
+        grid.add_row(f"{len(rest)} more", "", "", f"{sum(entry['share'] for entry in rest):.1%}", style="dim")
+    return grid
