@@ -99,23 +99,19 @@ def targets(results):
                 )
             if (name, tolerance) == ("lstm", 0.01):
                 check("speed-up", f"{row['speedup']:.2f}×", row["speedup"] >= 1.3, "1.3×")
-        if ours.keys() >= set(IN_THE_MEAN):
-            mean = statistics.geometric_mean(ours[name]["speedup"] for name in IN_THE_MEAN)
-            by_hand = statistics.geometric_mean(stock[name] for name in IN_THE_MEAN)
-            print()
-            check(
-                f"mean at {tolerance}",
-                f"{mean:.2f}×, stock {by_hand:.2f}×",
-                mean >= MEAN_TARGETS[tolerance],
-                MEAN_TARGETS[tolerance],
-            )
+        for names in (IN_THE_MEAN, [name.replace("distilbert", "distilbert-full") for name in IN_THE_MEAN]):
+            if ours.keys() >= set(names):
+                mean = statistics.geometric_mean(ours[name]["speedup"] for name in names)
+                by_hand, wanted = statistics.geometric_mean(stock[name] for name in names), MEAN_TARGETS[tolerance]
+                what = f"mean at {tolerance} over {', '.join(names)}"
+                check(what, f"{mean:.2f}×, stock {by_hand:.2f}×", mean >= wanted, f"{wanted}×")
 
 
 def plot(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    names = [name for name in results if name != "mlp"]
+    names = [name for name in results if name not in ("mlp", "distilbert")]
     figure, grid = plt.subplots(2, 3, figsize=(9, 5.2), layout="constrained", sharex=True)
     for axes, name in zip(grid.flat, names, strict=False):
         for ours, style in (

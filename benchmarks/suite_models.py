@@ -5,6 +5,7 @@ photograph with it.
 """
 
 import io
+import random
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from hotlap.demo.text import passages, tokenize
 from hotlap.settings import cache_root
 
 FOLDER = cache_root().with_name("hotlap-benchmarks")
-NAMES = ["minilm", "distilbert", "resnet50", "vit", "whisper", "lstm", "mlp"]
+NAMES = ["minilm", "distilbert", "distilbert-full", "resnet50", "vit", "whisper", "lstm", "mlp"]
 HUB = {
     "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
     "distilbert": ("AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
@@ -52,6 +53,7 @@ def module(name: str):
         return nn.Sequential(nn.Linear(100, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)).eval()
     if name == "lstm":
         return FirstOutput(nn.LSTM(32, 128, num_layers=2, batch_first=True)).eval()
+    name = name.removesuffix("-full")
     kind, repo = HUB[name]
     model = getattr(transformers, kind).from_pretrained(repo)
     keywords = ("input_ids", "attention_mask", "token_type_ids") if name in ("minilm", "distilbert") else ()
@@ -76,6 +78,11 @@ def _crops(files: list[str], count: int, repo: str) -> Arrays:
         pixels = np.asarray(photo.crop((left, top, left + side, top + side)).resize((224, 224))) / 255
         crops.append(((pixels - config["image_mean"]) / config["image_std"]).transpose(2, 0, 1))
     return {"pixel_values": np.array(crops, np.float32)}
+
+
+def _long_reviews(lines: list[str]) -> list[str]:
+    """As many reviews, each of enough sentences of one opinion to leave no padding."""
+    return [" ".join(random.Random(at).sample(lines[at % 2 :: 2], 16)) for at in range(len(lines))]
 
 
 def _speech(count: int) -> Arrays:
@@ -112,8 +119,10 @@ def data(name: str) -> tuple[Arrays, Arrays]:
 
     if name == "minilm":
         return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), passages(160), 128), 96)
-    if name == "distilbert":  # it shares MiniLM's vocabulary
+    if name.startswith("distilbert"):  # it shares MiniLM's vocabulary
         lines = Path(__file__).with_name("reviews.txt").read_text(encoding="utf-8").splitlines()[1:]
+        if name == "distilbert-full":
+            lines = _long_reviews(lines[:84]) + _long_reviews(lines[84:])
         tokens = tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), lines, 128)
         del tokens["token_type_ids"]
         return _split(tokens, 84)
@@ -138,7 +147,7 @@ def prepare(name: str) -> Path:
     else:
         import torch
 
-        free = {0: "batch", 1: "tokens"} if name == "distilbert" else {0: "batch"}
+        free = {0: "batch", 1: "tokens"} if name.startswith("distilbert") else {0: "batch"}
         example = tuple(torch.from_numpy(array[:1]) for array in tuning.values())
         torch.onnx.export(
             module(name), example, folder / "model.onnx", dynamo=False, opset_version=17,

@@ -89,6 +89,8 @@ def test_changed_weights_or_a_damaged_entry_miss_the_cache(tuned, tmp_path):
         file.write_bytes(file.read_bytes()[:-8] + b"damaged!")
     repaired = hotlap.tune(tuned.path, tuned.samples, **options)
     assert not repaired.report["cached"] and error_of(repaired, tuned) < 0.05
+    (Path(repaired.report["plan"]) / "plan.json").write_text("{")
+    assert not hotlap.tune(tuned.path, tuned.samples, **options).report["cached"]
     retrained = toy.first_token(tmp_path / "m.onnx", 128)
     assert not hotlap.tune(retrained, tuned.samples, **options).report["resumed_trials"]
     (cache / "mine.txt").write_text("not hotlap's")

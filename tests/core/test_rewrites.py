@@ -83,6 +83,10 @@ def test_fitted_int8_convolutions(convolutions, residuals):
     assert 1e-4 < error_of(path, [CLEAN, fitted("openvino", residuals=residuals)], feeds, "openvino") < 0.03
 
 
+def test_linear_layers_as_convolutions_compute_the_same(outliers):
+    assert error_of(outliers[0], [CLEAN, {"name": "pointwise"}], outliers[1], "openvino") < 1e-5
+
+
 def test_layers_kept_in_float_are_exact_and_named(outliers):
     path, feeds = outliers
     steps = [CLEAN, fitted("onnxruntime", modes={"first": "fp32", "y": "fp32"})]

@@ -12,6 +12,7 @@ from hotlap.model.signature import Feed, Signature
 from hotlap.runtimes import import_runtime
 
 NAME = "openvino"
+_LAYOUT_MATTERS_ABOVE = 1e-3  # seconds a call
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
 
 
@@ -72,13 +73,16 @@ def propose(scene: Scene) -> list[Recipe]:
     if not scene.request.allows_cpu or not plain_tensors:
         return []
     survey, cpu, recipes = scene.survey, scene.cpu, []
+    fixed = scene.has_common_shapes and not survey.trims_padding
 
     def add(name: str, promise: float, step: Step | None = None, **fields: Any) -> None:
         steps = [*survey.exact_rewrites, *([step] if step else [])]
-        fixed = scene.has_common_shapes and not survey.trims_padding
         recipes.append(Recipe(f"openvino {name}", NAME, rewrites=steps, fixed_shapes=fixed, promise=promise, **fields))
 
     add("fp32", 4)  # early: it is the speed that lower precisions must beat
+    shapes_known = fixed or not scene.signature.is_dynamic
+    if survey.share("linear") > 0.3 and cpu.is_x86 and shapes_known and scene.latency > _LAYOUT_MATTERS_ABOVE:
+        add("fp32 as convolutions", 1.15, {"name": "pointwise"})
     if not scene.may_lose_precision or not survey.rewritable:
         return recipes
     narrow, whole_graph = not cpu.has_int8_dot_product, not survey.has_protected_floats

@@ -1,4 +1,4 @@
-"""From trials to a plan: race the finalists, then prove the winner on samples and timings that did not choose it."""
+"""Proving the winner on samples and timings that did not choose it."""
 
 import contextlib
 import math
@@ -6,32 +6,22 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from hotlap.errors import CheckError, DeviceError, InputError
-from hotlap.files import file_digest, folder_digests
+from hotlap.errors import CheckError, DeviceError
 from hotlap.measure.error import Accuracy
 from hotlap.measure.ratio import Ratio, paired_ratio
-from hotlap.model.generate import generate_samples
-from hotlap.model.signature import shapes_of
-from hotlap.plans import probes
-from hotlap.plans.plan import Plan, this_machine
+from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
-from hotlap.search.hosted import Prober, open_saved
+from hotlap.search.assembly import assemble, with_probes
+from hotlap.search.finalists import LEAST_GAIN, keeps_pace
+from hotlap.search.hosted import open_saved
 from hotlap.search.mixed import mix_precisions
 from hotlap.search.race import Lane, turn_seconds
-from hotlap.search.session import OutOfTime, Session, new_worker
+from hotlap.search.session import OutOfTime, Session
 from hotlap.search.sizes import SizeCheck
-from hotlap.search.subject import SOURCE_FOLDER
 from hotlap.search.trial import Trial
 from hotlap.search.worker import Worker, WorkerError
 
-LEAST_GAIN = 1.03
-"""Less than this is a tie, however steady: it is within what a process's memory layout alone can do."""
 _LEAST_SECONDS_SAVED = 1e-6
-_FINALISTS = 3
-_FINALIST_REACH = 1.15
-_FINAL_ROUNDS = 9
 _SAFER = 0.75
 _WRAPPER_MATTERS_BELOW = 1e-3
 
@@ -58,39 +48,6 @@ def reserve_seconds(session: Session) -> float:
     evidence = session.evidence
     checked = len(evidence.searchable) + len(evidence.held_out) + 40
     return 4 + session.latency * checked + 36 * (2 * max(session.latency, turn_seconds(session.latency)) + 0.05)
-
-
-def rank_finalists(session: Session) -> list[Trial]:
-    """The passing trials, best first, the closest having been timed against each other in fresh processes."""
-    ranked = [trial for trial in session.passing() if _keeps_pace(session, trial)]
-    close = [t for t in ranked[:_FINALISTS] if session.cost(t) <= _FINALIST_REACH * session.cost(ranked[0])]
-    if len(close) < 2 or session.request.goal in ("memory", "energy"):
-        return ranked
-    session.progress.stage(f"Racing {len(close)} finalists")
-    try:
-        routes = [session.route(trial.recipe)[0] for trial in close]
-        session.close()
-        with contextlib.ExitStack() as stack:
-            lanes = [session.lane(stack.enter_context(session.alone(route)), route.recipe) for route in routes]
-            session.race(lanes, _FINAL_ROUNDS)
-    except (OutOfTime, WorkerError):
-        return ranked
-    fastest = max(lanes, key=lambda lane: lane.speedup_over(lanes[0]).value)
-
-    def order(pair: tuple[Trial, Lane]) -> tuple[bool, bool, int, float]:
-        trial, lane = pair
-        ratio = lane.speedup_over(fastest)
-        tied = ratio.high >= 1 and ratio.value * LEAST_GAIN >= 1
-        # Among ties, the more precise and the plainer recipe is the safer choice.
-        return not tied, tied and trial.recipe.lossy, len(trial.recipe.options) if tied else 0, -ratio.value
-
-    return [trial for trial, _ in sorted(zip(close, lanes, strict=True), key=order)] + ranked[len(close) :]
-
-
-def _keeps_pace(session: Session, trial: Trial) -> bool:
-    """No goal is bought with speed, unless the baseline itself is out of the running."""
-    baseline = session.trials[session.subject.baseline.key]
-    return baseline not in session.passing() or (trial.speedup is not None and trial.speedup.high >= 1)
 
 
 class Confirmation:
@@ -144,7 +101,7 @@ class Confirmation:
         with contextlib.suppress(OutOfTime):
             mix_precisions(session, tolerance)
         session.deadline = math.inf
-        return [trial for trial in session.passing() if _keeps_pace(session, trial)]
+        return [trial for trial in session.passing() if keeps_pace(session, trial)]
 
     def _nothing_passed(self) -> Exception:
         session = self._session
@@ -165,7 +122,7 @@ class Confirmation:
         if not self._is_baseline(trial):
             routes, notes = self._routes(trial)
         session.close()
-        plan = self._write(routes)
+        plan = assemble(session, routes, self._scratch)
         with self._open(plan) as worker:
             accuracy = self._check(worker)
             lanes = self._time(plan, trial, worker)
@@ -175,7 +132,7 @@ class Confirmation:
             self._require_gain(lanes)
         confirmed = replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy)
         rounds = {"winner": winner.seconds, "baseline": today.seconds}
-        return Verdict(self._with_probes(plan), confirmed, winner.latency * speedup.value, notes, rounds)
+        return Verdict(with_probes(session, plan), confirmed, winner.latency * speedup.value, notes, rounds)
 
     def _routes(self, trial: Trial) -> tuple[list[Route], list[str]]:
         """The winner and, for sizes that it gets wrong, the best full-precision recipe that gets them right."""
@@ -197,13 +154,6 @@ class Confirmation:
         notes = [f"Other sizes of '{axis}' take a slower, full-precision path: {why}." for axis, why in limits.items()]
         return routes, notes
 
-    def _write(self, routes: list[Route]) -> Plan:
-        session = self._session
-        draft = session.draft(*routes)
-        folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
-        files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
-        return replace(draft, files=files, machine=this_machine()).copy_to(self._scratch, link=True)
-
     def _open(self, plan: Plan) -> Worker:
         return self._session.contestant(open_saved, self._session.subject, plan.folder, self._session.request.device)
 
@@ -222,7 +172,7 @@ class Confirmation:
         return results[0]
 
     def _time(self, plan: Plan, trial: Trial, first: Worker) -> list[Lane]:
-        """The plan, the baseline as users call it and, where Model's lighter call would flatter, the baseline in one."""
+        """The plan, the baseline as users call it and, where Model's lighter call flatters, the baseline in one."""
         session, subject = self._session, self._session.subject
         feeds = session.evidence.timed
         totals: list[Lane] = []
@@ -257,29 +207,3 @@ class Confirmation:
                 better = ratio.low > 1 and ratio.value >= LEAST_GAIN and saved >= _LEAST_SECONDS_SAVED
             if not better:
                 raise Rejected("ok", f"no better than the baseline when timed again ({ratio.value:.2f}×)")
-
-    def _with_probes(self, plan: Plan) -> Plan:
-        session, subject = self._session, self._session.subject
-        plain = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiubO" for spec in subject.signature.inputs)
-        if len(plan.routes) == 1 or not plain or not subject.signature.inputs:
-            return plan
-        shapes = {name: shape for name, shape in session.evidence.shape_counts[0][0].items() if shape and all(shape)}
-        try:
-            feeds = generate_samples(subject.signature, subject.table_sizes, shapes=shapes, count=3).feeds
-        except InputError:
-            return plan
-        for name, (low, high, _) in plan.routes[0].bounds.items():
-            for feed in feeds:
-                if name in shapes_of(feed):
-                    centre, spread = ((low + high) / 2, (high - low) / 8) if feed[name].dtype.kind == "f" else (0, 1)
-                    feed[name] = np.clip(feed[name] * spread + centre, low, high).astype(feed[name].dtype)
-        probes.write_probes(plan.folder / probes.FILE, feeds)
-        files = {**plan.files, probes.FILE: file_digest(plan.folder / probes.FILE)}
-        facts = {"tolerance": session.tolerance, "kinds": session.evidence.kinds}
-        plan = replace(plan, files=files, probes=facts)
-        try:
-            with new_worker(subject).host(Prober) as worker:
-                errors = worker.call("errors", plan, session.request.device, timeout=session.time_limit)
-        except WorkerError:
-            errors = []
-        return replace(plan, probes={**facts, "errors": errors})

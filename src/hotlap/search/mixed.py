@@ -30,11 +30,20 @@ _MODE_WORDS = {"rows": "scaled by row", "groups": "scaled by group", "fp32": "in
 def mix_precisions(session: Session, tolerance: float) -> None:
     roots = [trial for trial in session.trials.values() if trial.speed and _is_root(trial.recipe)]
     for root in sorted(roots, key=lambda trial: -trial.speed):
+        if any(_outclasses(other, root) for other in roots):
+            continue
         if not root.passes(tolerance) and root.speed > _WORTH_TRYING * _best_speed(session, tolerance):
             try:
                 _descend(session, root, tolerance)
             except WorkerError as error:
                 session.notes.append(f"Could not mix precisions in '{root.recipe.name}': {error}")
+
+
+def _outclasses(one: Trial, other: Trial) -> bool:
+    """Of two recipes in one family, the one as fast and more exact will also give the better mixes."""
+    family = [(trial.recipe.backend, trial.recipe.rewrites[-1]["name"]) for trial in (one, other)]
+    as_fast = one.speed * _WORTH_TRYING >= other.speed
+    return family[0] == family[1] and as_fast and one.needed_tolerance < other.needed_tolerance
 
 
 def _is_root(recipe: Recipe) -> bool:

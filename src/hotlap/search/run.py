@@ -8,8 +8,9 @@ from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError, InputError
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.plans.plan import Plan
-from hotlap.search.confirm import Confirmation, rank_finalists, reserve_seconds
+from hotlap.search.confirm import Confirmation, reserve_seconds
 from hotlap.search.evidence import Evidence, gather_evidence
+from hotlap.search.finalists import rank_finalists
 from hotlap.search.hosted import Contestant
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
 from hotlap.search.session import OutOfTime, Progress, Session, fatal, new_worker
@@ -135,4 +136,4 @@ def _run(session: Session) -> Plan:
     report = summarize(session, verdict, confirmation.rejections, complete)
     for note in report["notes"]:
         log.info(note)
-    return replace(verdict.plan, report=report).copy_to(session.study.plan_path(session.tolerance), link=True)
+    return session.study.keep(replace(verdict.plan, report=report), session.tolerance)

@@ -17,7 +17,7 @@ from filelock import Timeout
 from hotlap.errors import InputError
 from hotlap.files import json_digest, write_json
 from hotlap.plans.cache import LABEL_FILE, STUDIES, entry_lock
-from hotlap.plans.plan import Plan, read_plan, this_machine
+from hotlap.plans.plan import Plan, check_destination, read_plan, this_machine
 from hotlap.search.request import Request
 from hotlap.search.subject import Subject
 from hotlap.search.trial import Trial
@@ -78,6 +78,14 @@ class Study:
         with contextlib.suppress(OSError):
             os.utime(self.folder)
         return plan
+
+    def keep(self, plan: Plan, tolerance: float) -> Plan:
+        path = self.plan_path(tolerance)
+        try:
+            check_destination(path)
+        except InputError:  # a damaged entry, and ours to replace
+            shutil.rmtree(path, ignore_errors=True)
+        return plan.copy_to(path, link=True)
 
     def recall(self, name: str) -> Any:
         """A stored document, or None when it is missing or damaged."""

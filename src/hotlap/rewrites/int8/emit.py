@@ -8,6 +8,7 @@ import onnx_ir as ir
 from hotlap.rewrites.graphs import MICROSOFT, Editor
 from hotlap.rewrites.int8.fitting import Fit
 from hotlap.rewrites.layers import Unit
+from hotlap.rewrites.pointwise import as_image, as_rows
 
 _ONE = np.float32(1)
 
@@ -89,16 +90,10 @@ def _grouped(editor: Editor, counted: ir.Value, codes: np.ndarray, scale: np.nda
 
 
 def _pointwise(editor: Editor, source: ir.Value, restored: ir.Value, parts: list[Any]) -> list[ir.Value]:
-    """Without an int8 dot product, OpenVINO's int8 MatMul is slower than its fp32 one, and its convolution twice as
-    fast. The two transposes cost nothing: that convolution keeps its channels last."""
-    image = editor.add("Reshape", restored, np.array([1, 1, -1, len(parts[0][0])]))
-    image = editor.add("Transpose", image, perm=[0, 3, 1, 2])
-    leading = editor.add("Slice", editor.add("Shape", source), np.array([0]), np.array([-1]))
-    results = []
+    image, results = as_image(editor, restored, len(parts[0][0])), []
     for codes, scale, bias in parts:
         convolved = editor.add("Conv", image, _weights(editor, codes.T[:, :, None, None], scale, axis=0), bias)
-        shape = editor.add("Concat", leading, np.array([len(scale)]), axis=0)
-        results.append(editor.add("Reshape", editor.add("Transpose", convolved, perm=[0, 2, 3, 1]), shape))
+        results.append(as_rows(editor, convolved, source, len(scale)))
     return results
 
 

@@ -1,0 +1,47 @@
+"""Putting the best trials in their final order."""
+
+import contextlib
+
+from hotlap.search.race import Lane
+from hotlap.search.session import OutOfTime, Session
+from hotlap.search.trial import Trial
+from hotlap.search.worker import WorkerError
+
+LEAST_GAIN = 1.03
+"""Less than this is a tie, however steady: it is within what a process's memory layout alone can do."""
+_FINALISTS = 3
+_FINALIST_REACH = 1.15
+_FINAL_ROUNDS = 9
+
+
+def rank_finalists(session: Session) -> list[Trial]:
+    """The passing trials, best first, the closest having been timed against each other in fresh processes."""
+    ranked = [trial for trial in session.passing() if keeps_pace(session, trial)]
+    close = [t for t in ranked[:_FINALISTS] if session.cost(t) <= _FINALIST_REACH * session.cost(ranked[0])]
+    if len(close) < 2 or session.request.goal in ("memory", "energy"):
+        return ranked
+    session.progress.stage(f"Racing {len(close)} finalists")
+    try:
+        routes = [session.route(trial.recipe)[0] for trial in close]
+        session.close()
+        with contextlib.ExitStack() as stack:
+            lanes = [session.lane(stack.enter_context(session.alone(route)), route.recipe) for route in routes]
+            session.race(lanes, _FINAL_ROUNDS)
+    except (OutOfTime, WorkerError):
+        return ranked
+    fastest = max(lanes, key=lambda lane: lane.speedup_over(lanes[0]).value)
+
+    def order(pair: tuple[Trial, Lane]) -> tuple[bool, bool, int, float]:
+        trial, lane = pair
+        ratio = lane.speedup_over(fastest)
+        tied = ratio.high >= 1 and ratio.value * LEAST_GAIN >= 1
+        # Among ties, the more precise and the plainer recipe is the safer choice.
+        return not tied, tied and trial.recipe.lossy, len(trial.recipe.options) if tied else 0, -ratio.value
+
+    return [trial for trial, _ in sorted(zip(close, lanes, strict=True), key=order)] + ranked[len(close) :]
+
+
+def keeps_pace(session: Session, trial: Trial) -> bool:
+    """No goal is bought with speed, unless the baseline itself is out of the running."""
+    baseline = session.trials[session.subject.baseline.key]
+    return baseline not in session.passing() or (trial.speedup is not None and trial.speedup.high >= 1)
