@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import HotlapError
 
 if TYPE_CHECKING:
+    from hotlap.analysis.bench import Benchmark, bench
+    from hotlap.analysis.compare import Comparison, compare
+    from hotlap.analysis.inspect import inspect
     from hotlap.backends.providers.survey import devices
     from hotlap.plans.load import load
     from hotlap.plans.model import Model
@@ -13,10 +16,27 @@ if TYPE_CHECKING:
     from hotlap.search.tune import tune
 
 __version__ = "0.1.0"
-__all__ = ["HotlapError", "Model", "devices", "export", "load", "tune"]
+__all__ = [
+    "Benchmark",
+    "Comparison",
+    "HotlapError",
+    "Model",
+    "bench",
+    "compare",
+    "devices",
+    "export",
+    "inspect",
+    "load",
+    "tune",
+]
 
 # Imported on first use, so that `import hotlap` loads no runtime.
 _HOMES = {
+    "Benchmark": "hotlap.analysis.bench",
+    "Comparison": "hotlap.analysis.compare",
+    "bench": "hotlap.analysis.bench",
+    "compare": "hotlap.analysis.compare",
+    "inspect": "hotlap.analysis.inspect",
     "Model": "hotlap.plans.model",
     "devices": "hotlap.backends.providers.survey",
     "export": "hotlap.plans.module_export",

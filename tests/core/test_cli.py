@@ -16,17 +16,8 @@ def test_importing_loads_no_runtime():
 
 
 def test_the_public_names():
-    assert set(hotlap.__all__) == {
-        "HotlapError",
-        "Model",
-        "bench",
-        "compare",
-        "devices",
-        "export",
-        "inspect",
-        "load",
-        "tune",
-    }
+    verbs = {"bench", "compare", "devices", "export", "inspect", "load", "tune"}
+    assert set(hotlap.__all__) == verbs | {"Benchmark", "Comparison", "HotlapError", "Model"}
     assert all(callable(getattr(hotlap, name)) for name in hotlap.__all__)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hotlap import __version__
-from hotlap.cli import cache, devices, export, kernels, run, tune
+from hotlap.cli import bench, cache, compare, devices, export, inspect, kernels, run, tune
 
 app = typer.Typer(
     help="Find the fastest correct way to run a model on this hardware, prove it, and keep it.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (tune.tune, run.run, export.export, devices.devices):
+for function in (tune.tune, run.run, bench.bench, compare.compare, inspect.inspect, export.export, devices.devices):
     app.command()(function)
 app.add_typer(cache.app, name="cache")
 app.add_typer(kernels.app, name="kernels")

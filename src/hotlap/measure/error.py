@@ -181,8 +181,8 @@ def _compare(name: str, pairs: list[tuple[Any, Any]], derived: bool) -> OutputEr
         return _compare_floats(name, arrays)
     differing = sum(int(np.count_nonzero(want != have)) for want, have in arrays)
     total = sum(want.size for want, _ in arrays)
-    fault = f"differs in {differing} of {total} values that must be exact" if differing and not derived else None
-    return OutputError(name, differing / total, fault=fault)
+    inexact = f"differs in {differing} of {total} values that must be exact" if differing and not derived else None
+    return OutputError(name, differing / total, fault=inexact)
 
 
 def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> OutputError | None:

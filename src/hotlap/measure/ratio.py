@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+LEAST_GAIN = 1.03
+"""Less than this is a tie, however steady: it is within what a process's memory layout alone can do."""
+
 
 @dataclass(frozen=True)
 class Ratio:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from hotlap.errors import CheckError, DeviceError
 from hotlap.measure.error import Accuracy
-from hotlap.measure.ratio import Ratio, paired_ratio
+from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.search.assembly import assemble, with_probes
-from hotlap.search.finalists import LEAST_GAIN, keeps_pace
+from hotlap.search.finalists import keeps_pace
 from hotlap.search.hosted import open_saved
 from hotlap.search.mixed import mix_precisions
 from hotlap.search.race import Lane, turn_seconds
@@ -116,9 +116,10 @@ class Confirmation:
         return DeviceError(f"Nothing ran on {session.request.device.choice}: {cause}")
 
     def _confirm(self, trial: Trial) -> Verdict:
-        session, notes = self._session, []
+        session = self._session
         session.progress.stage(f"Confirming {trial.recipe.name}")
         routes: list[Route] = []
+        notes: list[str] = []
         if not self._is_baseline(trial):
             routes, notes = self._routes(trial)
         session.close()

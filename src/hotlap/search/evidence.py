@@ -89,7 +89,9 @@ def gather_evidence(
         raise
     feeds = feeds[: len(outputs)]
     notes = list(samples.notes)
-    kinds = {**subject.output_kinds, **dict.fromkeys(_unsteady(subject, outputs[:2], again), "unverifiable")}
+    kinds = dict(subject.output_kinds)
+    for name in _unsteady(subject, outputs[:2], again):
+        kinds[name] = "unverifiable"
 
     def part(role: str) -> Part:
         roles = _PATTERN if len(feeds) >= ENOUGH_SAMPLES and not generated else "s"
@@ -116,7 +118,7 @@ def gather_evidence(
     names = subject.signature.output_names
     return Evidence(
         part("c"), part("s"), held_out, timed, shape_counts, names, kinds, metric, generated, latency, notes
-    )  # type: ignore[arg-type]
+    )
 
 
 def _unsteady(subject: Subject, first: list[list[Any]], second: list[list[Any]]) -> list[str]:

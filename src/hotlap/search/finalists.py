@@ -2,13 +2,12 @@
 
 import contextlib
 
+from hotlap.measure.ratio import LEAST_GAIN
 from hotlap.search.race import Lane
 from hotlap.search.session import OutOfTime, Session
 from hotlap.search.trial import Trial
 from hotlap.search.worker import WorkerError
 
-LEAST_GAIN = 1.03
-"""Less than this is a tie, however steady: it is within what a process's memory layout alone can do."""
 _FINALISTS = 3
 _FINALIST_REACH = 1.15
 _FINAL_ROUNDS = 9

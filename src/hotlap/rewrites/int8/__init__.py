@@ -31,7 +31,8 @@ def apply(
         if chosen[unit.name] != "fp32"
     }
     fits = fits_for(job, units, narrow, variants)
-    editor, layers = graphs.Editor(model, "int8"), defaultdict(list)
+    editor = graphs.Editor(model, "int8")
+    layers: dict[str, list[str]] = defaultdict(list)
     replacements: list[tuple[ir.Value, ir.Value]] = []
     for unit in units:
         layers[chosen[unit.name] if unit.name in fits else "fp32"] += [layer.name for layer in unit.layers]

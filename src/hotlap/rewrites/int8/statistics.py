@@ -70,6 +70,7 @@ class Moments:
 
     def finish(self) -> tuple[np.ndarray, list[np.ndarray]]:
         self._flush()
+        assert self._origin is not None
         shift = (self._sum / self.count).astype(np.float32)
         pairs = zip(self.blocks, self._products, strict=True)
         return self._origin + shift, [product / self.count - np.outer(shift[b], shift[b]) for b, product in pairs]
