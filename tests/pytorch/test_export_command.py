@@ -153,7 +153,6 @@ def test_several_modules_get_a_table(hotlap_export):
         ("nets.py:net -o a.onnx", "--shape x="),
         ("nets.py:net --shape 1x4 -o a.onnx", "NAME=SIZES"),
         ("nets.py:net --shape x=1x5 -o a.onnx", "fails on generated inputs"),
-        ("nets.py:net --shape x=1x4 -o a.pte", "ExecuTorch"),
         ("nets.py:net --shape x=1x4 -o nets.py", "ending in .onnx"),
         ("nets.py:net --shape x=1x4 --weights nets.py -o a.onnx", "not a checkpoint"),
         ("nets.py:net nets.py:Net -o a.onnx", "folder"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, import_extra
+from hotlap.model.executorch import is_program
 from hotlap.model.pytorch import is_module
 from hotlap.plans.model import Model
 from hotlap.plans.opening import open_onnx_plan
@@ -54,6 +55,10 @@ def open_model(
         return open_plan(read_plan(path), request, module)
     if module is not None:
         raise InputError("module= goes with a plan. To load a module itself, use hotlap.load(module, samples).")
+    if is_program(model):
+        from hotlap.plans.program_opening import open_program
+
+        return open_program(Path(model), request)
     if is_module(model):
         import_extra("torch", "torch")
         from hotlap.plans.module_untuned import open_untuned_module
@@ -73,6 +78,10 @@ def open_plan(plan: Plan, request: DeviceRequest, module: Any = None) -> Model:
         from hotlap.plans.module_opening import open_module_plan
 
         return open_module_plan(plan, request, module)
+    if plan.kind == "executorch":
+        from hotlap.plans.program_opening import open_program_plan
+
+        return open_program_plan(plan, request)
     if plan.kind != "onnx":
         raise InputError(f"{plan.folder} is a plan of kind '{plan.kind}', which this version cannot open.")
     if module is not None:

@@ -14,6 +14,7 @@ from hotlap.measure.error import GUARD, OutputKind, measure_accuracy
 from hotlap.settings import StrPath
 
 if TYPE_CHECKING:
+    from hotlap.model.executorch.lowering import Lowering
     from hotlap.model.pytorch.conversion import Judge
     from hotlap.model.pytorch.study import Study
 
@@ -32,9 +33,10 @@ class ExportResult:
 
     path: Path
     exporter: str
-    """torchscript or dynamo."""
-    opset: int
-    error: float
+    """torchscript, dynamo or executorch."""
+    opset: int | None
+    error: float | None
+    """None only for a program that needs an NPU to run, which a notice then says."""
     tolerance: float
     inputs: dict[str, list[int | str]]
     """Each input's shape; a dynamic axis is a name."""
@@ -42,6 +44,8 @@ class ExportResult:
     checked_sizes: dict[str, list[int]]
     """The sizes at which each dynamic axis was compared with eager mode."""
     notices: list[str]
+    delegation: dict[str, Any] | None = None
+    """For a .pte: how many operators its backend took."""
 
 
 def export(
@@ -51,6 +55,8 @@ def export(
     *,
     shapes: Mapping[str, Any] | None = None,
     opset: int | None = None,
+    backend: str | None = None,
+    chipset: str | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic: bool = True,
@@ -64,6 +70,9 @@ def export(
     The batch axis is dynamic, as is every axis that varies among the samples and `shapes`; `dynamic=False` fixes them
     all. If no exporter passes, CheckError names the axis or operator at fault and nothing is written. The module is
     never changed.
+
+    A path ending in .pte gets an ExecuTorch program with the example's fixed shapes, for `backend`: xnnpack (the
+    default), portable, or enn with a `chipset`.
     """
     target = _target(path)
     if tolerance is not None and not 0 <= tolerance < math.inf:
@@ -74,10 +83,15 @@ def export(
     from hotlap.model.pytorch.loading import open_module
     from hotlap.model.pytorch.study import study_module
 
+    lowering = _lowering(target, backend, chipset, opset)
     opset = _checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
     opened = open_module(module, weights, allow_pickle)
     calls = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs).calls
     study = study_module(opened.module, calls, input_names=input_names, output_names=output_names)
+    if lowering:
+        from hotlap.plans.program_export import export_program
+
+        return export_program(study, target, lowering, tolerance, list(opened.notices))
     if not dynamic:
         study = conversion.fixed(study, set(study.interface.axes()))
     tolerance = export_tolerance(study) if tolerance is None else tolerance
@@ -130,13 +144,25 @@ def judge_within(tolerance: float) -> "Judge":
 
 def _target(path: StrPath | None) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise InputError("Give the path to write, ending in .onnx.")
+        raise InputError("Give the path to write, ending in .onnx or .pte.")
     target = Path(path).expanduser()
-    if target.suffix.lower() == ".pte":
-        raise InputError("hotlap cannot write ExecuTorch (.pte) files yet. Export to a path ending in .onnx.")
-    if target.suffix.lower() != ".onnx" or target.is_dir():
-        raise InputError(f"The path to write must be a file ending in .onnx, not {target}.")
+    if target.suffix.lower() not in (".onnx", ".pte") or target.is_dir():
+        raise InputError(f"The path to write must be a file ending in .onnx or .pte, not {target}.")
     return target
+
+
+def _lowering(target: Path, backend: str | None, chipset: str | None, opset: int | None) -> "Lowering | None":
+    if target.suffix.lower() != ".pte":
+        if backend or chipset:
+            raise InputError("A backend and a chipset are for ExecuTorch. Export to a path ending in .pte.")
+        return None
+    if opset is not None:
+        raise InputError("An opset is for ONNX. Leave it out for a .pte.")
+    from hotlap.model.executorch.lowering import Lowering
+
+    lowering = Lowering.of(backend, chipset)
+    lowering.require()
+    return lowering
 
 
 def _checked_opset(opset: int) -> int:
