@@ -35,7 +35,7 @@ def read(tmp_path):
 )
 def test_csv_as_people_save_it(read, text):
     timings = read(text)
-    assert (timings.problem, timings.config) == (["m", "n", "k"], ["fused", "tile_m"])
+    assert (timings.problem, timings.config) == (["m", "n", "k"], ["tile_m", "fused"])
     rows = {tuple(timings.row(at, ["n", "tile_m", "fused"]).values()): timings.efficiency[at] for at in range(3)}
     assert rows == pytest.approx({(1024, 16, 1): 1, (1024, 32, 0): 0.25 / 1.125, (1024, 64, 1): 0})
     assert timings.measured["latency"][timings.efficiency.argmax()] == pytest.approx(0.25)

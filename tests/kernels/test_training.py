@@ -99,12 +99,12 @@ def test_a_family_that_is_no_gemm(tmp_path, cli):
     assert "--problem" in cli("train", tmp_path / "scan.csv", "-o", tmp_path / "model", status=2)
     cli("train", tmp_path / "scan.csv", "-o", tmp_path / "model", "--problem", "seq_len", "--folds", 0)
     predictor = Predictor(tmp_path / "model")
-    assert predictor.select_best({"seq_len": 24}) == "algo=scan,block=32"
+    assert predictor.select_best({"seq_len": 24}) == "block=32,algo=scan"
     assert predictor.predict_latency({"seq_len": 4096}, {"BLOCK": 1024, "algo": "scan"}) == pytest.approx(
         0.011, rel=0.1
     )
     ranking = cli("rank", "--model-dir", tmp_path / "model", "--set", "seq_len=9000", "--runnable-only", "--json")
-    assert [entry["kernel_name"] for entry in ranking["ranking"]] == ["algo=scan,block=1024", "algo=scan,block=32"]
+    assert [entry["kernel_name"] for entry in ranking["ranking"]] == ["block=1024,algo=scan", "block=32,algo=scan"]
     assert "calls_per_ms" in ranking["ranking"][0]
     assert cli("evaluate", tmp_path / "model", tmp_path / "scan.csv", "--json")["validation"]["shapes"] == 12
 

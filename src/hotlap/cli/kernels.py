@@ -214,7 +214,9 @@ def _candidates(predictor: Any, table: Path | None, names: list[str], problem: d
     if not names:
         # A table may hold kernels compiled for several dtypes and layouts.
         dtype, layout = problem.get("dtype") and dtype_name(problem["dtype"]), problem.get("layout", "rcr")
-        return listed and ([c for c in listed if is_built_for(c["kernel_name"], dtype, layout)] or listed)
+        for wanted in ((dtype, None), (None, layout)):
+            listed = [c for c in listed or () if is_built_for(c["kernel_name"], *wanted)] or listed
+        return listed
     if listed is None and all(map(is_kernel_name, names)):
         return names
     try:

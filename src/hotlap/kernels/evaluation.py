@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.kernels.learned.model import LearnedModel
+from hotlap.kernels.learned.model import CK_DEFAULTS, LearnedModel
 from hotlap.kernels.model import Configs, FeatureEngine, Model
 from hotlap.kernels.predictor import open_model, speeds
 from hotlap.kernels.scoring import score
@@ -31,7 +31,9 @@ def evaluate(
     """How close a model's picks come to the best timings in `tables`. Without a model, cross-validate a new one."""
     model = None if model_dir is None else open_model(Path(model_dir).expanduser(), feature_engine)
     if isinstance(model, LearnedModel):  # the roles that were given in training still hold
-        problem = [*Told(problem).names("problem"), *(c.name for c in model.encoder.problem if not c.is_constant)]
+        implied = CK_DEFAULTS if model.encoder.is_ck else {}
+        trained = [c.name for c in model.encoder.problem if not c.is_constant and c.name not in implied]
+        problem = [*Told(problem).names("problem"), *trained]
         config = [*Told(config=config).names("config"), *(c.name for c in model.encoder.config if not c.is_constant)]
     timings = read_timings(tables, Told(problem, config, ignore, time))
     if model is None:

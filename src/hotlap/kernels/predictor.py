@@ -107,7 +107,7 @@ class Predictor:
             self._read_problem(problem)
             return []
         try:
-            key = (runnable_only, configs is None, *problem.items())
+            key: Any = (runnable_only, configs is None, *problem.items())
             found = known.rankings.get(key)
         except (TypeError, AttributeError):  # a value that cannot be hashed, or no dict at all
             key = found = None
@@ -189,7 +189,7 @@ def folder_candidates(folder: Path) -> Candidates:
         from hotlap.kernels.tables.candidates import read_candidates
 
         return read_candidates(rows)
-    raise InputError(f"{folder} lists no candidates. Give a table of configurations, or kernel names.")
+    raise InputError(f"{folder} lists no candidates. Give kernel names, or a table with --candidates.")
 
 
 def _doubt(problem: Problem, configs: Configs) -> str:

@@ -102,12 +102,12 @@ class LearningAutotuner(triton.runtime.Autotuner):
         self, key: Any, problem: dict[str, Any], named: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         started, advisor = time.perf_counter(), self._advisor()
-        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.nargs: dict[str, Any] | None = dict(zip(self.arg_names, args, strict=False))
         configs = list(self.prune_configs(kwargs))
         described = [_described(config) for config in configs]
         advice = advisor.advise(problem, described)
         times, reserve, fresh = dict(advice.known), list(advice.reserve), []
-        self.configs_timings = {}
+        self.configs_timings: dict[Any, Any] = {}
 
         def measure(at: int) -> None:
             result = self.configs_timings[configs[at]] = self._bench(*args, config=configs[at], **kwargs)

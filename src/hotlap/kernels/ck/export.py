@@ -36,7 +36,9 @@ def held_out_scores(training: Timings, held_out: Timings) -> np.ndarray:
 
 
 def write_ck_model(timings: Timings, folder: Path) -> None:
-    boosters = {target: _fit_rate(timings, target) for target in ("tflops", "bandwidth") if target in timings.measured}
+    boosters: dict[str, Any] = {
+        target: _fit_rate(timings, target) for target in ("tflops", "bandwidth") if target in timings.measured
+    }
     logs = sorted(boosters)
     if "latency" in timings.measured:
         ran = timings.efficiency > 0
@@ -44,10 +46,11 @@ def write_ck_model(timings: Timings, folder: Path) -> None:
         boosters["latency"] = _boost(timings, _features(timings)[ran], latency, latency**-2.0, _trees(timings))
     for target, booster in boosters.items():
         (folder / f"model_{target}.lgbm.gz").write_bytes(gzip.compress(booster.model_to_string().encode(), mtime=0))
-    engine, rows = _engine(timings), _rows(timings)
-    spec = {
+    engine = _engine(timings)
+    stated: dict[str, str] = {key: str(timings.columns[key][0]) for key in ("dtype", "arch") if key in timings.columns}
+    spec: dict[str, Any] = {
         "op_type": engine.op_type,
-        **{key: str(rows[key][0]) for key in ("dtype", "arch") if key in timings.columns},
+        **stated,
         "feature_engine": engine.name,
         "feature_encoding_version": engine.encoding_version,
         "hardware": _hardware(timings),

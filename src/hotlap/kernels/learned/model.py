@@ -48,7 +48,7 @@ MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.npz"
 FORMAT, VERSION = "hotlap-kernel-model", 1
 _TILE_PERIOD = 768  # a multiple of every usual tile size
-_CK_DEFAULTS = {"split_k": 1, "layout": "rcr", "batch_count": 1}
+CK_DEFAULTS = {"split_k": 1, "layout": "rcr", "batch_count": 1}
 
 
 @dataclass
@@ -62,7 +62,7 @@ class LearnedModel:
     engine: FeatureEngine | None = None
 
     def read_problem(self, problem: Mapping[str, Any]) -> Problem:
-        given = {**_CK_DEFAULTS, **by_column_name(problem)} if self.encoder.is_ck else by_column_name(problem)
+        given = {**CK_DEFAULTS, **by_column_name(problem)} if self.encoder.is_ck else by_column_name(problem)
         values: Columns = {}
         doubts: list[str] = []
         for column in self.encoder.problem:

@@ -8,7 +8,9 @@ CK_PROBLEM = ("split_k", "batch_count")
 SETTING = re.compile(r"op_type|arch|device|gpu|hw_\w+")
 NAMES = ("kernel_name", "kernel", "name", "config_name")
 VALIDITY = ("is_valid", "valid")
-LABEL = re.compile(r"|run(_id)?|id|index|unnamed_\d+|index_level_\d+|error|notes?|comments?|status|timestamp|date|host")
+LABEL = re.compile(
+    r"|run(_id)?|id|index|unnamed_\d+|index_level_\d+|error|notes?|remarks?|comments?|status|timestamp|date|host"
+)
 VENDOR = re.compile(r"(cublas(lt)?|rocblas|hipblas(lt)?|cudnn|torch|vendor|baseline|reference|ref)_\w+")
 
 MILLISECONDS = {
