@@ -93,10 +93,12 @@ def test_changed_weights_or_a_damaged_entry_miss_the_cache(tuned, tmp_path):
     assert not hotlap.tune(tuned.path, tuned.samples, **options).report["cached"]
     retrained = toy.first_token(tmp_path / "m.onnx", 128)
     assert not hotlap.tune(retrained, tuned.samples, **options).report["resumed_trials"]
-    (cache / "mine.txt").write_text("not hotlap's")
+    (cache / "studies" / "mine").mkdir()
     assert len(toy.cli_json("cache", "list", "--cache-dir", cache)["entries"]) == 2
     assert toy.cli_json("cache", "prune", "--cache-dir", cache)["removed"] == 0
-    assert toy.cli_json("cache", "clear", "--cache-dir", cache)["removed"] == 2 and (cache / "mine.txt").exists()
+    assert (
+        toy.cli_json("cache", "clear", "--cache-dir", cache)["removed"] == 2 and (cache / "studies" / "mine").exists()
+    )
 
 
 def elsewhere(folder, **changes):
@@ -182,8 +184,8 @@ def test_an_export_runs_without_hotlap(tuned, copy, tmp_path, backend):
 
 
 @pytest.mark.parametrize("plan", sorted(FIXTURES.glob("*.lap")), ids=lambda path: path.name)
-def test_plans_of_every_released_format_open(plan, tmp_path):
+def test_plans_of_every_released_format_open(plan):
     model = hotlap.load(plan)
-    expected = toy.reference(toy.first_token(tmp_path / "m.onnx", 16), UNSEEN)
+    expected = toy.reference(plan / "source" / "model.onnx", UNSEEN)
     assert "<hotlap.Model: ort fitted int8" in repr(model)
     assert toy.error(expected, [model.run(None, feed) for feed in UNSEEN]) < 0.05

@@ -1,6 +1,7 @@
 """Listing and pruning the cache. Each entry is a folder in one of the cache's sections."""
 
 import json
+import re
 import shutil
 import time
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from hotlap.settings import StrPath, cache_root
 STUDIES = "studies"
 SECTIONS = (STUDIES, "compiled", "exports")
 """Only these are ever removed: HOTLAP_CACHE may name a folder that holds other things, and kernel timings are data."""
+_ENTRY_NAME = re.compile(r"(.+-)?[0-9a-f]{24}|checks")
 LABEL_FILE = "study.json"
 
 
@@ -35,6 +37,7 @@ def list_entries(cache_dir: StrPath | None = None) -> list[Entry]:
     """The most recently used first."""
     root = cache_root(cache_dir)
     folders = [folder for section in SECTIONS for folder in (root / section).glob("*") if folder.is_dir()]
+    folders = [folder for folder in folders if _ENTRY_NAME.fullmatch(folder.name)]
     entries = []
     for folder in folders:
         try:
