@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
+from hotlap.cli.remote import ChipsetFlag
 
 
 def export(
@@ -18,13 +19,17 @@ def export(
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="OUT.onnx, or a folder for several modules or a plan.")
+        Path, typer.Option("--output", "-o", help="OUT.onnx, OUT.pte, or a folder for several modules or a plan.")
     ],
     samples: Annotated[Path | None, typer.Option(help="A .npz or .npy file, or a folder with one per call.")] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1x128", help="An input's shape. Repeat for each input.")
     ] = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset.  [default: 18]")] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="xnnpack|portable|enn", help="For a .pte.  [default: xnnpack]")
+    ] = None,
+    chipset: ChipsetFlag = None,
     weights: Annotated[Path | None, typer.Option(help="A state dict to load: safetensors, or from torch.save.")] = None,
     input_name: Annotated[list[str] | None, typer.Option(help="Rename the inputs. Repeat, in order.")] = None,
     output_name: Annotated[list[str] | None, typer.Option(help="Rename the outputs. Repeat, in order.")] = None,
@@ -36,7 +41,7 @@ def export(
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
-    """Export PyTorch modules to ONNX, checked against eager mode; or a plan's winner, for use outside Python."""
+    """Export PyTorch modules to ONNX or ExecuTorch, checked against eager mode; or a plan's winner as plain files."""
     with command(as_json, verbose) as outcome:
         from hotlap.errors import InputError
 
@@ -44,6 +49,8 @@ def export(
             "samples": samples,
             "shapes": _shapes(shape or []),
             "opset": opset,
+            "backend": backend,
+            "chipset": chipset,
             "weights": weights,
             "input_names": input_name or None,
             "output_names": output_name or None,
@@ -52,14 +59,14 @@ def export(
             "allow_pickle": allow_pickle or None,
         }
         options = {key: value for key, value in options.items() if value is not None}
-        if output.suffix.lower() == ".pte":
-            raise InputError("hotlap cannot write ExecuTorch (.pte) files yet. Export to a path ending in .onnx.")
         if any((Path(source) / "plan.json").is_file() for source in sources):
             if len(sources) > 1 or options:
                 raise InputError("A plan is exported by itself, as it was tuned: hotlap export PLAN -o FOLDER.")
             outcome.document = _export_plan(Path(sources[0]), output, as_json)
             return
-        results = _export_modules(_targets(sources, output), options, verbose)
+        results = _export_modules(
+            _targets(sources, output, ".pte" if backend or chipset else ".onnx"), options, verbose
+        )
         outcome.document = {**(results[0] if len(results) == 1 else {}), "results": results}
         outcome.exit_status = max(result.get("exit_status", 0) for result in results)
         if not as_json:
@@ -84,7 +91,7 @@ def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
     return {"plan": str(plan), "files": files}
 
 
-def _targets(sources: list[str], output: Path) -> list[tuple[str, Path]]:
+def _targets(sources: list[str], output: Path, suffix: str) -> list[tuple[str, Path]]:
     """Each module, with the file that it becomes."""
     from hotlap.errors import InputError
     from hotlap.model.pytorch import name_of
@@ -97,19 +104,19 @@ def _targets(sources: list[str], output: Path) -> list[tuple[str, Path]]:
             modules += map(str, programs)
         else:
             raise InputError(f"The folder {source} is no plan, and holds no .pt2 files.")
-    if output.suffix.lower() == ".onnx" and not output.is_dir():
+    if output.suffix.lower() in (".onnx", ".pte") and not output.is_dir():
         if len(modules) > 1:
             raise InputError(f"{len(modules)} modules cannot go into one file. Give -o a folder.")
         return [(modules[0], output)]
     if output.is_file() or (output.suffix and not output.is_dir() and len(modules) == 1):
-        raise InputError(f"-o takes a file ending in .onnx or a folder, not {output}.")
+        raise InputError(f"-o takes a file ending in .onnx or .pte, or a folder, not {output}.")
     targets: dict[str, tuple[str, Path]] = {}
     for module in modules:
         name, number = name_of(module), 1
         while name.lower() in targets:
             number += 1
             name = f"{name_of(module)}-{number}"
-        targets[name.lower()] = (module, output / f"{name}.onnx")
+        targets[name.lower()] = (module, output / f"{name}{suffix}")
     return list(targets.values())
 
 
@@ -140,6 +147,10 @@ def _export_modules(targets: list[tuple[str, Path]], options: dict[str, Any], ve
     return results
 
 
+def _error(result: dict[str, Any]) -> str:
+    return "not checked" if result["error"] is None else f"{result['error']:.2g}"
+
+
 def _show(results: list[dict[str, Any]]) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -147,19 +158,24 @@ def _show(results: list[dict[str, Any]]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if len(results) == 1:
         (result,) = results
-        print(f"Wrote {result['path']} (opset {result['opset']}, {result['exporter']} exporter)")
+        how = "ExecuTorch" if result.get("delegation") else f"opset {result['opset']}, {result['exporter']} exporter"
+        print(f"Wrote {result['path']} ({how})")
         for name, shape in result["inputs"].items():
             print(f"  input   {name} [{', '.join(map(str, shape))}]")
         for name in result["outputs"]:
             print(f"  output  {name}")
         sizes = "; ".join(f"{axis} {', '.join(map(str, each))}" for axis, each in result["checked_sizes"].items())
-        print(f"Error against eager mode: {result['error']:.2g}" + (f", checked at {sizes}" if sizes else ""))
+        if result.get("delegation"):
+            from hotlap.model.executorch.lowering import Delegation
+
+            print(Delegation(**result["delegation"]))
+        print(f"Error against eager mode: {_error(result)}" + (f", checked at {sizes}" if sizes else ""))
         return
     table = Table(box=None, pad_edge=False)
     for heading in ("module", "result", "exporter", "error", "file"):
         table.add_column(heading, overflow="fold")
     for result in results:
-        details = (result["exporter"], f"{result['error']:.2g}", result["path"]) if result["status"] == "ok" else ()
+        details = (result["exporter"], _error(result), result["path"]) if result["status"] == "ok" else ()
         table.add_row(result["module"], result["status"], *details)
     console.print(table)
     for result in results:

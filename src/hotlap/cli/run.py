@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from hotlap.cli import options as flags
+from hotlap.cli import remote as remote_flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A plan, an ONNX file or an hf:// address.")],
+    model: Annotated[str, typer.Argument(help="A plan, an ONNX or .pte file, a module or an hf:// address.")],
     samples: Annotated[
         Path, typer.Option(metavar="PATH", help="The inputs: a .npz or .npy file, or a folder of them.")
     ],
@@ -24,6 +25,12 @@ def run(
     vai_config: flags.VaiConfigFlag = None,
     cache_path: flags.CachePathFlag = None,
     compile_cache: flags.CompileCacheFlag = None,
+    on: remote_flags.OnFlag = None,
+    runner: remote_flags.RunnerFlag = None,
+    runner_kind: remote_flags.RunnerKindFlag = None,
+    remote_dir: remote_flags.RemoteDirFlag = None,
+    remote_python: remote_flags.RemotePythonFlag = None,
+    remote_timeout: remote_flags.RemoteTimeoutFlag = None,
     cache_dir: flags.CacheFlag = None,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -32,11 +39,10 @@ def run(
     with command(as_json, verbose) as outcome:
         from hotlap.backends.providers.choice import parse_options
         from hotlap.backends.request import DeviceRequest
-        from hotlap.hardware.power import power_mode
-        from hotlap.model.results import check_results_path, join_results, save_results
+        from hotlap.model.results import check_results_path, save_results
         from hotlap.model.samples import check_batch
-        from hotlap.plans.batch_run import run_samples
-        from hotlap.report.devices import device_facts
+        from hotlap.remote.running import run_here, run_remotely
+        from hotlap.remote.target import Remote
 
         check_batch(batch)
         check_results_path(output, samples)
@@ -51,17 +57,16 @@ def run(
             compile_cache=compile_cache,
             pmode=pmode,
         )
-        with power_mode(pmode):
-            done = run_samples(model, samples, batch, where)
-        arrays = join_results(done.output_names, done.samples, done.outputs)
+        remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout)
+        ran = run_remotely(model, samples, batch, where, remote) if remote else run_here(model, samples, batch, where)
+        arrays, facts = ran.arrays, ran.facts
         save_results(output, arrays)
         outcome.document = {
             "output": str(output),
-            "calls": len(done.outputs),
-            **device_facts(done.report),
+            **facts,
             "outputs": [{"name": name, "dtype": str(a.dtype), "shape": list(a.shape)} for name, a in arrays.items()],
         }
         if not as_json:
-            provider = done.report.get("provider", "cpu")
-            place = done.device if provider == "cpu" else f"{done.device} ({provider})"
-            print(f"Ran {len(done.outputs):,} call(s) on {place}, and wrote {len(arrays)} array(s) to {output}")
+            place = facts["device"] + ("" if facts["provider"] in (None, "cpu") else f" ({facts['provider']})")
+            place += f" of {facts['target']}" if remote else ""
+            print(f"Ran {facts['calls']:,} call(s) on {place}, and wrote {len(arrays)} array(s) to {output}")

@@ -1,21 +1,29 @@
 """`hotlap tune`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hotlap.cli import options as flags
-from hotlap.cli.common import JsonFlag, VerboseFlag, command
+from hotlap.cli import remote as remote_flags
+from hotlap.cli.common import JsonFlag, Outcome, VerboseFlag, command
 from hotlap.errors import HotlapError, InputError
 
 if TYPE_CHECKING:
+    from hotlap.remote.target import Remote
     from hotlap.search.request import Request
+    from hotlap.search.run import Tuned
 
 
 def tune(
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="ONNX files, folders of them, or hf:// addresses.")
+        list[str],
+        typer.Argument(
+            metavar="MODEL...", help="ONNX files, hf:// addresses, modules (file.py:name, .pt2) or folders."
+        ),
     ],
     samples: flags.SamplesFlag = None,
     shape: flags.ShapeFlag = None,
@@ -37,6 +45,17 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PLAN", help="Where to save; a folder for several models.")
     ] = None,
+    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into a module.")] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
+    ] = False,
+    on: remote_flags.OnFlag = None,
+    runner: remote_flags.RunnerFlag = None,
+    runner_kind: remote_flags.RunnerKindFlag = None,
+    chipset: remote_flags.ChipsetFlag = None,
+    remote_dir: remote_flags.RemoteDirFlag = None,
+    remote_python: remote_flags.RemotePythonFlag = None,
+    remote_timeout: remote_flags.RemoteTimeoutFlag = None,
     cache_dir: flags.CacheFlag = None,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -45,6 +64,7 @@ def tune(
     with command(as_json, verbose) as outcome:
         from hotlap.backends.providers.choice import parse_options
         from hotlap.backends.request import DeviceRequest
+        from hotlap.remote.target import Remote
         from hotlap.search.request import Request
 
         where = DeviceRequest(
@@ -60,15 +80,23 @@ def tune(
         )
         request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where)
         found = [model for argument in models for model in _expand(argument)]
+        remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout, chipset)
+        loading: dict[str, Any] = {"weights": weights, "allow_pickle": allow_pickle}
+        if remote and remote.scheme == "ray":
+            _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
+            return
+        from hotlap.search.tune import tune_to_plan
+
+        search = partial(tune_to_plan, samples=samples, request=request, remote=remote, **loading)
         if found == models[:1]:
-            outcome.document = _tune_one(found[0], samples, request, output, as_json)
+            outcome.document = _tune_one(found[0], search, output, as_json)
             return
         from hotlap.report.tuning import show_overview
 
         results = []
         for model, destination in zip(found, _destinations(found, output), strict=True):
             try:
-                results.append(_tune_one(model, samples, request, destination, as_json))
+                results.append(_tune_one(model, search, destination, as_json))
             except HotlapError as error:  # one failure does not stop the rest
                 results.append({"model": model, "failure": str(error), "exit_status": error.exit_status})
                 outcome.exit_status = max(outcome.exit_status, error.exit_status)
@@ -83,36 +111,91 @@ def _expand(argument: str) -> list[str]:
     path = Path(argument)
     if not path.is_dir() or is_plan(path):
         return [argument]
-    files = sorted(str(file) for file in path.iterdir() if file.suffix.lower() == ".onnx" and file.name[0] != ".")
+    files = sorted(
+        str(file) for file in path.iterdir() if file.suffix.lower() in (".onnx", ".pt2") and file.name[0] != "."
+    )
     if not files:
-        raise InputError(f"{path} is a folder with no .onnx files in it.")
+        raise InputError(f"{path} is a folder with no .onnx or .pt2 files in it.")
     return files
 
 
 def _destinations(models: list[str], folder: Path | None) -> list[Path | None]:
+    from hotlap.model.pytorch import name_of
+
     if folder is None:
         return [None] * len(models)
-    names = [Path(model).stem + ".lap" for model in models]
+    names = [name_of(model) + ".lap" for model in models]
     if len({name.lower() for name in names}) < len(names):
         raise InputError("Two of the models have the same name, so their plans would too. Tune them one at a time.")
     if folder.suffix == ".lap" or folder.is_file():
-        raise InputError(f"With several models, -o names a folder for their plans, which {folder} is not.")
+        raise InputError(f"With several models or kinds of hardware, -o names a folder, which {folder} is not.")
     return [folder / name for name in names]
 
 
-def _tune_one(model: str, samples: Path | None, request: "Request", output: Path | None, quiet: bool) -> dict[str, Any]:
+def _tune_one(model: str, search: Callable[..., "Tuned"], output: Path | None, quiet: bool) -> dict[str, Any]:
     from hotlap.plans.plan import check_destination
     from hotlap.report.progress import TerminalProgress
     from hotlap.report.tuning import show_tuning
-    from hotlap.search.tune import tune_to_plan
 
     if output:
         check_destination(output)  # before the minutes of work
     with TerminalProgress() as progress:
-        tuned = tune_to_plan(model, samples, request, progress)
-    if output:
-        tuned.plan.copy_to(output)
-    report = {**tuned.plan.report, "plan": str(output or tuned.plan.folder), "cached": tuned.cached}
+        tuned = search(model, progress=progress)
+    report = _saved(tuned, output)
     if not quiet:
         show_tuning(report)
     return report
+
+
+def _saved(tuned: "Tuned", output: Path | None) -> dict[str, Any]:
+    if output:
+        tuned.plan.copy_to(output)
+    return {**tuned.plan.report, "plan": str(output or tuned.plan.folder), "cached": tuned.cached}
+
+
+def _tune_fleet(
+    models: list[str],
+    named_alone: bool,
+    samples: Path | None,
+    loading: dict[str, Any],
+    request: "Request",
+    remote: "Remote",
+    output: Path | None,
+    outcome: Outcome,
+    quiet: bool,
+) -> None:
+    """Plans go to OUTPUT/HARDWARE/MODEL.lap as they finish, so an interruption keeps those that are done."""
+    from hotlap.plans.plan import check_destination
+    from hotlap.remote.cluster import open_cluster
+    from hotlap.remote.fleet import tune_fleet
+    from hotlap.remote.target import tell
+    from hotlap.remote.tuning import Given
+    from hotlap.report.remote import show_fleet
+    from hotlap.search.session import Progress
+
+    with open_cluster(remote) as cluster:
+        kinds, failures = cluster.kinds()
+        for failure in failures:
+            tell(f"A node is left out. {failure}")
+        single = named_alone and len(kinds) == 1
+        places = {kinds[0].name: [output]}
+        if not (single and output and output.suffix == ".lap"):
+            paths = _destinations(models, output)
+            places = {kind.name: [path and path.parent / kind.name / path.name for path in paths] for kind in kinds}
+        for path in (path for paths in places.values() for path in paths if path):
+            check_destination(path)
+        rows: dict[tuple[int, str], dict[str, Any]] = {}
+        for result in tune_fleet(cluster, kinds, [Given(m, samples, **loading) for m in models], request, Progress()):
+            index, hardware = result.index, result.kind.name
+            if isinstance(result.outcome, HotlapError):
+                error = result.outcome
+                failures.append(error)
+                row = {"model": Path(models[index]).name, "failure": str(error), "exit_status": error.exit_status}
+            else:
+                row = _saved(result.outcome, places[hardware][index])
+            rows[index, hardware] = {**row, "hardware": hardware}
+    results = [rows[key] for key in sorted(rows)]
+    outcome.document = {**(results[0] if single else {}), "results": results, "fleet": [k.to_json() for k in kinds]}
+    outcome.exit_status = max((failure.exit_status for failure in failures), default=0)
+    if not quiet:
+        show_fleet(results)

@@ -19,6 +19,7 @@ from hotlap.model.source import open_source
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import is_plan
+from hotlap.remote.target import Remote
 from hotlap.search.request import Request
 from hotlap.search.run import Tuned, search
 from hotlap.search.session import Progress
@@ -38,6 +39,12 @@ def tune(
     budget: float | None = None,
     metric: Metric = None,
     on: str | None = None,
+    runner: StrPath | None = None,
+    runner_kind: str | None = None,
+    chipset: str | None = None,
+    remote_dir: StrPath | None = None,
+    remote_python: StrPath | None = None,
+    remote_timeout: float | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     provider: str | None = None,
     options: dict[str, Any] | None = None,
@@ -54,8 +61,7 @@ def tune(
 
     The result is cached, and `Model.save` keeps it. docs/reference.md describes every argument.
     """
-    if on is not None:
-        raise InputError("Tuning on a remote target is not available yet. Run hotlap on that machine.")
+    remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout, chipset)
     where = DeviceRequest(
         device,
         provider,
@@ -68,7 +74,9 @@ def tune(
         pmode=pmode,
     )
     request = Request(tolerance, goal, batch, shapes, budget, metric, where)
-    tuned = tune_to_plan(model, samples, request, Progress(), to_inputs, weights=weights, allow_pickle=allow_pickle)
+    tuned = tune_to_plan(
+        model, samples, request, Progress(), to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
+    )
     result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
     result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
     return result
@@ -83,7 +91,12 @@ def tune_to_plan(
     *,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
+    remote: Remote | None = None,
 ) -> Tuned:
+    if remote:
+        from hotlap.remote.tuning import Given, tune_remotely
+
+        return tune_remotely(Given(model, samples, to_inputs, weights, allow_pickle), request, remote, progress)
     started = time.monotonic()
     if is_module(model):
         import_extra("torch", "torch")

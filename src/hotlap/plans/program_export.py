@@ -1,0 +1,79 @@
+"""`hotlap.export` to a .pte file, checked against eager mode with ExecuTorch's own runtime."""
+
+import logging
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from hotlap.errors import CheckError, DeviceError, InputError
+from hotlap.model.executorch.lowering import Lowering, lower
+from hotlap.model.executorch.program import read_program
+from hotlap.model.executorch.runtime import HostProgram
+from hotlap.model.pytorch.conversion import fixed
+from hotlap.model.pytorch.study import Study
+from hotlap.model.pytorch.tensors import to_array
+from hotlap.plans.module_export import ExportResult, export_tolerance, judge_within
+
+log = logging.getLogger("hotlap")
+
+
+def with_fixed_shapes(study: Study) -> Study:
+    """At the samples' commonest shapes: the runners' raw files have no way to give others."""
+    narrowed = fixed(study, set(study.interface.axes()))
+    if left_out := len(study.inputs) - len(narrowed.inputs):
+        notice = f"A .pte has fixed shapes, so it takes the commonest. {left_out} sample(s) have others."
+        return narrowed.narrowed(narrowed.interface, notice)
+    return narrowed
+
+
+def export_program(
+    study: Study, target: Path, lowering: Lowering, tolerance: float | None, notices: list[str]
+) -> ExportResult:
+    study = with_fixed_shapes(study)
+    tolerance = export_tolerance(study) if tolerance is None else tolerance
+    notices = [*notices, *study.notices]
+    notices += [f"Output '{name}' is random, so only its shape was checked." for name in sorted(study.random_outputs)]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent) as scratch:
+        written = Path(scratch) / target.name
+        delegation = lower(study, lowering, written)
+        if lowering.backend == "enn" and delegation.delegated:
+            error = None
+            notices.append(
+                "Its answers were not checked, as only the NPU can run it. Check them with: "
+                f"hotlap compare MODULE {target.name} --samples PATH --on TARGET --runner enn_executor_runner"
+            )
+        else:
+            error = _checked_error(study, written, lowering, tolerance)
+        written.replace(target)
+    if lowering.backend != "portable" and not delegation.delegated:
+        notices.append(f"{lowering.backend} took none of the operators, so all run on the portable kernels.")
+    for notice in notices:
+        log.warning("%s", notice)
+    return ExportResult(
+        path=target,
+        exporter="executorch",
+        opset=None,
+        error=error,
+        tolerance=tolerance,
+        inputs={port.name: list(port.shape) for port in study.interface.inputs},
+        outputs=list(study.interface.output_names),
+        checked_sizes={},
+        notices=notices,
+        delegation=asdict(delegation),
+    )
+
+
+def _checked_error(study: Study, path: Path, lowering: Lowering, tolerance: float) -> float:
+    program, cases = read_program(path), (*study.samples, *study.probes)
+    signature = program.signature
+    feeds = [dict(zip(signature.input_names, map(to_array, case.inputs), strict=True)) for case in cases]
+    try:
+        loaded = HostProgram(program)
+        outputs = [loaded.run(signature.output_names, feed) for feed in feeds]
+    except (DeviceError, InputError) as failure:
+        raise CheckError(f"The {lowering.backend} program does not run, so it was not written. {failure}") from failure
+    error, fault = judge_within(tolerance)(study, [[*map(to_array, case.outputs)] for case in cases], outputs)
+    if fault:
+        raise CheckError(f"The {lowering.backend} program differs from eager mode, so it was not written: {fault}.")
+    return error

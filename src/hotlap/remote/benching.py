@@ -1,0 +1,98 @@
+"""`bench` on a target: hotlap's own harness where there is Python, and otherwise the runner's timings."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from hotlap.analysis.models import Inputs, Named, calls_for
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError
+from hotlap.remote.job import RUNTIME, Job, perform
+from hotlap.remote.shipping import add_model, add_samples, file_of
+from hotlap.remote.target import Remote
+from hotlap.remote.wire import read_values, write_values
+from hotlap.remote.workspace import open_workspace
+
+Measured = tuple[list[dict[str, Any]], dict[str, Any]]
+"""A `Benchmark`'s results and machine."""
+_FEEDS, _BASELINE = "feeds.bin", "baseline.json"
+_SECONDS = 3600
+_FOR_THE_HOST = {
+    *("model", "samples", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress"),
+    *("on", "runner", "runner_kind", "remote_dir", "remote_python", "remote_timeout"),
+}
+
+
+def bench_remotely(models: list[Named], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
+    """`asked` has the keywords of `hotlap.bench` as they were given."""
+    asked = {key: value for key, value in asked.items() if key not in _FOR_THE_HOST}
+    if remote.runner:
+        from hotlap.remote.runner_bench import bench_with_runner
+
+        return bench_with_runner(models, inputs, asked, remote)
+    job, notes = Job("bench", packages=(*RUNTIME, "rich")), []
+    request = DeviceRequest(cache_dir=asked.pop("cache_dir"))
+    # A module's generated inputs, and samples that are Python objects, can be made only here.
+    in_files = isinstance(inputs.samples, str | os.PathLike)
+    made_here = not in_files and (inputs.samples is not None or any(model.kind == "module" for model in models))
+    needs_calls = made_here or any(model.kind == "module" for model in models)
+    calls = calls_for(models, inputs, must_share=made_here) if needs_calls else []
+    paths = []
+    for index, model in enumerate(models):
+        path, its_notes = file_of(model, calls[index].feeds if calls else [], request)
+        paths.append(add_model(job, path, f"model{index:03}", called=model.name))
+        notes.append(its_notes)
+    for key, name in (("baseline", _BASELINE), ("vai_config", "vai-config.json")):
+        if asked[key] is not None:
+            if not (file := Path(asked[key]).expanduser()).is_file():
+                raise InputError(f"{file} is not a file.")
+            job.files[name], job.names[name], asked[key] = file, str(file), name
+    asked["options"] = {key: str(value) for key, value in (asked["options"] or {}).items()}
+    samples = add_samples(job, Path(inputs.samples)) if in_files else None
+    generated = made_here and calls[0].layout == "generated"
+    if made_here and not generated:
+        samples = _FEEDS
+    elif generated:  # the export declares the types; its sizes must be the module's
+        asked["shapes"] = {name: value.shape for name, value in calls[0].feeds[0].items() if value.shape}
+    named = dict(zip(paths, (model.name for model in models), strict=True))
+    job.arguments = {"models": named, "samples": samples, "asked": json.loads(json.dumps(asked, default=_plain))}
+    lanes = len(models) * _count(asked["device"]) * _count(asked["batch"]) * _count(asked["threads"])
+    job.seconds = _SECONDS + 4 * lanes * (asked["duration"] or (asked["inferences"] or 0) / (asked["rate"] or 100))
+    with open_workspace(remote) as workspace:
+        if samples == _FEEDS:
+            job.files[_FEEDS] = workspace.scratch / _FEEDS
+            write_values(job.files[_FEEDS], calls[0].feeds)
+        document = perform(job, workspace, remote).document
+    said = {model.name: its_notes for model, its_notes in zip(models, notes, strict=True)}
+    for result in document["results"]:
+        result.update(target=workspace.address, notes=[*result["notes"], *said.get(result["model"], [])])
+        result["notes"].append(f"Timed on {workspace.address}.")
+    return document["results"], document["machine"]
+
+
+def _count(value: Any) -> int:
+    return len(value) if isinstance(value, list | tuple | range) else 1
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else os.fspath(value)
+
+
+def on_target(models: dict[str, str], samples: str | None, asked: dict[str, Any]) -> dict[str, Any]:
+    from hotlap.analysis.baseline import read_baseline
+    from hotlap.analysis.bench import bench
+
+    paths = {str(Path(path).absolute()): name for path, name in models.items()}
+    given: Any = samples and Path(samples).absolute()
+    if samples == _FEEDS:
+        feeds = read_values(given)
+        given = feeds[0] if len(feeds) == 1 else feeds  # one example can be cut into batches
+    if asked["baseline"]:  # its results are matched by the names that the models have here
+        file = asked["baseline"] = Path(_BASELINE).absolute()
+        earlier, here = read_baseline(file), {name: path for path, name in paths.items()}
+        results = [{**each, "model": here.get(each.get("model", ""), each.get("model"))} for each in earlier.unmatched]
+        file.unlink()  # it may be a link into the store
+        file.write_text(json.dumps({"machine": earlier.machine, "results": results}))
+    benchmark = bench(list(paths), given, **asked)
+    return {"results": benchmark.results, "machine": benchmark.machine}

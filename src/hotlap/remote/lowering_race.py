@@ -1,0 +1,275 @@
+"""`tune` of a module with a runner: each ExecuTorch lowering is checked and timed on the device."""
+
+import math
+import shutil
+import statistics
+import time
+from dataclasses import asdict, dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any, cast
+
+from hotlap.backends.recipe import Recipe
+from hotlap.errors import CheckError, DeviceError, InputError, import_extra
+from hotlap.files import json_digest, write_json
+from hotlap.measure.error import Accuracy, looks_like_class_scores
+from hotlap.measure.ratio import Ratio, paired_ratio
+from hotlap.model.executorch.program import Program, read_program
+from hotlap.model.pytorch import is_module
+from hotlap.model.samples import feed_digest
+from hotlap.plans.cache import LABEL_FILE, STUDIES
+from hotlap.plans.program_opening import KIND, write_program_plan
+from hotlap.remote.devices import describe_machine
+from hotlap.remote.modules import Studied, study_for_target
+from hotlap.remote.returned import TunedElsewhere
+from hotlap.remote.runner import BackendMissing, DeviceRunner, device_of
+from hotlap.remote.target import Remote
+from hotlap.remote.transport import Disconnected, RanOutOfTime
+from hotlap.remote.tuning import Given
+from hotlap.remote.workspace import DiskFull, Workspace, open_workspace
+from hotlap.search.confirm import LEAST_GAIN
+from hotlap.search.evidence import Evidence, Part, gather_evidence
+from hotlap.search.hosted import Contestant, InProcess
+from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
+from hotlap.search.session import Progress, fatal
+from hotlap.search.summary import describe_trial
+from hotlap.search.trial import Trial
+from hotlap.search.worker import WorkerError
+from hotlap.settings import cache_root
+
+MOST_SAMPLES = 72
+"""Each one is a start of the runner."""
+_EXACT_SAMPLES = 4  # a full-precision lowering is screened on these; the winner is confirmed on all
+_SCREENING_ROUNDS, _CONFIRMING_ROUNDS = 3, 6  # six is the fewest whose extremes are a 95% interval
+_TURN_MS = 300.0
+_MOST_EXECUTIONS = 200
+
+
+@dataclass(eq=False)
+class _Entry:
+    trial: Trial
+    program: Program | None = None
+    delegation: dict[str, Any] = field(default_factory=dict)
+    rounds: list[float] = field(default_factory=list)
+
+
+def race_lowerings(given: Given, request: Request, remote: Remote, progress: Progress) -> TunedElsewhere:
+    started = time.monotonic()
+    if not is_module(given.model):
+        raise InputError("With a runner, tune takes a PyTorch module, which it lowers to ExecuTorch in several ways.")
+    if request.goal != "latency" or request.device.device not in ("auto", "cpu", "npu") or request.device.provider:
+        raise InputError("With a runner, the goal is latency, and the device is auto, cpu or npu.")
+    import_extra("torch", "executorch")
+    from hotlap.model.executorch.lowering import Lowering
+    from hotlap.plans.program_export import with_fixed_shapes
+
+    enn = Lowering.of("enn", remote.chipset)
+    (enn if request.device.device == "npu" else Lowering("portable")).require()
+    lowerings = [Lowering("portable"), Lowering("xnnpack"), Lowering("xnnpack", True), enn, replace(enn, int8=True)]
+    progress.stage("Reading the module")
+    module = study_for_target(given.model, given.samples, **given.module_keywords(request))
+    module = replace(module, study=with_fixed_shapes(module.study))
+    evidence = _evidence(module, request)
+    with open_workspace(remote) as workspace:
+        race = _Race(module, evidence, request, remote, workspace, progress, started)
+        for lowering in lowerings:
+            race.enter(lowering)
+        return race.finish()
+
+
+def _evidence(module: Studied, request: Request) -> Evidence:
+    samples, study = module.samples, module.study
+    subject = SimpleNamespace(
+        signature=SimpleNamespace(output_names=list(study.interface.output_names)),
+        output_kinds=dict.fromkeys(study.random_outputs, "unverifiable"),
+    )
+    digests = [feed_digest(feed) for feed in samples.feeds]
+    try:
+        with InProcess().host(Contestant, module.open_eager) as eager:
+            return gather_evidence(cast(Any, subject), samples, digests, cast(Any, eager), request.metric, MOST_SAMPLES)
+    except WorkerError as error:
+        raise fatal(error, f"Running {module.name}") from error
+
+
+class _Race:
+    def __init__(
+        self,
+        module: Studied,
+        evidence: Evidence,
+        request: Request,
+        remote: Remote,
+        workspace: Workspace,
+        progress: Progress,
+        started: float,
+    ) -> None:
+        self._module, self._evidence, self._request, self._remote = module, evidence, request, remote
+        self._workspace, self._progress, self._started = workspace, progress, started
+        default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if evidence.generated else DEFAULT_TOLERANCE
+        self._tolerance = float(default if request.tolerance is None else request.tolerance)
+        self._runner = DeviceRunner(workspace, remote)
+        self._entries: list[_Entry] = []
+        self._complete = True
+
+    def enter(self, lowering: Any) -> None:
+        """Lower, check and time one candidate. Its failure is its result."""
+        device = "npu" if lowering.backend == "enn" else "cpu"
+        entry = _Entry(Trial(Recipe(lowering.name, KIND, device, options=asdict(lowering), lossy=lowering.lossy)))
+        self._progress.stage(f"Trying {lowering.name}")
+        try:
+            entry.trial = replace(entry.trial, **(self._excuse(lowering, device) or self._attempt(entry, lowering)))
+        except (Disconnected, DiskFull):
+            raise
+        except (CheckError, DeviceError) as error:
+            kinds = {RanOutOfTime: "timeout", BackendMissing: "unavailable"}
+            entry.trial = replace(entry.trial, fault=kinds.get(type(error), "failed"), reason=str(error))
+        self._entries.append(entry)
+        self._progress.trial(describe_trial(entry.trial, self._tolerance))
+
+    def _excuse(self, lowering: Any, device: str) -> dict[str, Any] | None:
+        """Why a lowering is not tried."""
+        evidence, budget = self._evidence, self._request.budget
+        if lowering.backend == "xnnpack" and self._remote.runner_kind == "enn":
+            return {"fault": "unavailable", "reason": "the enn runner has no XNNPACK"}
+        try:
+            lowering.require()
+        except (DeviceError, InputError) as error:
+            return {"fault": "unavailable", "reason": str(error)}
+        if self._request.device.device not in ("auto", device) and self._entries:
+            return {"fault": "skipped", "reason": f"the {self._request.device.device} was asked for"}
+        if lowering.lossy and (evidence.generated or self._module.study.random_outputs):
+            return {"fault": "skipped", "reason": "lower precision needs real samples, and outputs that are not random"}
+        if lowering.int8 and not evidence.calibration:
+            return {"fault": "skipped", "reason": "too few samples to calibrate on"}
+        if budget and time.monotonic() - self._started > budget and self._contenders():
+            self._complete = False
+            return {"fault": "skipped", "reason": "the budget ran out"}
+        return None
+
+    def _attempt(self, entry: _Entry, lowering: Any) -> dict[str, Any]:
+        from hotlap.model.executorch.lowering import lower
+        from hotlap.model.pytorch.tensors import to_tensor
+
+        evidence, path = self._evidence, self._workspace.scratch / f"{lowering.name.replace(' ', '-')}.pte"
+        calibration = [tuple(to_tensor(array).clone() for array in f.values()) for f in evidence.calibration.feeds]
+        delegation = lower(self._module.study, lowering, path, calibration)
+        if lowering.backend != "portable" and not delegation.delegated:
+            return {"fault": "skipped", "reason": f"{lowering.backend} takes none of the operators"}
+        entry.program, entry.delegation = read_program(path), asdict(delegation)
+        accuracy = self._check(
+            entry, evidence.selection if lowering.lossy else evidence.selection.first(_EXACT_SAMPLES)
+        )
+        entry.trial = replace(entry.trial, accuracy=accuracy)
+        return {"latency": self._runner.timings(entry.program, evidence.timed[0], 2, 1).mean / 1e3}
+
+    def _check(self, entry: _Entry, part: Part) -> Accuracy:
+        assert entry.program
+        return self._evidence.judge(part, self._runner.outputs(entry.program, part.feeds))
+
+    def _time(self, entries: list[_Entry], rounds: int) -> None:
+        """Interleaved rounds, each a fresh process on the device. The first entry is the baseline."""
+        timed = self._evidence.timed
+        for entry in entries:
+            entry.rounds = []
+        for number in range(rounds):
+            for entry in entries[:: -1 if number % 2 else 1]:
+                assert entry.program and entry.trial.latency
+                count = min(_MOST_EXECUTIONS, math.ceil(_TURN_MS / (entry.trial.latency * 1e3)))
+                found = self._runner.timings(entry.program, timed[number % len(timed)], count, math.ceil(count / 10))
+                entry.rounds.append((statistics.median(found.each or [found.mean]) or found.mean) / 1e3)
+        for entry in entries:
+            speedup = paired_ratio(entries[0].rounds, entry.rounds)
+            entry.trial = replace(entry.trial, latency=statistics.median(entry.rounds), speedup=speedup)
+
+    def _contenders(self) -> list[_Entry]:
+        wanted = self._request.device.device
+        passing = [entry for entry in self._entries if entry.trial.passes(self._tolerance)]
+        return [entry for entry in passing if wanted in ("auto", entry.trial.recipe.device)]
+
+    def finish(self) -> TunedElsewhere:
+        ran = [entry for entry in self._entries if entry.trial.latency]
+        if not ran:
+            raise DeviceError(f"No lowering of {self._module.name} ran. {self._entries[0].trial.reason}")
+        self._progress.stage(f"Racing {len(ran)} lowering(s)")
+        self._time(ran, _SCREENING_ROUNDS)
+        baseline, ranked = ran[0], sorted(self._contenders(), key=lambda entry: -entry.trial.speed)
+        # Among ties, the earlier and more precise lowering is the safer choice.
+        ties = [entry for entry in self._contenders() if entry.trial.speed * LEAST_GAIN >= ranked[0].trial.speed]
+        for entry in [*ties, *(entry for entry in ranked if entry not in ties)]:
+            if self._confirm(entry, baseline):
+                return self._keep(entry, baseline)
+        rows = [describe_trial(entry.trial, self._tolerance) for entry in self._entries]
+        wrong = [row for row in rows if row["status"] == "inaccurate"]
+        row = (wrong or [row for row in rows if row["status"] not in ("ok", "skipped")] or rows)[0]
+        raise (CheckError if wrong else DeviceError)(
+            f"No lowering of {self._module.name} passed on {self._workspace.address}. {row['recipe']}: {row['reason']}"
+        )
+
+    def _confirm(self, entry: _Entry, baseline: _Entry) -> bool:
+        """On samples and timings that did not choose it. The held-out samples' error is the one that is kept."""
+        self._progress.stage(f"Confirming {entry.trial.recipe.name}")
+        for part in filter(None, (self._evidence.searchable, self._evidence.held_out)):
+            accuracy = self._check(entry, part)
+            entry.trial = replace(entry.trial, accuracy=accuracy)
+            if not accuracy.passes(self._tolerance):
+                return False
+        self._time([baseline] if entry is baseline else [baseline, entry], _CONFIRMING_ROUNDS)
+        ratio = cast(Ratio, entry.trial.speedup)
+        return entry is baseline or baseline not in self._contenders() or (ratio.low > 1 and ratio.value >= LEAST_GAIN)
+
+    def _keep(self, winner: _Entry, baseline: _Entry) -> TunedElsewhere:
+        assert winner.program
+        machine, scratch = describe_machine(self._workspace), self._workspace.scratch / "plan"
+        plan = write_program_plan(scratch, winner.program, winner.trial.recipe)
+        plan = replace(plan, machine=machine, report={**self._report(winner, baseline), "machine": machine})
+        key = json_digest([plan.files, self._workspace.address])[:24]
+        entry = cache_root(self._request.device.cache_dir) / STUDIES / key
+        plan = plan.copy_to(entry / f"tolerance-{self._tolerance!r}.lap")
+        write_json(entry / LABEL_FILE, {"model": self._module.name})
+        shutil.rmtree(scratch)
+        return TunedElsewhere(plan, False, self._module.study)
+
+    def _report(self, winner: _Entry, baseline: _Entry) -> dict[str, Any]:
+        evidence, request, trial = self._evidence, self._request, winner.trial
+        assert trial.accuracy and trial.speedup and winner.program
+        rows = [{**describe_trial(e.trial, self._tolerance), "delegation": e.delegation or None} for e in self._entries]
+        row = rows[self._entries.index(winner)]
+        row.update(status="ok", reason=None)
+        shapes = {spec.name: tuple(spec.shape or ()) for spec in winner.program.signature.outputs}
+        outputs = [asdict(output) for output in trial.accuracy.outputs]
+        for output in outputs:
+            scores = request.metric == "top1" or looks_like_class_scores(output["name"], shapes[output["name"]])
+            for key in () if scores and output["top1_total"] else ("top1_changed", "top1_total"):
+                del output[key]
+        notes = [*evidence.notes, f"Times are the runner's own, and the baseline is {baseline.trial.recipe.name}."]
+        if unverifiable := trial.accuracy.unverifiable:
+            notes.append(f"Could not check {', '.join(map(repr, unverifiable))}: the module's own output is random.")
+        seconds = time.monotonic() - self._started
+        if request.budget and seconds > request.budget + 1:
+            notes.append(f"Took {seconds:.0f} s, over the budget of {request.budget:.3g} s: the checks always finish.")
+        return {
+            "model": self._module.name,
+            "target": self._workspace.address,
+            "goal": request.goal,
+            "metric": "custom" if callable(request.metric) else request.metric,
+            "tolerance": self._tolerance,
+            "speedup": trial.speedup.value,
+            "speedup_interval": [trial.speedup.low, trial.speedup.high],
+            "error": row["error"],
+            "device": device_of(winner.program),
+            "baseline_won": winner is baseline,
+            "winner": row,
+            "baseline": rows[self._entries.index(baseline)],
+            "trials": rows,
+            "delegation": winner.delegation,
+            "outputs": outputs,
+            "unverifiable": unverifiable,
+            "samples": {
+                "generated": evidence.generated,
+                **{part: len(getattr(evidence, part)) for part in ("calibration", "selection", "held_out")},
+            },
+            "looser": [],
+            "complete": self._complete,
+            "resumed_trials": 0,
+            "seconds": seconds,
+            "budget": request.budget,
+            "notes": notes,
+        }

@@ -1,0 +1,72 @@
+"""A PyTorch module for a target that has no torch: it is exported here, and eager mode here is the reference."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hotlap.errors import InputError, import_extra
+from hotlap.model.samples import Samples
+from hotlap.model.signature import Feed
+
+if TYPE_CHECKING:
+    from hotlap.model.pytorch.study import Study
+    from hotlap.search.subject import Handle
+
+
+@dataclass(frozen=True)
+class Studied:
+    name: str
+    study: "Study"
+    layout: Any
+    notices: list[str]
+
+    @property
+    def samples(self) -> Samples:
+        from hotlap.model.pytorch.tensors import to_array
+
+        names = [port.name for port in self.study.interface.inputs]
+        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in self.study.inputs]
+        return Samples(feeds, self.layout, [*self.notices, *self.study.notices])
+
+    def open_eager(self, *_: object) -> "Handle":
+        from hotlap.model.pytorch.tensors import to_array, to_tensor
+        from hotlap.search.subject import Handle
+
+        def outputs(feed: Feed) -> list[Any]:
+            result = self.study.portable(tuple(map(to_tensor, feed.values())))
+            return [*map(to_array, self.study.interface.flatten_result(result))]
+
+        return Handle(outputs, lambda feed: (outputs, (feed,)))
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    module: Studied
+
+
+def study_for_target(model: Any, samples: Any, weights: Any = None, allow_pickle: bool = False, **how: Any) -> Studied:
+    """`how` has the keywords of `read_inputs`."""
+    import_extra("torch", "torch")
+    from hotlap.model.pytorch.inputs import read_inputs
+    from hotlap.model.pytorch.loading import open_module
+    from hotlap.model.pytorch.study import study_module
+
+    opened = open_module(model, weights, allow_pickle)
+    inputs = read_inputs(opened, samples, **how)
+    return Studied(opened.name, study_module(opened.module, inputs.calls), inputs.layout, list(opened.notices))
+
+
+def export_for_target(model: Any, samples: Any, folder: Path, **how: Any) -> Exported:
+    """The checked ONNX file that `hotlap export` would write."""
+    studied = study_for_target(model, samples, **how)
+    from hotlap.model.pytorch.conversion import convert
+    from hotlap.plans.module_export import export_tolerance, judge_within
+
+    path = folder / (re.sub(r"\W", "_", studied.name) + ".onnx")
+    study = convert(studied.study, path, judge_within(export_tolerance(studied.study))).study
+    if len(study.inputs) < len(studied.study.inputs):
+        raise InputError(f"The module's export does not cover all of the samples. {study.notices[-1]}")
+    notice = f"{studied.name} went to the target as its ONNX export, so that the target needs no torch."
+    return Exported(path, Studied(studied.name, study, studied.layout, [*studied.notices, notice]))

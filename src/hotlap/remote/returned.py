@@ -1,0 +1,48 @@
+"""What `tune(on=...)` returns: the target's plan, which this machine opens only if it is called."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.plans.load import open_plan
+from hotlap.plans.model import Model
+from hotlap.plans.plan import Plan
+from hotlap.plans.router import Router
+from hotlap.search.run import Tuned
+
+if TYPE_CHECKING:
+    from hotlap.model.pytorch.study import Study
+
+
+class ReturnedModel(Model):
+    """`report` and `save` are the target's, even where this machine has to run the plan another way."""
+
+    def __init__(self, plan: Plan, request: DeviceRequest) -> None:
+        # The device that was asked for is the target's.
+        self._router = Router(plan, DeviceRequest(cache_dir=request.cache_dir))
+        self._signature = plan.signature
+        self.report = dict(plan.report)
+
+    @cached_property
+    def _here(self) -> Model:
+        return open_plan(self._router.plan, self._router.request)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        return self._here.run(output_names, input_feed, run_options)
+
+
+@dataclass(frozen=True)
+class TunedElsewhere(Tuned):
+    study: "Study | None" = None
+    """Of the module, if it was one."""
+
+    def open(self, request: DeviceRequest) -> Model:
+        if self.study is None:
+            return ReturnedModel(self.plan, request)
+        from hotlap.remote.returned_module import ReturnedModule
+
+        return ReturnedModule(self.plan, request, self.study)

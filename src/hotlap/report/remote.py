@@ -1,0 +1,37 @@
+"""What remote targets answer, in a terminal."""
+
+from typing import Any
+
+from hotlap.report import text
+
+
+def show_devices(document: dict[str, Any]) -> None:
+    """A target's devices, or those of each kind of node in a cluster."""
+    from hotlap.backends.providers.provider import Obstacle
+    from hotlap.remote.devices import device_from_json
+    from hotlap.report.devices import print_devices
+
+    headings = {kind["name"]: f"{kind['name']}: {kind['nodes']} node(s)" for kind in document.get("fleet", [])}
+    groups = list((headings or {None: document["target"]}).items())
+    for name, heading in groups:
+        text.console().print(text.plain(heading), style="cyan")
+        devices = [device_from_json(device) for device in document["devices"] if device.get("hardware") == name]
+        problems = document["problems"] if name == groups[-1][0] else []
+        print_devices(devices, [Obstacle(**problem) for problem in problems])
+
+
+def show_fleet(results: list[dict[str, Any]]) -> None:
+    """One row for each model on each kind of hardware."""
+    grid = text.table("Model", "Hardware", "Recipe", "Latency>", "Speed-up>", "Error>", "Plan")
+    for result in results:
+        names = text.plain(result["model"]), result["hardware"]
+        if "failure" in result:
+            grid.add_row(*names, "failed", style="red")
+            continue
+        winner, speed = result["winner"], text.speedup(result["speedup"], result["speedup_interval"])
+        figures = text.duration(winner["latency_ms"]), speed, text.error(result["error"])
+        grid.add_row(*names, text.plain(winner["recipe"]), *figures, text.plain(result["plan"]))
+    screen = text.console()
+    screen.print(grid)
+    for failure in dict.fromkeys(f"{r['model']}: {r['failure']}" for r in results if "failure" in r):
+        screen.print(text.plain(failure), style="red", soft_wrap=True)
