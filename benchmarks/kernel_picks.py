@@ -1,6 +1,6 @@
 """The kernel predictor's targets that need no GPU. Exits with 1 if one is missed.
 
-python benchmarks/kernels.py [speed] [train] [replay]
+python benchmarks/kernel_picks.py [speed] [train] [replay]
 """
 
 import statistics
