@@ -87,6 +87,18 @@ def test_linear_layers_as_convolutions_compute_the_same(outliers):
     assert error_of(outliers[0], [CLEAN, {"name": "pointwise"}], outliers[1], "openvino") < 1e-5
 
 
+@pytest.mark.parametrize("outputs", ["states, y", ", y"], ids=["all states", "last state"])
+def test_int8_lstm(tmp_path, outputs):
+    text = f"""(float[steps, 1, 15] x) => (float[2, 1, 32] y) {{
+        {outputs} = LSTM<hidden_size=32, direction="bidirectional">(x, w, r) }}"""
+    path = toy.write(tmp_path / "m.onnx", text, w=normal(2, 128, 15, scale=0.2), r=normal(2, 128, 32, scale=0.2))
+    feeds = [{"x": normal(20, 1, 15, seed=seed)} for seed in range(32)]
+    assert 1e-4 < error_of(path, [CLEAN, {"name": "int8_lstm", "narrow": NARROW, "calibrate": True}], feeds) < 0.025
+    assert (
+        1e-4 < error_of(path, [CLEAN, {"name": "ort_dynamic", "narrow": NARROW, "convolutions": False}], feeds) < 0.05
+    )
+
+
 def test_layers_kept_in_float_are_exact_and_named(outliers):
     path, feeds = outliers
     steps = [CLEAN, fitted("onnxruntime", modes={"first": "fp32", "y": "fp32"})]

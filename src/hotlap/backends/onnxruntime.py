@@ -40,7 +40,12 @@ def propose(scene: Scene) -> list[Recipe]:
     convolutions = survey.share("conv") > 0.5 and not scene.may_calibrate  # static int8 serves them far better
     if survey.share("linear", "lstm") > 0.1 or convolutions:
         step: Step = {"name": "ort_dynamic", "narrow": narrow, "convolutions": convolutions}
-        int8("dynamic int8", [*fused, step], 2.5 if survey.share("lstm") > 0.5 else 1.5, calibrated=False)
+        int8("dynamic int8", [*fused, step], 1.5, calibrated=False)
+    if survey.share("lstm") > 0.1:
+        lstm: Step = {"name": "int8_lstm", "narrow": narrow, "calibrate": scene.may_calibrate}
+        int8("int8 LSTM", [*tidy, lstm], 2.6, calibrated=scene.may_calibrate)
+        if cpu.cores > 1:  # an int8 step is often too short to share out, and then only this one wins
+            recipes.append(recipes[-1].varied("1 thread", {"threads": 1}))
     if scene.may_calibrate and survey.share("conv") > 0.3:
         int8("static int8", [*tidy, {"name": "ort_static", "narrow": narrow}], 1.4)
     if scene.may_calibrate and survey.share("linear") > 0.1:

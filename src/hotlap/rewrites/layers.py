@@ -103,7 +103,7 @@ def find_layers(model: ir.Model, protected: set[str]) -> list[Layer]:
                 continue
         elif node.op_type == "Conv" and (bias is None or _shape(bias)):
             kind = "conv"
-        elif node.op_type == "LSTM" and _shape(bias) and not graphs.attribute(node, "layout", 0):
+        elif node.op_type == "LSTM" and _shape(node.inputs[2]) and not graphs.attribute(node, "layout", 0):
             kind, bias = "lstm", None
         else:
             continue

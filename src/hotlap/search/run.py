@@ -73,6 +73,8 @@ def _require_energy_counter(request: Request) -> None:
     from hotlap.hardware.energy import energy_meter
 
     choice = request.device.choice
+    if choice.is_auto and request.device.key()["tried"]:
+        raise InputError("Each device's energy counter covers that device alone, so name one with --device.")
     named = [] if choice.is_auto else pairings_for(choice)
     device = named[0].chip.id if named else choice.kind or "cpu"
     if energy_meter(device) is None:
