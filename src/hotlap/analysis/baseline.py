@@ -84,12 +84,12 @@ def read_baseline(file: StrPath) -> Baseline:
 
 
 def _is_result(result: Any) -> bool:
-    rounds = result.get("rounds_ms") if isinstance(result, dict) else None
-    return isinstance(rounds, list) and bool(rounds) and all(is_number(each) and each > 0 for each in rounds)
+    times = result.get("undisturbed_ms") if isinstance(result, dict) else None
+    return isinstance(times, list) and bool(times) and all(is_number(each) and each > 0 for each in times)
 
 
-def judge(earlier: dict[str, Any], rounds_ms: list[float], threshold: float) -> dict[str, Any]:
-    change = change_since(earlier["rounds_ms"], rounds_ms, threshold)
+def judge(earlier: dict[str, Any], undisturbed_ms: list[float], threshold: float) -> dict[str, Any]:
+    change = change_since(earlier["undisturbed_ms"], undisturbed_ms, threshold)
     return {
         "model": earlier.get("model"),
         "before_ms": change.before,

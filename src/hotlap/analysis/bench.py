@@ -4,11 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from hotlap.analysis import baseline as baselines
 from hotlap.analysis.models import Inputs, Named, calls_for, name_models
-from hotlap.analysis.results import describe_lanes, describe_machine
+from hotlap.analysis.results import describe_lanes, describe_machine, undisturbed_ms
 from hotlap.analysis.rounds import Lane, run_rounds
 from hotlap.analysis.workload import Workload, check_whole, is_number
 from hotlap.backends.request import DeviceRequest
@@ -17,13 +18,14 @@ from hotlap.hardware.power import POWER_MODES, power_mode
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import Samples
 from hotlap.model.signature import shapes_of
+from hotlap.remote.target import Remote
 from hotlap.report import destinations
 from hotlap.report.benchmark import benchmark_csv, verdict
 from hotlap.report.page.benchmark import benchmark_page
 from hotlap.settings import StrPath
 
 _MOST_RESULTS = 256
-_RETIMINGS = 3
+_RETIMINGS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,23 +88,37 @@ def bench(
     cache_path: StrPath | None = None,
     compile_cache: bool | None = None,
     cache_dir: StrPath | None = None,
+    on: str | None = None,
+    runner: StrPath | None = None,
+    runner_kind: str | None = None,
+    remote_dir: StrPath | None = None,
+    remote_python: StrPath | None = None,
+    remote_timeout: float | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Benchmark:
     """Time a model, or race a list of models or devices. A list for `batch` or `threads` is swept.
 
     A regression from `baseline` raises nothing: read `passed`. docs/benchmarking.md describes every argument.
     """
+    asked = dict(locals())
+    remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout)
     loads = [
         Workload(inferences, warmup_runs, callers, rows, duration, rate, max_latency)
         for rows, callers in itertools.product(_listed(batch, "batch"), _listed(threads, "threads"))
     ]
     where = DeviceRequest("auto", provider, options or {}, memory, cache_dir, compile_cache=compile_cache)
-    requests, notes = _requests(where, _listed(device, "device"), pmode, vai_config, cache_path)
+    devices = _listed(device, "device")
     models = _listed(model, "model")
-    if len(models) * len(requests) * len(loads) > _MOST_RESULTS:
+    if len(models) * len(devices) * len(loads) > _MOST_RESULTS:
         raise InputError(f"That is over {_MOST_RESULTS} combinations of model, device, batch and threads. Give fewer.")
     inputs = Inputs(samples, shapes, None, _integer_range(lowest_int_value, highest_int_value, samples), to_inputs)
-    pages = [(html and destinations.check(html, ".html")), (csv and destinations.check(csv, ".csv"))]
+    pages = [destinations.check(file, suffix) if file else None for file, suffix in ((html, ".html"), (csv, ".csv"))]
+    if remote:
+        from hotlap.remote.benching import bench_remotely
+
+        measured = bench_remotely(name_models(models, weights, allow_pickle), inputs, asked, remote)
+        return _written(Benchmark(*measured), pages)
+    requests, notes = _requests(where, devices, pmode, vai_config, cache_path)
     machine = describe_machine()
     earlier = _read_baseline(baseline, threshold, machine, loads)
     named = name_models(models, weights, allow_pickle)
@@ -121,7 +137,10 @@ def bench(
                 if earlier:
                     _hold_to(earlier.match(result), result, lane, load, threshold, say)
                 results.append(result)
-    benchmark = Benchmark(results, machine)
+    return _written(Benchmark(results, machine), pages)
+
+
+def _written(benchmark: Benchmark, pages: list[Path | None]) -> Benchmark:
     for path, render in zip(pages, (benchmark_page, benchmark_csv), strict=True):
         if path:
             destinations.write(path, render(benchmark.to_json()))
@@ -228,13 +247,13 @@ def _hold_to(
     say: Callable[[str], None],
 ) -> None:
     """A slow result is timed again: a regression lasts, and a busy moment or an unlucky process does not."""
-    rounds = list(result["rounds_ms"])
+    times = list(result["undisturbed_ms"])
     for _ in range(_RETIMINGS):
-        if not baselines.judge(earlier, rounds, threshold)["regressed"]:
+        if baselines.judge(earlier, times, threshold)["change"] <= threshold:
             break
         say(f"{lane.model.name} looks slower than the baseline; timing it again")
         again = Lane(lane.model, lane.request, lane.calls)
         run_rounds([again], load)
-        rounds += [median * 1e3 for median in again.medians]
-    result["baseline"] = baselines.judge(earlier, rounds, threshold)
+        times += undisturbed_ms(again, load)
+    result["baseline"] = baselines.judge(earlier, times, threshold)
     result["notes"] += baselines.remarks(earlier, result)

@@ -16,6 +16,7 @@ from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import Samples, byte_size
 from hotlap.model.signature import Feed, quoted
 from hotlap.model.source import open_source
+from hotlap.remote.target import Remote
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
 from hotlap.settings import StrPath
 
@@ -92,6 +93,12 @@ def compare(
     cache_path: StrPath | None = None,
     compile_cache: bool | None = None,
     cache_dir: StrPath | None = None,
+    on: str | None = None,
+    runner: StrPath | None = None,
+    runner_kind: str | None = None,
+    remote_dir: StrPath | None = None,
+    remote_python: StrPath | None = None,
+    remote_timeout: float | None = None,
 ) -> Comparison:
     """Check that `other` gives the answers of `reference`. Without `other`, the model is checked against itself.
 
@@ -102,6 +109,10 @@ def compare(
         tolerance = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if samples is None else DEFAULT_TOLERANCE
     models = name_models([reference] if other is None else [reference, other], weights, allow_pickle)
     models = [models[0], models[-1]]
+    if remote := Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout):
+        from hotlap.remote.comparing import OnTarget
+
+        models[1] = OnTarget(models[1], remote)
     asked = DeviceRequest(
         "auto", provider, options or {}, memory, cache_dir, False, vai_config, cache_path, compile_cache
     )

@@ -51,7 +51,7 @@ def handle_of(model: Model) -> Handle:
         "output_names": plan.signature.output_names,
         "routes": [(route, plan.folder / route.model) for route in plan.routes],
     }
-    if plan.kind == "onnx":
+    if plan.kind != "module":
         return Handle(lambda feed: model.run(None, feed), lambda feed: (model.run, (None, feed)), details)
     from hotlap.analysis.modules import call_of_tuned
 

@@ -13,6 +13,7 @@ from hotlap.analysis import hosted
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.measure.error import OutputKind
+from hotlap.model.executorch import is_program
 from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
 from hotlap.model.pytorch import is_module
 from hotlap.model.samples import Samples, has_batch_axis, read_samples
@@ -165,6 +166,10 @@ class _Loaded(_PlanFolder):
 def name_model(model: Any, weights: StrPath | None = None, allow_pickle: bool = False) -> Named:
     if isinstance(model, Model):
         return _Loaded(model)
+    if is_program(model):
+        from hotlap.analysis.programs import NamedProgram
+
+        return NamedProgram(model)
     if is_module(model):
         from hotlap.errors import import_extra
 

@@ -35,7 +35,11 @@ def facts_from_a_call(model: NamedModule, feed: Feed, request: DeviceRequest, pr
     handle = model.eager(model.eager_device(request) or "cpu")
     outputs = handle.outputs(feed)
     function, arguments = handle.call(feed)
-    with FlopCounterMode(display=False, custom_mapping=_CPU_KERNELS) as counter:
+    # Any function mode turns off the transformer layers' fused path, which the counter cannot see into.
+    with (
+        torch.overrides.BaseTorchFunctionMode(),
+        FlopCounterMode(display=False, custom_mapping=_CPU_KERNELS) as counter,
+    ):
         function(*arguments)
     flops = {str(operator): count for operator, count in counter.get_flop_counts().get("Global", {}).items()}
     facts = {

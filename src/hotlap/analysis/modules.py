@@ -15,6 +15,7 @@ import torch
 from hotlap.analysis import hosted
 from hotlap.analysis.models import Inputs, Named, Opener, check_integers
 from hotlap.backends.onnxruntime import UNOPTIMIZED
+from hotlap.backends.pytorch.devices import requested_gpu
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, import_extra
 from hotlap.hardware.detect import chip_for
@@ -30,7 +31,7 @@ from hotlap.model.pytorch.trees import Mismatch, describe, gather, leaf_paths
 from hotlap.model.samples import Samples
 from hotlap.model.signature import Feed, quoted
 from hotlap.plans.module_model import call_without_gradients
-from hotlap.plans.module_staging import eager_device, stage
+from hotlap.plans.module_staging import stage
 from hotlap.search.subject import Handle
 from hotlap.settings import StrPath
 
@@ -122,12 +123,10 @@ class NamedModule(Named):
 
     def eager_device(self, request: DeviceRequest) -> str | None:
         """None where only an ONNX Runtime provider can reach the device."""
-        choice = request.choice
-        device = eager_device(request, device_of(self.opened.module) or torch.device("cpu"))
-        if choice.is_auto or choice.is_plain_cpu:
-            return "cpu" if choice.is_plain_cpu else device
-        on_gpu = device != "cpu" and choice.kind not in ("cpu", "npu") and not (request.provider or choice.options)
-        return device if on_gpu and (choice.kind != "igpu" or device.startswith("mps")) else None
+        choice, home = request.choice, device_of(self.opened.module) or torch.device("cpu")
+        if choice.is_auto:
+            return str(home)
+        return "cpu" if choice.is_plain_cpu else requested_gpu(request, home)
 
     def export(self, feeds: list[Feed], request: DeviceRequest) -> Path:
         """The module's checked ONNX export, from the cache if it is there."""

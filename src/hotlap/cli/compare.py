@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from hotlap.cli import options as flags
+from hotlap.cli import remote as remote_flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.errors import CheckError
 
@@ -33,6 +34,12 @@ def compare(
     cache_path: flags.CachePathFlag = None,
     compile_cache: flags.CompileCacheFlag = None,
     cache_dir: flags.CacheFlag = None,
+    on: remote_flags.OnFlag = None,
+    runner: remote_flags.RunnerFlag = None,
+    runner_kind: remote_flags.RunnerKindFlag = None,
+    remote_dir: remote_flags.RemoteDirFlag = None,
+    remote_python: remote_flags.RemotePythonFlag = None,
+    remote_timeout: remote_flags.RemoteTimeoutFlag = None,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
@@ -61,6 +68,12 @@ def compare(
             cache_path=cache_path,
             compile_cache=compile_cache,
             cache_dir=cache_dir,
+            on=on,
+            runner=runner,
+            runner_kind=runner_kind,
+            remote_dir=remote_dir,
+            remote_python=remote_python,
+            remote_timeout=remote_timeout,
         )
         outcome.document = result.to_json()
         outcome.exit_status = 0 if result.passed else CheckError.exit_status

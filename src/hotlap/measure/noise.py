@@ -63,11 +63,10 @@ class Change:
 
 
 def change_since(before: Sequence[float], after: Sequence[float], threshold: float) -> Change:
-    """Compare two runs by their rounds' medians, in milliseconds.
+    """Compare two runs by the undisturbed times of their parts, in milliseconds.
 
-    Other work only ever slows a round, so a run is judged by its lower quartile. A regression must also show in the
-    new run's very fastest round: one round at the old speed proves that the model can still reach it.
+    A whole process can be lucky or unlucky, so no one part decides: a regression must show in three quarters of them.
     """
-    then, now = float(np.quantile(before, 0.25)), float(np.quantile(after, 0.25))
+    then = float(np.median(before))
     limit = max(then * (1 + threshold), then + _LEAST_CHANGE_MS)
-    return Change(then, now, min(after) > limit)
+    return Change(then, float(np.median(after)), float(np.quantile(after, 0.25)) > limit)

@@ -111,7 +111,7 @@ def _rate_verdict(label: str, result: Result) -> str:
 
 def _change(change: dict[str, Any]) -> str:
     times = f"{text.duration(change['before_ms'])} → {text.duration(change['after_ms'])}"
-    return f"{times} ({change['change']:+.0%}, threshold {change['threshold']:.0%})"
+    return f"{times} undisturbed ({change['change']:+.0%}, threshold {change['threshold']:.0%})"
 
 
 def _each(results: list[Result], sentences: list[list[str]]) -> list[str]:
@@ -147,9 +147,8 @@ def warnings(results: list[Result]) -> list[str]:
 def remarks(results: list[Result]) -> list[str]:
     def of(result: Result) -> list[str]:
         lines = []
-        if withheld := next(
-            (name for name in ("p50", "p90", "p95", "p99") if result["latency_ms"][name] is None), None
-        ):
+        withheld = next((name for name in ("p50", "p90", "p95", "p99") if result["latency_ms"][name] is None), None)
+        if withheld and not result.get("only_totals"):  # some runners on a device log no single call's time
             lines.append(f"Too few calls for {withheld}, which needs {calls_needed(PERCENTILES[withheld]):,}.")
         if (change := result.get("baseline")) and not change["regressed"]:
             within = ", which is within the noise" * (change["change"] > change["threshold"])
@@ -173,11 +172,11 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Recipe", result["recipe"]),
         ("Inputs", shapes + " (generated)" * result["generated_inputs"]),
         ("Calls", f"{calls}, after {result['warmup_runs']:,} to warm up"),
-        ("Load", text.duration(result["load_ms"]) or "loaded already"),
-        ("First call", text.duration(result["first_call_ms"])),
+        ("Load", text.duration(result["load_ms"]) or (NOT_AVAILABLE if "target" in result else "loaded already")),
+        ("First call", text.duration(result["first_call_ms"]) or NOT_AVAILABLE),
         ("Latency", "  ".join(f"{name} {text.duration(ms)}" for name, ms in result["latency_ms"].items() if ms)),
         ("Throughput", per_second(result["throughput_per_s"]) + samples),
-        ("Host memory", text.size(result["host_memory_bytes"])),
+        ("Host memory", text.size(result["host_memory_bytes"]) or NOT_AVAILABLE),
         ("Device memory", text.size(result["device_memory_bytes"]) or NOT_AVAILABLE),
         ("Energy", energy(result) + counter),
     ]

@@ -27,14 +27,12 @@ def benchmark_page(document: dict[str, Any]) -> str:
     else:
         figures = [table(list(cells), zip(*cells.values(), strict=True)) for cells in words.columns(results)]
         figures.append(definitions(row for row in words.facts(results[0]) if row[0] in ("Inputs", "Calls")))
+    spreads = [_spread(label, result) for label, result in named if result["histogram_ms"]]
+    caption = "Every timed call, on a log scale. The line marks the median."
     return page(
         f"{models}: hotlap bench",
         header,
-        section(
-            "Latency",
-            distributions([_spread(label, result) for label, result in named]),
-            caption="Every timed call, on a log scale. The line marks the median.",
-        ),
+        section("Latency", distributions(spreads), caption=caption) if spreads else None,
         section("Results", figures),
         section(
             "Placement",
@@ -51,9 +49,9 @@ def _tiles(result: dict[str, Any]) -> Markup:
     tail = next((name for name in ("p99", "p95", "p90") if latency[name]), "max")
     return tiles(
         ("Median" if latency["p50"] else "Mean", text.duration(words.typical_latency(result)), "a call"),
-        (tail, text.duration(latency[tail]), f"of {result['inferences']:,} calls"),
+        (tail, text.duration(latency[tail]) or words.WITHHELD, f"of {result['inferences']:,} calls"),
         ("Throughput", words.per_second(result["throughput_per_s"]), f"from {result['threads']} thread(s)"),
-        ("Host memory", text.size(result["host_memory_bytes"]), "at its peak"),
+        ("Host memory", text.size(result["host_memory_bytes"]) or words.WITHHELD, "at its peak"),
     )
 
 

@@ -9,7 +9,7 @@ from hotlap.report import text
 from hotlap.report.page.markup import Markup, tag
 
 _ERROR_FLOOR = 1e-8  # a log scale has no zero
-_FRONTIER_HEIGHT, _ROW_HEIGHT, _AXIS_HEIGHT = 250, 56, 22
+_FRONTIER_HEIGHT, _ROW_HEIGHT, _AXIS_HEIGHT = 250, 84, 22
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _round_steps(low: float, high: float, most: int) -> list[float]:
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
-def _log_ticks(low: float, high: float, most: int = 5) -> list[float]:
+def _log_ticks(low: float, high: float, most: int = 6) -> list[float]:
     if high / low < 4:
         return _round_steps(low, high, most)
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)

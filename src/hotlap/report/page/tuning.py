@@ -10,7 +10,8 @@ from hotlap.report.page.shared import machine_section, placement
 from hotlap.report.tuning import details, verdict
 
 Report = dict[str, Any]
-_NAMED_LAYERS = 40
+_NAMED_LAYERS = 8
+_SCHEMES = {"fp32": "kept in float", "static": "in int8 with fixed scales", "rows": "in int8, scaled by row"}
 
 
 def tuning_page(document: Report) -> str:
@@ -42,20 +43,23 @@ def _speedup(trial: Report) -> str:
 
 
 def _sections(report: Report) -> Markup:
-    layers = report.get("layers", {}).get("fp32", [])
-    more = f" and {len(layers) - _NAMED_LAYERS} more" if len(layers) > _NAMED_LAYERS else ""
     return joined(
         _header(report),
         tag("div.pair", _frontier(report), _latency(report)),
-        section("Trials", _trials(report)),
+        section("Trials", _trials(report), caption="Speed-ups are against the baseline, timed in the same rounds."),
         section("Outputs", _outputs(report)) if report["outputs"] else None,
         section(
             "Placement",
             placement(report),
-            bullets([f"Kept in float: {', '.join(layers[:_NAMED_LAYERS])}{more}."] if layers else []),
+            bullets([_layers(scheme, names) for scheme, names in report.get("layers", {}).items() if names]),
         ),
         machine_section(report["machine"]),
     )
+
+
+def _layers(scheme: str, names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED_LAYERS} more" if len(names) > _NAMED_LAYERS else ""
+    return f"{len(names)} layer(s) {_SCHEMES.get(scheme, scheme)}: {', '.join(names[:_NAMED_LAYERS])}{more}."
 
 
 def _header(report: Report) -> Markup:
@@ -106,7 +110,7 @@ def _latency(report: Report) -> Markup | None:
             span = f"{text.duration(min(rounds))} to {text.duration(max(rounds))} in {len(rounds)} rounds"
             counts = [(milliseconds, 1) for milliseconds in rounds]
             spreads.append(Spread(report[role]["recipe"], span, counts, statistics.median(rounds), role))
-    caption = "Fresh, interleaved rounds, timed after the search. The line marks the median."
+    caption = "Fresh rounds, timed after the search. The line marks the median."
     return section("Latency", distributions(spreads, bins=56), caption=caption) if spreads else None
 
 
