@@ -19,10 +19,11 @@ from harness import chain
 
 import hotlap
 
-# Layers too small to be split between threads, which leaves a core for LoadGen's own.
-LAYERS, ROWS, WIDTH = 1000, 8, 64
+# Layers too small to be split between threads, which leaves a core for LoadGen's own. A call takes about 10 ms:
+# LoadGen's times also hold the waking of two threads, which would be a large share of a much shorter one.
+LAYERS, ROWS, WIDTH = 4000, 8, 64
 LOAD = 0.35  # of capacity. At a half, the median lies on the edge between calls that queue and calls that do not.
-SECONDS, ROUNDS = 3, 5
+SECONDS, ROUNDS = 5, 5
 
 
 def loadgen_percentiles(model: hotlap.Model, rate: float, seed: int) -> tuple[float, float]:

@@ -37,6 +37,7 @@ def race(plan):
     loaded = hotlap.load(plan)
     document = hotlap.bench([loaded, loaded], inferences=6).to_json()
     document["results"][0].update(model=HOSTILE + "\x1b[2J", noise={"spread": 0.4, "other_load": None})
+    document["results"][1].update(noise={"spread": 0.01, "other_load": 0.01})
     return document
 
 

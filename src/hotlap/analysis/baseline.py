@@ -75,7 +75,7 @@ def read_baseline(file: StrPath) -> Baseline:
     except (ValueError, RecursionError) as error:
         raise InputError(f"The baseline {path} is not JSON ({brief(error, 80)}). {_HOW_TO_MAKE}") from error
     document = document if isinstance(document, dict) else {}
-    if is_number(version := document.get("schema_version")) and version > SCHEMA_VERSION:
+    if is_number(version := document.get("schema_version", 0)) and version > SCHEMA_VERSION:
         raise InputError(f"The baseline {path} has schema version {version}, which needs a newer hotlap.")
     results = document.get("results", [document])
     if not (isinstance(document.get("machine"), dict) and isinstance(results, list) and all(map(_is_result, results))):

@@ -127,7 +127,7 @@ def _flops(source: OnnxSource, proto: onnx.ModelProto, feed: Feed, notes: list[s
         except HotlapError as error:
             notes.append(str(error))
         else:
-            steps, unknown = [Step(operator, *shapes, nodes.get(name)) for name, operator, *shapes in ran], 0
+            steps, unknown = [Step(kind, inputs, output, nodes.get(name)) for name, kind, inputs, output in ran], 0
     flops, uncounted = count_flops(steps)
     if missed := unknown + uncounted:
         notes.append(f"The FLOPs leave out {missed} product(s) whose shapes are not known.")
@@ -182,7 +182,7 @@ def _device_facts(
     feeds = [] if feed is None else [feed]
     with Running(model.name, model.opener(request, feeds), model.in_process) as running:
         facts = running.call("facts")
-    notes += facts["notes"]
+    notes += dict.fromkeys(facts["notes"])
     where = {**facts.get("device_facts", {}), "device": facts["device"]}
     if not profile or feed is None or "routes" not in facts:
         return where

@@ -106,8 +106,11 @@ def _counterparts(ours: _Graph, theirs: _Graph, outputs: dict[str, str]) -> dict
     known = set(theirs.values)
     pairs = {name: name for name in ours.values if name in known and name not in ours.outputs}
     if not pairs:
-        operators = ([graph.writers[name].op_type for name in graph.values] for graph in (ours, theirs))
-        for one, other, size in difflib.SequenceMatcher(None, *operators, autojunk=False).get_matching_blocks():
+        our_operators, their_operators = (
+            [graph.writers[name].op_type for name in graph.values] for graph in (ours, theirs)
+        )
+        matcher = difflib.SequenceMatcher(None, our_operators, their_operators, autojunk=False)
+        for one, other, size in matcher.get_matching_blocks():
             pairs.update(zip(ours.values[one : one + size], theirs.values[other : other + size], strict=True))
     pairs |= outputs
     return {name: pairs[name] for name in ours.writers if name in pairs}
@@ -132,7 +135,7 @@ def find_divergence(
         expected = stack.enter_context(ours.exposing(list(pairs), fused=False))
 
         def differences(names: list[str], *, fused: bool) -> dict[str, OutputError]:
-            found = {}
+            found: dict[str, OutputError] = {}
             with theirs.exposing([pairs[name] for name in names], fused=fused) as actual:
                 for start in range(0, len(names), _VALUES_AT_ONCE):
                     some = names[start : start + _VALUES_AT_ONCE]

@@ -121,6 +121,7 @@ class Named:
 
 class _OnnxFile(Named):
     kind = "onnx"
+    source: OnnxSource
 
     def __init__(self, model: StrPath) -> None:
         self.source = open_source(model)
@@ -128,7 +129,7 @@ class _OnnxFile(Named):
 
     def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
         if as_reference and request.choice.is_plain_cpu:
-            return partial(hosted.open_reference, self._path, self.signature)
+            return partial(hosted.open_reference, self._path, self.source.signature)
         return partial(hosted.open_path, self._path, feeds[:1] or None, request)
 
 

@@ -16,7 +16,7 @@ from hotlap.model.signature import shapes_of
 from hotlap.plans.plan import this_machine
 from hotlap.runtimes import installed_version
 
-_BINS = 48
+_BINS = 144
 _PARTS = 3
 
 

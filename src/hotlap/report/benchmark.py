@@ -57,12 +57,21 @@ def energy(result: Result) -> str:
     return f"{'about ' * reading['estimated']}{joules * scale:.3g} {unit}"
 
 
+def _times(ratio: float, interval: list[float] | None, *, inverted: bool = False) -> tuple[str, str]:
+    """A ratio, and its interval in brackets."""
+    value, *ends = (1 / each if inverted else each for each in (ratio, *(interval or ())))
+    digits = 2 if value < 10 else 1 if value < 100 else 0
+    return f"{value:.{digits}f}×", f" (95%: {min(ends):.{digits}f}–{max(ends):.{digits}f})" if ends else ""
+
+
 def standing(result: Result) -> str:
     """Against the first of its race."""
     if "speedup" not in result:
         return ""
-    word = {True: "tie", None: "too few rounds"}.get(result["tie"], "faster" if result["speedup"] > 1 else "slower")
-    return f"{text.speedup(result['speedup'], result['speedup_interval'])} {word}"
+    slower = result["tie"] is False and result["speedup"] < 1
+    ratio, interval = _times(result["speedup"], result["speedup_interval"], inverted=slower)
+    word = {True: ", a tie", None: ", too few rounds"}.get(result["tie"], " slower" if slower else " faster")
+    return ratio + word + interval
 
 
 def verdict(results: list[Result]) -> str:
@@ -89,12 +98,11 @@ def _race_verdict(named: list[tuple[str, Result]]) -> str:
     if others[0][1]["tie"] is None:
         return "Too few calls to say which is faster. Raise --inferences."
     label, best = max(others, key=lambda pair: (pair[1]["tie"] is False and pair[1]["speedup"] > 1, pair[1]["speedup"]))
-    ratio, (low, high) = best["speedup"], best["speedup_interval"]
+    slower = not best["tie"] and best["speedup"] < 1
+    ratio, interval = _times(best["speedup"], best["speedup_interval"], inverted=slower)
     if best["tie"]:
-        return f"A tie between {first} and {label}: {ratio:.2f}× (95%: {low:.2f}–{high:.2f})."
-    if ratio < 1:
-        first, label, ratio, low, high = label, first, 1 / ratio, 1 / high, 1 / low
-    return f"{label} is {ratio:.2f}× faster than {first} (95%: {low:.2f}–{high:.2f})."
+        return f"A tie between {first} and {label}: {ratio}{interval}."
+    return f"{first if slower else label} is {ratio} faster than {label if slower else first}{interval}."
 
 
 def _rate_verdict(label: str, result: Result) -> str:
@@ -125,23 +133,23 @@ def _each(results: list[Result], sentences: list[list[str]]) -> list[str]:
 
 
 def warnings(results: list[Result]) -> list[str]:
-    def of(result: Result) -> list[str]:
-        lines, noise = [], result["noise"]
-        if result.get("overloaded"):
-            lines.append(
-                f"Overloaded: calls arrive at {per_second(result['rate_per_s'])}, faster than they are served, "
-                "so latency grows with the length of the run."
-            )
-        causes = []
-        if (noise["spread"] or 0) >= NOISY_SPREAD:
-            causes.append(f"its rounds differ by {noise['spread']:.0%}")
-        if (noise["other_load"] or 0) >= NOISY_CONTENTION:
-            causes.append(f"other work took {noise['other_load']:.0%} of the CPU")
-        return lines + [f"The machine was noisy: {' and '.join(causes)}. Close other work, and run again."] * bool(
-            causes
-        )
+    def overload(result: Result) -> list[str]:
+        if not result.get("overloaded"):
+            return []
+        rate = per_second(result["rate_per_s"])
+        return [
+            f"Overloaded: calls arrive at {rate}, faster than they are served, so latency grows as the run goes on."
+        ]
 
-    return _each(results, [of(result) for result in results])
+    lines, causes = _each(results, [overload(result) for result in results]), []
+    spread, other_load = (max(result["noise"][key] or 0 for result in results) for key in ("spread", "other_load"))
+    if spread >= NOISY_SPREAD:
+        causes.append(f"its rounds differ by {spread:.0%}")
+    if other_load >= NOISY_CONTENTION:
+        causes.append(f"other work took {other_load:.0%} of the CPU")
+    if causes:
+        lines.append(f"The machine was noisy: {' and '.join(causes)}. Close other work, and run again.")
+    return lines
 
 
 def remarks(results: list[Result]) -> list[str]:
@@ -192,7 +200,7 @@ def columns(results: list[Result]) -> tuple[dict[str, list[str]], dict[str, list
         },
         "Calls>": [per_second(result["throughput_per_s"]) for result in results],
         "Samples>": [per_second(result["samples_per_s"]) if result["samples_per_s"] else "" for result in results],
-        "Against the first (95%)": [standing(result) for result in results],
+        "Against the first": [standing(result) for result in results],
     }
     costs = {
         "Model": labels(results),
