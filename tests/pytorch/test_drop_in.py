@@ -158,6 +158,7 @@ def test_sizes_beyond_a_branch_run_eagerly(eager_calls):
         assert len(calls) == eager_so_far
 
 
+@pytest.mark.slow
 def test_an_axis_that_a_loop_unrolls_is_fixed_at_its_commonest_size(eager_calls):
     module = Function(lambda x: sum(x[:, step] * step for step in range(x.shape[1])))
     fast = hotlap.load(module, [torch.randn(1, length, 4) for length in (3, 5, 5)])
@@ -244,6 +245,7 @@ def test_later_training_of_the_callers_module_changes_nothing():
     assert_same(fast(x, scale=2.0), before)
 
 
+@pytest.mark.slow
 def test_a_saved_plan_runs_in_a_process_that_lacks_the_source(tmp_path):
     net, x = Net().eval(), torch.ones(2, 4)
     plan = hotlap.load(net, x).save(tmp_path / "net.lap")
