@@ -58,6 +58,22 @@ def test_the_sources_own_nan_is_no_fault_but_proves_nothing():
     assert accuracy.unverifiable == ["y"] and not accuracy.passes(1)
 
 
+@pytest.mark.parametrize("constant", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_masked_scores_hide_no_error(constant):
+    def masked(scores):
+        return np.where(np.arange(16) % 2, scores, np.float32(constant))
+
+    reference = [masked(normal(1, 16, seed=seed)) for seed in range(8)]
+    assert judge(reference, reference).passes(0)
+    assert not judge(reference, [masked(scores * np.float32(1.1)) for scores in np.maximum(reference, -9)]).passes(0.03)
+
+
+def test_empty_outputs_prove_nothing_and_maps_have_classes_first():
+    assert judge([np.zeros((0, 4))], [np.zeros((0, 4))]).unverifiable == ["y"]
+    planes = normal(1, 2, 8, 8)
+    assert judge([planes], [planes[:, ::-1]], metric="top1").error == 1
+
+
 def test_integers_are_exact_unless_derived_from_floats():
     reference, outputs = [np.arange(100)], [np.array([5, *range(1, 100)])]
     assert not judge(reference, outputs).passes(0.5)

@@ -201,3 +201,15 @@ def test_padding_stays_where_it_matters(tmp_path, output):
     path = toy.write(tmp_path / "m.onnx", text, table=normal(50, 4), last=[-1])
     with pytest.raises(NotApplicable):
         toy.workshop(path, toy.calls(toy.sentences(4))).make([{"name": "trim"}])
+
+
+@pytest.mark.parametrize("axis", ["t", "u"])
+def test_one_sequences_mask_never_cuts_another(tmp_path, axis):
+    text = f"""(float[b, t] doc_mask, float[b, {axis}] query_mask) => (float[b, 1] y) {{
+        d = ReduceSum(doc_mask, one) q = ReduceSum(query_mask, one) y = Mul(d, q) }}"""
+    path = toy.write(tmp_path / "m.onnx", text, one=[1])
+
+    def feed(doc, query):
+        return {"doc_mask": np.float32([np.arange(64) < doc]), "query_mask": np.float32([np.arange(64) < query])}
+
+    assert error_of(path, [{"name": "trim"}], [feed(30, 10), feed(20, 5), feed(4, 50), feed(9, 9)]) == 0

@@ -184,3 +184,12 @@ def test_linked_external_weights_on_one_core(tmp_path):
     assert not toy.cli_json("tune", path, "--budget", 0.01)["resumed_trials"]
     blobs.rename(tmp_path / "gone")
     assert toy.error(expected, [hotlap.load(tmp_path / "m.lap").run(None, feed) for feed in feeds]) < 1e-5
+
+
+def test_a_baseline_that_is_wrong_at_other_sizes_does_not_answer_for_them(tmp_path):
+    """A shape left over from before the batch axis was made dynamic, which graph optimisation believes."""
+    text = """(float[n, 4] x) => (float[n, 4] y) <float[1, 4] r> {
+        r = Relu(x) s = Shape(r) rows = Gather(s, zero) count = Cast<to=1>(rows) y = Div(r, count) }"""
+    model = hotlap.tune(toy.write(tmp_path / "m.onnx", text, zero=0), budget=0.01)
+    assert model(np.full((3, 4), 3)).tolist() == [[1] * 4] * 3
+    assert any("baseline is wrong" in note for note in model.report["notes"])

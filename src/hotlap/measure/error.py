@@ -18,6 +18,8 @@ CHANNEL_FLOOR = 1e-4
 LEAST_MARGIN = 1.1
 """A lossy recipe must stay this far inside the tolerance on the samples that choose it."""
 
+_LEAST_MASK_CONSTANT = 9e3  # -10000 is the smallest in common use
+
 Metric = str | Callable[[Any, Any], float] | None
 OutputKind = Literal["exact", "derived", "unverifiable"]
 """For integers, booleans and strings: "derived" ones come from floats, so a share of them may differ."""
@@ -176,7 +178,7 @@ def _compare(name: str, pairs: list[tuple[Any, Any]], derived: bool) -> OutputEr
                 return OutputError(name, math.inf, fault=f"is {have.dtype.name}, not {want.dtype.name}")
             arrays.append((want, have))
     if not any(want.size for want, _ in arrays):
-        return OutputError(name)
+        return None
     if is_float(arrays[0][0].dtype):
         return _compare_floats(name, arrays)
     differing = sum(int(np.count_nonzero(want != have)) for want, have in arrays)
@@ -199,10 +201,11 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
         if not (np.isfinite(have) == finite).all() or not np.array_equal(want[~finite], have[~finite], equal_nan=True):
             return OutputError(name, math.inf, fault="has a NaN or infinity that differs from the reference")
         finite_values += int(finite.sum())
-        if want.size and want.ndim and want.shape[-1] > 1 and wide is np.float64:
-            moved = want.argmax(-1) != have.argmax(-1)
+        classes = 1 if want.ndim >= 4 and 1 < want.shape[1] <= want.shape[-1] else -1  # a channels-first map
+        if want.size and want.ndim and want.shape[classes] > 1 and wide is np.float64:
+            moved = want.argmax(classes) != have.argmax(classes)
             changed, answers = changed + int(moved.sum()), answers + moved.size
-        want, have = np.where(finite, want, 0), np.where(finite, have, 0)
+        want, have = _without_mask_constants(np.where(finite, want, 0), np.where(finite, have, 0))
         error, size = np.abs(have - want) ** 2, np.abs(want) ** 2
         rows.append((float(error.sum()), float(size.sum()), want.size))
         if want.size:
@@ -236,6 +239,21 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
         top1_changed=changed if answers else None,
         top1_total=answers or None,
     )
+
+
+def _without_mask_constants(want: np.ndarray, have: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Scores masked with -1e9 or the like would swamp the norms, so they are scaled down to the other values' size."""
+    sizes = np.abs(want)
+    peak = sizes.max(initial=0)
+    if peak < _LEAST_MASK_CONSTANT:
+        return want, have
+    masked = sizes >= 0.9 * peak
+    if sizes[~masked].max(initial=0) > peak / 50:
+        return want, have
+    # Where nothing else is left, the sample must not outweigh those that have real scores.
+    rest = math.sqrt(np.mean(sizes[~masked] ** 2)) if not masked.all() else 1.0 if not np.ptp(sizes) else peak
+    scale = np.where(masked, (rest or 1.0) / peak, 1.0)
+    return want * scale, have * scale
 
 
 def _standard_error(errors: np.ndarray, sizes: np.ndarray) -> float:

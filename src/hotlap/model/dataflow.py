@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 _FLOATS = {code for name, code in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+_QUANTISES = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits"}
 _READS_SHAPE_ONLY = {"Shape", "Size"}
 _KEEPS_VALUES = {"Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Expand", "Slice"}
 _COMPUTES_IN_FLOAT = {"TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", "DequantizeLinear"}
@@ -31,6 +32,8 @@ class GraphFacts:
     """Outputs that a random operator feeds."""
     has_protected_floats: bool
     """Whether lowering the whole graph's precision would reach something that must stay exact."""
+    low_precision: bool
+    """The graph is quantised or in half precision, so that two correct runs of it can differ by a rounding step."""
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -61,12 +64,22 @@ def read_facts(model: onnx.ModelProto) -> GraphFacts:
         from_floats=frozenset(outputs & from_floats),
         random=frozenset(outputs & flow.random_values()),
         has_protected_floats=bool(flow.protected_values() & from_floats & flow.data_values()),
+        low_precision=any(node.op_type in _QUANTISES for node in all_nodes(model.graph.node))
+        or any(tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16) for tensor in model.graph.initializer),
     )
 
 
 def protected_values(graph: onnx.GraphProto) -> set[str]:
     """Values that must not lose precision: they decide a shape, or feed an output that cannot be checked."""
     return _Flow(graph).protected_values()
+
+
+def position_table_rows(graph: onnx.GraphProto) -> int | None:
+    flow = _Flow(graph)
+    counted = flow.downstream(node.output[0] for node in graph.node if node.op_type in ("Range", "CumSum"))
+    lookups = [node for node in graph.node if node.op_type == "Gather" and node.input[1] in counted]
+    shapes = [flow.table_shape(node.input[0]) for node in lookups]
+    return min((shape[0] for shape in shapes if len(shape) > 1), default=None)
 
 
 class _Flow:
@@ -122,7 +135,16 @@ class _Flow:
         ]
 
     def random_values(self) -> set[str]:
-        nodes = [node for node in self.graph.node if any(inner.op_type in _RANDOM for inner in all_nodes([node]))]
+        constants = [(tensor.name, tensor) for tensor in self.graph.initializer]
+        constants += [(node.output[0], node.attribute[0].t) for node in self.graph.node if node.op_type == "Constant"]
+        flags = [(name, tensor) for name, tensor in constants if tensor.data_type == TensorProto.BOOL]
+        false = {"", *(name for name, tensor in flags if not any(tensor.raw_data) and not any(tensor.int32_data))}
+
+        def is_random(node: onnx.NodeProto) -> bool:
+            is_training = node.op_type == "Dropout" and len(node.input) > 2 and node.input[2] not in false
+            return is_training or node.op_type in _RANDOM
+
+        nodes = [node for node in self.graph.node if any(map(is_random, all_nodes([node])))]
         return self.downstream(name for node in nodes for name in node.output)
 
     def protected_values(self) -> set[str]:
@@ -143,15 +165,15 @@ class _Flow:
         for value in self._reach([name], same_values):
             for node in self.readers.get(value, ()):
                 if node.op_type in ("Gather", "GatherElements") and node.input[1] == value:
-                    shape = self._table_shape(node.input[0])
+                    shape = self.table_shape(node.input[0])
                     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
                     if -len(shape) <= axis < len(shape):
                         sizes.append(shape[axis])
                 elif node.op_type == "EmbedLayerNormalization" and value in node.input[:2]:
-                    sizes.extend(self._table_shape(node.input[list(node.input).index(value) + 2])[:1])
+                    sizes.extend(self.table_shape(node.input[list(node.input).index(value) + 2])[:1])
         return min(sizes, default=None)
 
-    def _table_shape(self, name: str) -> list[int]:
+    def table_shape(self, name: str) -> list[int]:
         while name in self.writers and self.writers[name].op_type in ("Cast", "Identity", "DequantizeLinear"):
             name = self.writers[name].input[0]
         for value in self.graph.input:

@@ -13,6 +13,8 @@ from hotlap.model.signature import format_shape
 
 
 def check_results_path(path: Path, samples: Path) -> None:
+    if samples.is_dir() and path.resolve().parent == samples.resolve():
+        raise InputError(f"{path} is in the samples' folder, where it would be read as one. Choose another place.")
     if path.exists() and (path.is_dir() or path.resolve() == samples.resolve() or not _holds_arrays(path)):
         raise InputError(f"{path} exists and is not an earlier output, so it was left alone. Choose another name.")
     if not path.absolute().parent.is_dir():

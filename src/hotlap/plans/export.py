@@ -34,7 +34,13 @@ def export_plan(plan_path: StrPath, folder: StrPath) -> list[Path]:
             **settings,
             **{part: specs for part, specs in plan.signature.to_json().items() if part != "defaults"},
             # hotlap sends other calls to the source; without hotlap, that is the caller's job.
-            "checked_for": {"fixed_shapes": route.buckets, "sizes": route.sizes, "value_bounds": route.bounds},
+            "checked_for": {
+                "fixed_shapes": route.buckets,
+                "sizes": route.sizes,
+                "longest": route.longest,
+                "value_bounds": route.bounds,
+                "column_bounds": route.columns,
+            },
             "evidence": {key: report.get(key) for key in ("speedup", "speedup_interval", "error", "tolerance")},
             "machine": plan.machine,
             "files": sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file()),

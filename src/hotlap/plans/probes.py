@@ -9,6 +9,7 @@ import numpy as np
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError
+from hotlap.hardware.cpu import cpu_info
 from hotlap.measure.error import measure_accuracy
 from hotlap.model.signature import Feed
 from hotlap.plans.model import Model
@@ -50,7 +51,7 @@ def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
     feeds, outputs = read_probes(plan), []
     for alone in (plan.routes[-1], route):
         # Listed twice, so that it is built for its buckets, and no other route can answer for it.
-        model = _open(replace(plan, routes=[replace(alone, sizes={}, bounds={}), alone]), request)
+        model = _open(replace(plan, routes=[replace(alone, sizes={}, bounds={}, longest={}), alone]), request)
         outputs.append([model.run(None, feed) for feed in feeds])
     accuracy = measure_accuracy(plan.signature.output_names, outputs[0], outputs[1], plan.probes["kinds"])
     return accuracy.error if math.isfinite(accuracy.least_tolerance) else math.inf
@@ -61,11 +62,17 @@ def failure_here(plan: Plan, index: int, request: DeviceRequest) -> str | None:
     errors = plan.probes.get("errors", [])
     if index >= len(errors) or errors[index] is None:
         return "it has no generated inputs to check itself on"
+    full_range = any(step.get("narrow") is False for step in plan.routes[index].recipe.rewrites)
+    if full_range and not cpu_info().has_int8_dot_product:
+        return "its int8 weights would saturate on a CPU without VNNI"
     try:
         error = probe_error(plan, plan.routes[index], request)
     except Exception as failure:
         if isinstance(failure, HotlapError) and "is damaged" in str(failure):
             raise
         return str(failure).strip().splitlines()[0].rstrip(".")
-    allowed = max(plan.probes["tolerance"], _SLACK * errors[index])
+    tolerance = plan.probes["tolerance"]
+    # The error on real inputs presumably grows as that on the probes does, and it has only so much room.
+    room = tolerance / max(plan.probes.get("real_error", 0), tolerance / _SLACK, 1e-30)
+    allowed = max(tolerance, room * errors[index])
     return None if error <= allowed else f"its error on the probes is {error:.2g}, over {allowed:.2g}"

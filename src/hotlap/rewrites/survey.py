@@ -17,6 +17,8 @@ class Survey:
     has_attention: bool = False
     has_protected_floats: bool = False
     trims_padding: bool = False
+    positions: int | None = None
+    """The rows of the smallest constant table that is looked up with a computed index, as a position table is."""
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -19,19 +19,28 @@ _CHECKED_SAMPLES = 16
 
 
 def apply(job: Job) -> None:
-    mask = next((name for name in job.signature.input_names if _is_padding_mask(name, job.signature, job.feeds)), None)
-    if mask is None:
+    masks = [name for name in job.signature.input_names if _is_padding_mask(name, job.signature, job.feeds)]
+    if not masks:
         raise NotApplicable
+    mask = masks[0]
     model = graphs.load(job.model)
     editor = graphs.Editor(model, "trim")
     inputs = {value.name: value for value in model.graph.inputs}
+    # The samples' sizes alone do not tell: a second sequence may be padded to the same length.
+    axes = {spec.name: spec.shape[1] for spec in job.signature.inputs if spec.shape and len(spec.shape) > 1}
     along_tokens = [
-        inputs[name]
-        for name in inputs
-        if name and all(name in feed and np.shape(feed[name])[:2] == feed[mask].shape for feed in job.feeds)
+        name
+        for name, axis in axes.items()
+        if axis == axes[mask]
+        and all(name in feed and np.shape(feed[name])[:2] == feed[mask].shape for feed in job.feeds)
     ]
-    readers = {value: list(value.uses()) for value in along_tokens}
-    length = _length(editor, inputs[mask])
+    readers = {inputs[name]: list(inputs[name].uses()) for name in along_tokens}
+    lengths = [
+        _length(editor, inputs[name])
+        for name in along_tokens
+        if name in masks or (len(job.feeds[0][name].shape) == 2 and "mask" in name.lower())
+    ]
+    length = lengths[0] if len(lengths) == 1 else editor.add("Max", *lengths)
     for value, uses in readers.items():
         cut = editor.add("Slice", value, np.array([0]), length, np.array([1]))
         for node, position in uses:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.files import json_digest, replacing_folder
-from hotlap.model.dataflow import read_facts
+from hotlap.model.dataflow import all_nodes, position_table_rows, read_facts
 from hotlap.model.signature import Feed, Signature
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
@@ -75,6 +75,8 @@ class Workshop:
         units = units_of(layers)
         least = _SLIGHT_SHARE * sum(work.values())
         proto = graphs.skeleton(path)
+        if not layers and any(node.op_type in ("MatMul", "Gemm", "Conv") for node in all_nodes(proto.graph.node)):
+            notes.append("Int8 was not tried: it needs float32 weights, outside If and Loop, that decide no shape.")
         writers = {name: node.op_type for node in proto.graph.node for name in node.output}
         softmax_outputs = {name for name, op in writers.items() if op == "Softmax"}
         return Survey(
@@ -88,5 +90,6 @@ class Workshop:
             has_attention=bool(softmax_outputs - {value.name for value in proto.graph.output}) and work["linear"] > 0,
             has_protected_floats=read_facts(proto).has_protected_floats,
             trims_padding={"name": "trim"} in steps,
+            positions=position_table_rows(proto.graph),
             notes=notes,
         )

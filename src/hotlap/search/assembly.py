@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
 from hotlap.files import file_digest, folder_digests
 from hotlap.model.generate import generate_samples
@@ -18,14 +19,14 @@ from hotlap.search.subject import SOURCE_FOLDER
 from hotlap.search.worker import WorkerError
 
 
-def assemble(session: Session, routes: list[Route], folder: Path) -> Plan:
-    draft = session.draft(*routes)
+def assemble(session: Session, routes: list[Route], last: Recipe, folder: Path) -> Plan:
+    draft = session.draft([*routes, Route(last, session.subject.source_model)])
     folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
     files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
     return replace(draft, files=files, machine=this_machine()).copy_to(folder, link=True)
 
 
-def with_probes(session: Session, plan: Plan) -> Plan:
+def with_probes(session: Session, plan: Plan, real_error: float) -> Plan:
     """Add generated inputs, and each route's error on them, for the plan to check itself with elsewhere."""
     subject = session.subject
     plain = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiubO" for spec in subject.signature.inputs)
@@ -43,7 +44,7 @@ def with_probes(session: Session, plan: Plan) -> Plan:
                 feed[name] = np.clip(feed[name] * spread + centre, low, high).astype(feed[name].dtype)
     probes.write_probes(plan.folder / probes.FILE, feeds)
     files = {**plan.files, probes.FILE: file_digest(plan.folder / probes.FILE)}
-    facts = {"tolerance": session.tolerance, "kinds": session.evidence.kinds}
+    facts = {"tolerance": session.tolerance, "kinds": session.evidence.kinds, "real_error": real_error}
     plan = replace(plan, files=files, probes=facts)
     try:
         with new_worker(subject).host(Prober) as worker:

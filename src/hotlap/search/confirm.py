@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from hotlap.errors import CheckError, DeviceError
@@ -31,6 +32,7 @@ class Verdict:
     plan: Plan
     winner: Trial
     """With the confirmation's accuracy and timings."""
+    baseline_won: bool
     baseline_latency: float
     notes: list[str]
     rounds: dict[str, list[float]]
@@ -55,7 +57,7 @@ class Confirmation:
         self._session, self._scratch = session, scratch
         self._baseline = session.trials[session.subject.baseline.key]
         self._baseline_competes = self._baseline in session.passing()
-        self._sizes: SizeCheck | None = None
+        self._narrowed_baseline: tuple[Route, dict[str, str]] | None = None
         self.rejections: dict[str, Rejected] = {}
 
     def choose(self, ranked: list[Trial], search_until: float) -> Verdict:
@@ -98,8 +100,10 @@ class Confirmation:
     def _add_safer(self, tolerance: float, search_until: float) -> list[Trial]:
         session = self._session
         session.deadline = search_until
-        with contextlib.suppress(OutOfTime):
+        try:
             mix_precisions(session, tolerance)
+        except OutOfTime:
+            session.complete = False
         session.deadline = math.inf
         return [trial for trial in session.passing() if keeps_pace(session, trial)]
 
@@ -122,8 +126,10 @@ class Confirmation:
         notes: list[str] = []
         if not self._is_baseline(trial):
             routes, notes = self._routes(trial)
+        (*general, last), doubts = self._general_path
+        notes += doubts
         session.close()
-        plan = assemble(session, routes, self._scratch)
+        plan = assemble(session, [*routes, *general], last.recipe, self._scratch)
         with self._open(plan) as worker:
             accuracy = self._check(worker)
             lanes = self._time(plan, trial, worker)
@@ -133,12 +139,35 @@ class Confirmation:
             self._require_gain(lanes)
         confirmed = replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy)
         rounds = {"winner": winner.seconds, "baseline": today.seconds}
-        return Verdict(with_probes(session, plan), confirmed, winner.latency * speedup.value, notes, rounds)
+        return Verdict(
+            with_probes(session, plan, accuracy.error),
+            confirmed,
+            not routes,
+            winner.latency * speedup.value,
+            notes,
+            rounds,
+        )
+
+    @cached_property
+    def _sizes(self) -> SizeCheck:
+        return SizeCheck(self._session)
+
+    @property
+    def _general_path(self) -> tuple[list[Route], list[str]]:
+        """What takes the calls that the winner does not. Even the baseline can be wrong at other sizes."""
+        session, subject = self._session, self._session.subject
+        route = Route(session.fallback, subject.source_model)
+        if subject.kind == "onnx" and session.fallback == subject.baseline:
+            self._narrowed_baseline = self._narrowed_baseline or self._sizes.narrow(route, only_failures=True)
+            narrowed, limits = self._narrowed_baseline
+            if limits:
+                notes = [f"At other sizes of '{axis}' the baseline is wrong ({why})." for axis, why in limits.items()]
+                return [narrowed, Route(subject.last_resort, subject.source_model)], notes
+        return [route], []
 
     def _routes(self, trial: Trial) -> tuple[list[Route], list[str]]:
         """The winner and, for sizes that it gets wrong, the best full-precision recipe that gets them right."""
         session = self._session
-        self._sizes = self._sizes or SizeCheck(session)
         route, limits = self._sizes.narrow(session.route(trial.recipe)[0])
         routes = [route]
         exact = [t for t in session.passing() if not t.recipe.lossy and t.recipe.key not in self.rejections]

@@ -4,14 +4,16 @@ import numpy as np
 
 from hotlap.backends.recipe import Recipe
 from hotlap.model.reshaped import stacked
-from hotlap.model.signature import Feed, is_float, shapes_of
+from hotlap.model.samples import has_batch_axis
+from hotlap.model.signature import Feed, ValueSpec, shapes_of
 from hotlap.plans.route import Route
 from hotlap.search.evidence import Evidence
 from hotlap.search.subject import Subject
 
 _MOST_BUCKETS = 4  # each is a build of its own, with its own copy of the weights
 _LEAST_BUCKET_SHARE = 0.1
-_HEADROOM = 0.15
+_HEADROOM, _COLUMN_HEADROOM, _WIDE_HEADROOM = 0.15, 0.75, 1.0  # as shares of the range seen
+_POSITION_OFFSET = 2  # RoBERTa counts positions from 2
 _QUIETEST = 0.25
 
 
@@ -31,32 +33,59 @@ def under_load(feeds: list[Feed], recipe: Recipe) -> list[Feed]:
     return [stacked(feeds, start, recipe.batch) for start in range(0, len(feeds), min(recipe.batch, len(feeds)))]
 
 
-def route_for(recipe: Recipe, model: str, subject: Subject, evidence: Evidence) -> Route:
-    """The recipe's route, open to any size of any axis until the confirmation narrows it."""
+def route_for(recipe: Recipe, model: str, subject: Subject, evidence: Evidence, positions: int | None) -> Route:
+    """The recipe's route, open to any size of any axis until the confirmation narrows it.
+
+    `positions` is the smallest constant table that the graph looks up with an index of its own making.
+    """
     buckets = common_shapes(evidence) if recipe.fixed_shapes else []
     if recipe.batch > 1:
         buckets = [{name: [s[0] * recipe.batch, *s[1:]] for name, s in bucket.items()} for bucket in buckets] + buckets
-    return Route(recipe, model, buckets, bounds=_bounds(recipe, subject, evidence.searchable.feeds))
-
-
-def _bounds(recipe: Recipe, subject: Subject, feeds: list[Feed]) -> dict[str, list[float]]:
-    bounds = {}
+    route = Route(recipe, model, buckets)
+    # Other runtimes answer a bad index with zeros, and do 64-bit arithmetic in 32 bits or in floats.
+    lenient = recipe.backend not in (subject.baseline.backend, "onnxruntime")
     for spec in subject.signature.inputs:
+        feeds = evidence.searchable.feeds
         arrays = [feed[spec.name] for feed in feeds if spec.name in shapes_of(feed) and feed[spec.name].size]
-        if not arrays or spec.dtype.kind not in "fiu":
+        if not arrays:
             continue
-        finite = [array[np.isfinite(array)] for array in arrays]
-        ranges = np.array([(array.min(), array.max()) for array in finite if array.size] or [(0, 0)], float)
-        low, high = float(ranges.min()), float(ranges.max())
-        if is_float(spec.dtype):
-            if recipe.calibrated:
-                room = _HEADROOM * (high - low)
-                bounds[spec.name] = [low - room, high + room, _QUIETEST * float(np.abs(ranges).max(1).min())]
-        elif recipe.backend not in (subject.baseline.backend, "onnxruntime") and spec.dtype.itemsize > 2:
-            # Other runtimes answer a bad index with zeros, and do 64-bit arithmetic in 32 bits or in floats.
-            if rows := subject.table_sizes.get(spec.name):
-                bounds[spec.name] = [min(0, low), rows - 1, 0]
-            else:
-                limit = 2 ** int(max(-low, high, 1)).bit_length()
-                bounds[spec.name] = [-limit, limit, 0]
-    return bounds
+        if spec.dtype.kind == "f" and (recipe.calibrated or (recipe.lossy and recipe.rewrites)):
+            _bound_floats(route, spec, arrays)
+        elif spec.dtype.kind in "iu" and spec.dtype.itemsize > 2 and lenient:
+            route.bounds[spec.name] = _integer_bounds(arrays, subject.table_sizes.get(spec.name))
+        if lenient and positions and spec.shape:
+            route.longest[spec.name] = [_longest(spec, axis, arrays, positions) for axis in range(len(spec.shape))]
+    return route
+
+
+def _bound_floats(route: Route, spec: ValueSpec, arrays: list[np.ndarray]) -> None:
+    """Calibrated steps clip just outside the samples' range. Steps set at run time only suffer from a wild value."""
+    finite = [array[np.isfinite(array)] for array in arrays]
+    ranges = np.array([(array.min(), array.max()) for array in finite if array.size] or [(0, 0)], float)
+    low, high, calibrated = float(ranges.min()), float(ranges.max()), route.recipe.calibrated
+    room = (_HEADROOM if calibrated else _WIDE_HEADROOM) * (high - low)
+    route.bounds[spec.name] = [low - room, high + room, calibrated * _QUIETEST * float(np.abs(ranges).max(1).min())]
+    if any(np.isnan(array).any() for array in arrays):
+        route.with_nan.append(spec.name)
+    if calibrated and spec.shape and len(spec.shape) in (2, 3) and isinstance(spec.shape[-1], int):
+        rows = np.concatenate([array.reshape(-1, array.shape[-1]) for array in arrays]).astype(float)
+        rows = np.where(np.isfinite(rows), rows, np.nan)
+        lows, highs = (np.nan_to_num(extreme.reduce(rows, 0)) for extreme in (np.fmin, np.fmax))
+        # One column shows far less of its range than all of them together, so it gets more room.
+        rooms = _COLUMN_HEADROOM * np.maximum(highs - lows, np.median(highs - lows))
+        if (highs - lows + 2 * rooms).min() < (high - low) / 2:
+            route.columns[spec.name] = [(lows - rooms).tolist(), (highs + rooms).tolist()]
+
+
+def _integer_bounds(arrays: list[np.ndarray], table_rows: int | None) -> list[float]:
+    low, high = min(int(array.min()) for array in arrays), max(int(array.max()) for array in arrays)
+    limit = 2 ** max(-low, high, 1).bit_length()
+    return [min(0, low), table_rows - 1, 0] if table_rows else [-limit, limit, 0]
+
+
+def _longest(spec: ValueSpec, axis: int, arrays: list[np.ndarray], positions: int) -> int | None:
+    assert spec.shape
+    seen = max(array.shape[axis] for array in arrays)
+    if isinstance(spec.shape[axis], int) or (axis == 0 and len(spec.shape) > 1 and has_batch_axis(spec)):
+        return None
+    return max(seen, positions - _POSITION_OFFSET) if seen <= positions else None

@@ -36,7 +36,7 @@ def default_budget(latency: float) -> float:
 
 def search(subject: Subject, samples: Samples, request: Request, progress: Progress, started: float) -> Tuned:
     generated = samples.layout == "generated"
-    default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if generated else DEFAULT_TOLERANCE
+    default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if generated and not subject.low_precision else DEFAULT_TOLERANCE
     tolerance = float(default if request.tolerance is None else request.tolerance)
     if request.goal == "energy":
         _require_energy_counter(request)
@@ -116,10 +116,10 @@ def _run(session: Session) -> Plan:
     search_until = session.budget_ends - min(reserve_seconds(session), budget / 2)
     session.deadline = search_until
     pending: list[Recipe] = []
-    ranked, complete = None, False
+    ranked = None
     try:
         explore(session, pending)
-        complete = True
+        session.complete = True
         ranked = rank_finalists(session)
     except OutOfTime:
         reason = "the budget ran out"
@@ -135,7 +135,7 @@ def _run(session: Session) -> Plan:
     confirmation = Confirmation(session, session.study.folder / "plan.partial")
     verdict = confirmation.choose(ranked, search_until)
     session.budget_ends = session.started + budget
-    report = summarize(session, verdict, confirmation.rejections, complete)
+    report = summarize(session, verdict, confirmation.rejections)
     for note in report["notes"]:
         log.info(note)
     return session.study.keep(replace(verdict.plan, report=report), session.tolerance)

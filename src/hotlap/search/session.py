@@ -74,6 +74,8 @@ class Session:
         self.started = started
         self.deadline = self.budget_ends = float("inf")
         self.fallback = subject.baseline
+        self.positions: int | None = None
+        self.complete = False
         self._builder: Worker | None = None
         self._pace_setter: Worker | None = None
 
@@ -126,20 +128,19 @@ class Session:
             model, remarks = self.subject.source_model, {}
         else:
             model, remarks = self.build("prepare", recipe)
-        return route_for(recipe, model, self.subject, self.evidence), remarks
+        return route_for(recipe, model, self.subject, self.evidence, self.positions), remarks
 
-    def draft(self, *routes: Route) -> Plan:
+    def draft(self, routes: list[Route]) -> Plan:
         """A plan over the study's own files."""
-        last = Route(self.fallback, self.subject.source_model)
-        kind, extra = self.subject.kind, self.subject.plan_extra()
-        return Plan(self.study.folder, self.subject.signature, [*routes, last], kind, extra=extra)
+        subject = self.subject
+        return Plan(self.study.folder, subject.signature, routes, subject.kind, extra=subject.plan_extra())
 
     def contestant(self, open_handle: Callable[..., Any], *arguments: Any) -> Worker:
         return new_worker(self.subject).host(Contestant, open_handle, *arguments, timeout=self.time_left())
 
     def alone(self, route: Route) -> Worker:
         """A worker for one route. The route backs itself up, so that the source cannot hide its failures."""
-        plan = replace(self.draft(), routes=[route, replace(route, buckets=[])])
+        plan = self.draft([route, replace(route, buckets=[])])
         return self.contestant(self.subject.open_plan, plan, self.request.device)
 
     def lane(self, worker: Worker, recipe: Recipe, feeds: list[Feed] | None = None) -> Lane:

@@ -37,18 +37,25 @@ class SizeCheck:
                         self._parts[axis] = Part(feeds, outputs)
                         break
 
+    def _moves(self, resized: str, axis: str) -> bool:
+        name, position = self._axes[axis][0]
+        return self._parts[resized].feeds[0][name].shape[position] not in self._sizes_seen(name, position)
+
     def _sizes_seen(self, name: str, axis: int) -> list[int]:
         shapes = [shapes[name] for shapes, _ in self._session.evidence.shape_counts if name in shapes]
         return sorted({shape[axis] for shape in shapes if axis < len(shape)})
 
-    def narrow(self, route: Route) -> tuple[Route, dict[str, str]]:
+    def narrow(self, route: Route, *, only_failures: bool = False) -> tuple[Route, dict[str, str]]:
         """The route limited to what it was shown to handle, and why each limited axis is."""
-        limits = dict.fromkeys(self._unproven, "the source runs at no other size that was tried")
-        for axis, part in self._parts.items():
-            if reason := self._failure(route, part):
+        failures = {axis: self._failure(route, part) for axis, part in self._parts.items()}
+        limits = {}
+        for axis in self._unproven:
+            # An axis such as "past + current" cannot change alone, and is checked with those that move it.
+            checks = [axis] if axis in self._parts else [other for other in self._parts if self._moves(other, axis)]
+            if reason := next((failures[check] for check in checks if failures[check]), None):
                 limits[axis] = reason
-            else:
-                del limits[axis]
+            elif not checks and not only_failures:
+                limits[axis] = "the source runs at no other size that was tried"
         pinned = {place for axis in limits for place in self._axes[axis]}
         sizes = {}
         for name, shape in shapes_of(self._feeds[0]).items():
@@ -69,7 +76,7 @@ class SizeCheck:
         try:
             with session.alone(route) as worker:
                 accuracy = session.evidence.judge(part, worker.call("outputs", part.feeds, timeout=session.time_limit))
-                if not accuracy.passes(session.tolerance):
+                if not accuracy.passes(session.tolerance) and (accuracy.outputs or route.recipe.rewrites):
                     return accuracy.explain(session.tolerance)
                 if route.buckets and session.may_win(session.fallback):
                     return self._slower(route, worker, part)

@@ -44,7 +44,10 @@ def read_scene(session: Session) -> Scene:
     except WorkerError as error:
         survey = Survey(notes=[f"The graph could not be rewritten ({error}), so it was only run as it is."])
     session.notes += survey.notes
+    session.positions = survey.positions
     evidence, signature = session.evidence, session.subject.signature
+    # Rewrites spare what feeds an output that the graph shows to be random; they cannot spare any other.
+    surprises = evidence.kinds != session.subject.output_kinds
     return Scene(
         survey,
         signature,
@@ -52,7 +55,7 @@ def read_scene(session: Session) -> Scene:
         session.request.device,
         session.request.goal,
         session.latency,
-        may_lose_precision=not evidence.generated and session.tolerance > 0,
+        may_lose_precision=not evidence.generated and session.tolerance > 0 and not surprises,
         may_calibrate=bool(evidence.calibration),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(evidence)),
     )

@@ -52,6 +52,8 @@ class Subject(Protocol):
     """The reference's own recipe, for when even the baseline is wrong."""
     source_model: str
     """The source's main file, relative to the study's folder and to a plan's."""
+    low_precision: bool
+    """Even its correct runs differ by more than the strict default tolerance."""
     in_process: bool
     """It cannot be pickled, so trials run in the caller's process."""
 
@@ -84,11 +86,12 @@ class OnnxSubject:
     baseline = BASELINE
     last_resort = UNOPTIMIZED
     in_process = False
+    low_precision = False
 
     def __init__(self, source: "OnnxSource") -> None:
         self._source = source
         self.name, self.digest, self.signature = source.path.name, source.digest, source.signature
-        self.table_sizes = source.facts.table_sizes
+        self.table_sizes, self.low_precision = source.facts.table_sizes, source.facts.low_precision
         self.source_model = f"{SOURCE_FOLDER}/{source.copy_name}"
         self.output_kinds: dict[str, OutputKind] = dict.fromkeys(source.facts.from_floats, "derived")
         self.output_kinds.update(dict.fromkeys(source.facts.random, "unverifiable"))

@@ -42,14 +42,12 @@ def describe_trial(trial: Trial, tolerance: float, rejection: "Rejected | None" 
     }
 
 
-def summarize(
-    session: "Session", verdict: "Verdict", rejections: dict[str, "Rejected"], complete: bool
-) -> dict[str, Any]:
+def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rejected"]) -> dict[str, Any]:
     tolerance, winner, evidence = session.tolerance, verdict.winner, session.evidence
     assert winner.accuracy and winner.speedup and winner.latency
     rows = {key: describe_trial(trial, tolerance, rejections.get(key)) for key, trial in session.trials.items()}
     baseline_key = session.subject.baseline.key
-    won = len(verdict.plan.routes) > 1
+    won = not verdict.baseline_won
     winner_row = {**describe_trial(winner, tolerance), "status": "ok", "reason": None}
     rows[winner.recipe.key if won else baseline_key] = winner_row
     rows[baseline_key]["latency_ms"] = verdict.baseline_latency * 1e3
@@ -64,7 +62,7 @@ def summarize(
             f"The baseline itself is wrong ({rows[baseline_key]['reason']}), so the fastest correct recipe won."
         )
     seconds, budget = time.monotonic() - session.started, session.budget_ends - session.started
-    if not complete:
+    if not session.complete:
         notes.append("The search was cut short, so this is the best so far. Run the same command again to resume.")
     if seconds > budget + 1:
         notes.append(
@@ -93,7 +91,7 @@ def summarize(
         },
         "rounds_ms": {role: [seconds * 1e3 for seconds in rounds] for role, rounds in verdict.rounds.items()},
         "looser": _looser(session, winner),
-        "complete": complete,
+        "complete": session.complete,
         "resumed_trials": session.resumed,
         "seconds": seconds,
         "budget": budget,
