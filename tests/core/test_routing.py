@@ -49,7 +49,7 @@ def test_nan_is_allowed_where_the_samples_have_it(tmp_path):
 
 def test_openvino_does_not_answer_for_more_tokens_than_there_are_positions(tmp_path):
     text = """(float[batch, tokens] x) => (float[tokens, 4] y) {
-        s = Shape(x) n = Gather(s, one) places = Range(zero, n, one) y = Gather(table, places) }"""
+        s = Shape(x) n = Gather(s, one) r = Range(zero, n, one) places = Abs(r) y = Gather(table, places) }"""
     path = toy.write(tmp_path / "m.onnx", text, zero=0, one=1, table=normal(32, 4))
     model = toy.model_with(path, toy.OPENVINO, longest=route(path, toy.OPENVINO, [{"x": normal(1, 8)}]).longest)
     np.testing.assert_array_equal(model(normal(1, 32)), normal(32, 4))
