@@ -9,7 +9,7 @@ from hotlap.hardware.cpu import cpu_info
 from hotlap.runtimes import import_runtime
 
 ort, ov = import_runtime("onnxruntime"), import_runtime("openvino")
-CALIBRATION_SAMPLES = 42
+CALIBRATION_SAMPLES = 32
 
 
 def session(path, optimize=True):
