@@ -45,6 +45,7 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PLAN", help="Where to save; a folder for several models.")
     ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
     weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into a module.")] = None,
     allow_pickle: Annotated[
         bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
@@ -65,8 +66,11 @@ def tune(
         from hotlap.backends.providers.choice import parse_options
         from hotlap.backends.request import DeviceRequest
         from hotlap.remote.target import Remote
+        from hotlap.report import destinations
         from hotlap.search.request import Request
+        from hotlap.search.tune import tune_to_plan
 
+        page = html and destinations.check(html, ".html")
         where = DeviceRequest(
             device,
             provider,
@@ -82,27 +86,17 @@ def tune(
         found = [model for argument in models for model in _expand(argument)]
         remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout, chipset)
         loading: dict[str, Any] = {"weights": weights, "allow_pickle": allow_pickle}
+        search = partial(tune_to_plan, samples=samples, request=request, remote=remote, **loading)
         if remote and remote.scheme == "ray":
             _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
-            return
-        from hotlap.search.tune import tune_to_plan
-
-        search = partial(tune_to_plan, samples=samples, request=request, remote=remote, **loading)
-        if found == models[:1]:
+        elif found == models[:1]:
             outcome.document = _tune_one(found[0], search, output, as_json)
-            return
-        from hotlap.report.tuning import show_overview
+        else:
+            _tune_several(found, search, output, outcome, as_json)
+        if page:
+            from hotlap.report.page.tuning import tuning_page
 
-        results = []
-        for model, destination in zip(found, _destinations(found, output), strict=True):
-            try:
-                results.append(_tune_one(model, search, destination, as_json))
-            except HotlapError as error:  # one failure does not stop the rest
-                results.append({"model": model, "failure": str(error), "exit_status": error.exit_status})
-                outcome.exit_status = max(outcome.exit_status, error.exit_status)
-        outcome.document = {"results": results}
-        if not as_json:
-            show_overview(results)
+            destinations.write(page, tuning_page(outcome.document))
 
 
 def _expand(argument: str) -> list[str]:
@@ -145,6 +139,23 @@ def _tune_one(model: str, search: Callable[..., "Tuned"], output: Path | None, q
     if not quiet:
         show_tuning(report)
     return report
+
+
+def _tune_several(
+    models: list[str], search: Callable[..., "Tuned"], output: Path | None, outcome: Outcome, quiet: bool
+) -> None:
+    from hotlap.report.tuning import show_overview
+
+    results = []
+    for model, destination in zip(models, _destinations(models, output), strict=True):
+        try:
+            results.append(_tune_one(model, search, destination, quiet))
+        except HotlapError as error:  # one failure does not stop the rest
+            results.append({"model": model, "failure": str(error), "exit_status": error.exit_status})
+            outcome.exit_status = max(outcome.exit_status, error.exit_status)
+    outcome.document = {"results": results}
+    if not quiet:
+        show_overview(results)
 
 
 def _saved(tuned: "Tuned", output: Path | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ _FACTS = {
     "arch": "uname -m",
     "system": "uname -s",
     "cores": "grep -c ^processor /proc/cpuinfo",
-    "memory": "grep MemTotal /proc/meminfo | tr -cd 0-9",
+    "memory": "sed -n 's/^MemTotal: *//; s/ kB$//p; q' /proc/meminfo",
     "enn": "ls /vendor/lib64/libenn_public_api_cpp.so /system/lib64/libenn_public_api_cpp.so | head -n 1",
 }
 

@@ -24,7 +24,6 @@ CODE = "hotlap.zip"
 EVENT = "hotlap-event "
 RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock")
 """What the target must have. Without OpenVINO or NNCF, their recipes are reported as unavailable."""
-_NO_PYTHON = 127
 
 
 @dataclass
@@ -68,26 +67,33 @@ class Answer:
 
 def perform(job: Job, workspace: Workspace, remote: Remote, progress: Any = None) -> Answer:
     """`progress` is a search's `Progress`."""
-    files, python = job.packed(workspace.scratch), remote.python or "python3"
+    python = _find_python(job, workspace, remote)
+    files = job.packed(workspace.scratch)
     workspace.put(files, keep=lambda name: name == CODE or is_large(files[name]))
-    program = shell_path(python) if "/" in python else f"$(command -v -- {quote(python)})"
-    script = (
-        f"cd; python={program}; cd {quote(workspace.folder)} || exit\n"
-        f'[ -x "$python" ] && [ ! -d "$python" ] || exit {_NO_PYTHON}\n'
-        f'exec "$python" {CODE} ../{STORE}/code-{file_digest(files[CODE])[:24]} ../{STORE}/cache'
-    )
+    script = f"exec {quote(python)} {CODE} ../{STORE}/code-{file_digest(files[CODE])[:24]} ../{STORE}/cache"
     reply = workspace.run(
         script, doing=f"hotlap {job.task}", timeout=remote.timeout or job.seconds, on_line=lambda x: relay(x, progress)
     )
-    if reply.status == _NO_PYTHON:
-        phone = " For a phone, export a .pte and give --runner." if remote.scheme != "ssh" else ""
-        raise DeviceError(f"{workspace.address} has no Python at '{python}'. Name one with --remote-python.{phone}")
     try:
         if reply.status:
             raise died(workspace.address, reply.status, reply.lines)
         return read_answer(workspace.get("out"), workspace.address)
     except DeviceError as error:
         raise workspace.blaming_the_disk(error) from None
+
+
+def _find_python(job: Job, workspace: Workspace, remote: Remote) -> str:
+    """Its absolute path, found before anything is uploaded. A relative one starts at the home folder."""
+    if "executorch" in job.packages and remote.scheme != "ssh" and not remote.python:
+        raise InputError(f"A .pte runs on {workspace.address} through a runner. Give one with --runner PATH.")
+    python = remote.python or "python3"
+    path = shell_path(python) if "/" in python else f"$(command -v -- {quote(python)})"
+    script = f'cd; python={path}; [ -f "$python" ] && [ -x "$python" ] && printf "python:%s\\n" "$python"'
+    for line in workspace.run(script, doing="Looking for Python").lines:
+        if found := line.partition("python:")[2]:
+            return found
+    phone = " For a phone, export a .pte and give --runner." if remote.scheme != "ssh" else ""
+    raise DeviceError(f"{workspace.address} has no Python at '{python}'. Name one with --remote-python.{phone}")
 
 
 def relay(line: str, progress: Any) -> None:

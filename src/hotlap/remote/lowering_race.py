@@ -12,7 +12,7 @@ from hotlap.backends.recipe import Recipe
 from hotlap.errors import CheckError, DeviceError, InputError, import_extra
 from hotlap.files import json_digest, write_json
 from hotlap.measure.error import Accuracy, looks_like_class_scores
-from hotlap.measure.ratio import Ratio, paired_ratio
+from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.pytorch import is_module
 from hotlap.model.samples import feed_digest
@@ -26,7 +26,6 @@ from hotlap.remote.target import Remote
 from hotlap.remote.transport import Disconnected, RanOutOfTime
 from hotlap.remote.tuning import Given
 from hotlap.remote.workspace import DiskFull, Workspace, open_workspace
-from hotlap.search.confirm import LEAST_GAIN
 from hotlap.search.evidence import Evidence, Part, gather_evidence
 from hotlap.search.hosted import Contestant, InProcess
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
@@ -115,11 +114,12 @@ class _Race:
         entry = _Entry(Trial(Recipe(lowering.name, KIND, device, options=asdict(lowering), lossy=lowering.lossy)))
         self._progress.stage(f"Trying {lowering.name}")
         try:
-            entry.trial = replace(entry.trial, **(self._excuse(lowering, device) or self._attempt(entry, lowering)))
+            outcome = self._excuse(lowering, device) or self._attempt(entry, lowering)
+            entry.trial = replace(entry.trial, **outcome)
         except (Disconnected, DiskFull):
             raise
         except (CheckError, DeviceError) as error:
-            kinds = {RanOutOfTime: "timeout", BackendMissing: "unavailable"}
+            kinds: dict[type, str] = {RanOutOfTime: "timeout", BackendMissing: "unavailable"}
             entry.trial = replace(entry.trial, fault=kinds.get(type(error), "failed"), reason=str(error))
         self._entries.append(entry)
         self._progress.trial(describe_trial(entry.trial, self._tolerance))
@@ -233,7 +233,7 @@ class _Race:
         rows = [{**describe_trial(e.trial, self._tolerance), "delegation": e.delegation or None} for e in self._entries]
         row = rows[self._entries.index(winner)]
         row.update(status="ok", reason=None)
-        shapes = {spec.name: tuple(spec.shape or ()) for spec in winner.program.signature.outputs}
+        shapes = {tensor.name: tensor.shape for tensor in winner.program.outputs if tensor}
         outputs = [asdict(output) for output in trial.accuracy.outputs]
         for output in outputs:
             scores = request.metric == "top1" or looks_like_class_scores(output["name"], shapes[output["name"]])

@@ -43,7 +43,7 @@ def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any]
                 measured[index].append(runner.timings(programs[index], feed, count, load.warmup_runs))
     lanes = []
     for model, program, its_calls, timings in zip(models, programs, calls, measured, strict=True):
-        facts = {"device": device_of(program), "recipe": "executorch", "peak_memory": None, "notes": []}
+        facts: dict[str, Any] = {"device": device_of(program), "recipe": "executorch", "peak_memory": None, "notes": []}
         facts |= {"device_facts": {"provider": "executorch"}, "load_seconds": 0.0}
         turns = [*map(_turn, timings, counts)]
         lanes.append(Lane(model, request, its_calls, turns, facts, processes=rounds))
@@ -52,7 +52,7 @@ def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any]
         _correct(result, timings, workspace.address, machine["cpu"])
         if earlier:
             before = earlier.match(result)
-            result["baseline"] = baselines.judge(before, result["rounds_ms"], asked["threshold"])
+            result["baseline"] = baselines.judge(before, result["undisturbed_ms"], asked["threshold"])
             result["notes"] += baselines.remarks(before, result)
     return results, machine
 

@@ -24,27 +24,29 @@ _HEARTBEAT = "\x06"
 # Plain POSIX sh, for dash, BusyBox and Android's mksh. Ending a client does not end its remote command, so a watcher
 # writes a byte each second, and ends the job when nobody reads it any more or when its time is up. The last line
 # carries the status, because adb exits 0 when its daemon dies and the farm's tool may always do so.
+_STOP = f"{{ {STOP_JOB}; }} 2>/dev/null"
+_ABANDON = '[ -z "$folder" ] || rm -rf "$folder"'
+_WATCHER = f"""\
+while [ "$left" -gt 0 ]; do
+  sleep 1 >/dev/null
+  printf "\\006" || {{ {_STOP}; {_ABANDON}; exit; }}
+  left=$((left - 1))
+done
+echo "$mark:timeout"; {_STOP}
+"""
 _SUPERVISOR = f"""\
 alone=; command -v setsid >/dev/null 2>&1 && alone=setsid
 $alone sh -c "$task" </dev/null 2>&1 &
 job=$!
-stop() {{ {{ {STOP_JOB}; }} 2>/dev/null; }}
+trap '' HUP PIPE
 [ -z "$folder" ] || {{ echo "$job" >"$folder/{JOB_FILE}"; }} 2>/dev/null
-(
-  trap '' HUP PIPE
-  trap 'kill -s KILL $!; wait; exit' TERM
-  while [ "$left" -gt 0 ]; do
-    sleep 1 >/dev/null & wait $!
-    printf '\\006' || {{ trap '' TERM; stop; [ -z "$folder" ] || rm -rf "$folder"; exit; }}
-    left=$((left - 1))
-  done
-  echo "$mark:timeout"; stop
-) </dev/null 2>/dev/null &
+export job folder left mark
+$alone sh -c {shlex.quote(_WATCHER)} </dev/null 2>/dev/null &
 watcher=$!
 wait "$job" 2>/dev/null; status=$?
-kill "$watcher" 2>/dev/null; stop; wait "$watcher" 2>/dev/null
+{{ kill -s KILL "$watcher"; kill -s KILL -- "-$watcher"; kill -s KILL -- "-$job"; wait "$watcher"; }} 2>/dev/null
 [ -z "$folder" ] || rm -f "$folder/{JOB_FILE}"
-echo "$mark:$status"
+echo "$mark:$status" || {_ABANDON}
 """
 
 

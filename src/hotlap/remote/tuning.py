@@ -72,7 +72,7 @@ class Prepared:
                 plan = replace(plan, report={**plan.report, **where}).copy_to(self.entry.folder / name)
             except InputError as error:
                 raise DeviceError(f"The plan from {where['target']} arrived damaged. Try again.") from error
-        return TunedElsewhere(plan, answer.document["cached"], self.module and self.module.study)
+        return TunedElsewhere(plan, answer.document["cached"], self.module.study if self.module else None)
 
 
 def tune_remotely(given: Given, request: Request, remote: Remote, progress: Progress) -> TunedElsewhere:
@@ -122,7 +122,9 @@ def prepare(given: Given, request: Request, remote: Remote, progress: Progress, 
     job = Job("tune", packages=(*RUNTIME, "sympy"), seconds=3600 + 2 * (request.budget or _LONGEST_DEFAULT_BUDGET))
     asked = {key: getattr(request, key) for key in ("tolerance", "goal", "batch", "budget", "metric")}
     job.arguments = {key: value.item() if hasattr(value, "item") else value for key, value in asked.items()}
-    job.arguments["model"] = add_model(job, source.path if module else given.model, called=module and module.name)
+    job.arguments["model"] = add_model(
+        job, source.path if module else given.model, called=module.name if module else None
+    )
     job.add_device(request.device)
 
     subject = OnnxSubject(source)

@@ -38,7 +38,8 @@ class Workspace:
         self._transport = transport
         parent, name = parent or transport.default_folder, f"hotlap-run-{uuid.uuid4().hex[:12]}"
         reply = transport.run(
-            f'mkdir -p {shell_path(parent)} && cd {shell_path(parent)} && mkdir {name} && echo "in:$(pwd)" || exit\n'
+            f"mkdir -p {shell_path(parent)} && cd {shell_path(parent)} && mkdir {name} || exit\n"
+            "printf 'in:%s\\n' \"$PWD\"\n"
             # Code is run from the store, so it must not be one that another user made.
             f"[ ! -e {STORE} ] || [ -O {STORE} ] || {{ rmdir {name}; echo '{STORE} is not yours'; exit 1; }}\n"
             f"find {STORE}/* hotlap-run-* -prune -mtime +{KEPT_DAYS} -exec rm -rf {{}} ';' 2>/dev/null; true",
