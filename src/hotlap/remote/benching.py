@@ -8,7 +8,7 @@ from typing import Any
 from hotlap.analysis.models import Inputs, Named, calls_for
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
-from hotlap.remote.job import RUNTIME, Job, perform
+from hotlap.remote.job import Job, perform
 from hotlap.remote.shipping import add_model, add_samples, file_of
 from hotlap.remote.target import Remote
 from hotlap.remote.wire import read_values, write_values
@@ -31,7 +31,7 @@ def bench_remotely(models: list[Named], inputs: Inputs, asked: dict[str, Any], r
         from hotlap.remote.runner_bench import bench_with_runner
 
         return bench_with_runner(models, inputs, asked, remote)
-    job, notes = Job("bench", packages=(*RUNTIME, "rich")), []
+    job, notes = Job("bench"), []
     request = DeviceRequest(cache_dir=asked.pop("cache_dir"))
     # A module's generated inputs, and samples that are Python objects, can be made only here.
     in_files = isinstance(inputs.samples, str | os.PathLike)

@@ -22,7 +22,7 @@ log = logging.getLogger("hotlap")
 
 CODE = "hotlap.zip"
 EVENT = "hotlap-event "
-RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock")
+RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock", "rich")
 """What the target must have. Without OpenVINO or NNCF, their recipes are reported as unavailable."""
 
 

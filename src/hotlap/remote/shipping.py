@@ -1,5 +1,6 @@
 """Adding a model and its samples to a job."""
 
+import mmap
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -31,6 +32,9 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
 
         path, kind = read_program(Path(model)).path, "executorch"
         files = {path.name: path}
+    elif _is_self_contained(path):
+        path = Path(model).expanduser().absolute()
+        files = {path.name: path}
     else:
         from hotlap.model.source import open_source
 
@@ -41,6 +45,14 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
     job.files.update({f"{folder}/{name}": file for name, file in files.items()})
     job.names[f"{folder}/{path.name}"] = called or os.fspath(model)
     return f"{folder}/{path.name}"
+
+
+def _is_self_contained(path: Path) -> bool:
+    """An ONNX file that names no external weights need not be parsed here, which would double the time to load it."""
+    if path.suffix.lower() != ".onnx" or not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"location") < 0  # the key under which a tensor names its file
 
 
 def add_samples(job: Job, samples: Path) -> str:
