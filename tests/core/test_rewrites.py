@@ -108,6 +108,22 @@ def test_layers_kept_in_float_are_exact_and_named(outliers):
     assert shop.remarks(steps)["layers"] == {"static": ["first"], "fp32": ["y"]}
 
 
+def test_the_zeros_after_gelu_stay_exact(tmp_path):
+    """Weights of one sign add up an error that every zero shares."""
+    text = "(float[rows, 512] x) => (float[rows, 8] y) { h = Gelu(x) y = MatMul(h, w) }"
+    path = toy.write(tmp_path / "m.onnx", text, opset=20, w=np.abs(normal(512, 8)))
+    feeds = [{"x": normal(64, 512, seed=seed, scale=10) - 25} for seed in range(32)]
+    assert error_of(path, [CLEAN, fitted("onnxruntime")], feeds) < 0.02
+
+
+def test_neurons_that_calibration_left_quiet_may_still_fire(tmp_path):
+    text = "(float[rows, 128] x) => (float[rows, 32] y) { h = Relu(x) y = MatMul(h, w) }"
+    path, quiet = toy.write(tmp_path / "m.onnx", text, w=normal(128, 32)), np.arange(128) % 4 == 0
+    calibration = [{"x": normal(40, 128, seed=seed) - np.float32(10) * quiet} for seed in range(16)]
+    loud = [{"x": normal(40, 128, seed=seed) + np.float32(10) * quiet} for seed in range(16)]
+    assert error_of(path, [CLEAN, fitted("onnxruntime")], calibration + loud) < 0.02
+
+
 @pytest.mark.parametrize(
     ("backend", "step"),
     [

@@ -31,9 +31,9 @@ class Survey:
         return [step for step in self.exact_rewrites if step["name"] != "trim"]
 
     def fitted_int8(self, dialect: str, narrow: bool, **settings: Any) -> dict[str, Any]:
-        """The step for hotlap's own int8. Slight layers cost nothing in a mode that cannot clip, and have few rows."""
+        """The step for hotlap's own int8. Slight layers would gain nothing, and have too few rows to fit."""
         step = {"name": "int8", "dialect": dialect, "narrow": narrow, "default": "static"}
-        return {**step, "modes": dict.fromkeys(self.slight_units, "rows"), **settings}
+        return {**step, "modes": dict.fromkeys(self.slight_units, "fp32"), **settings}
 
     def share(self, *kinds: str) -> float:
         return sum(self.work.get(kind, 0) for kind in kinds) / (sum(self.work.values()) or 1)

@@ -35,7 +35,15 @@ def apply(
     layers: dict[str, list[str]] = defaultdict(list)
     replacements: list[tuple[ir.Value, ir.Value]] = []
     for unit in units:
-        layers[chosen[unit.name] if unit.name in fits else "fp32"] += [layer.name for layer in unit.layers]
+        fit = fits.get(unit.name)
+        mode = (
+            "fp32"
+            if fit is None
+            else "rows"
+            if fit.least_stretch and chosen[unit.name] == "static"
+            else chosen[unit.name]
+        )
+        layers[mode] += [layer.name for layer in unit.layers]
         if unit.name not in fits:
             continue
         if unit.kind == "conv":

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from hotlap.rewrites.graphs import MICROSOFT, Editor
 from hotlap.rewrites.int8.fitting import Fit
+from hotlap.rewrites.int8.scales import CENTRED, LEVELS
 from hotlap.rewrites.layers import Unit
 from hotlap.rewrites.pointwise import as_image, as_rows
 
@@ -16,17 +17,18 @@ _ONE = np.float32(1)
 def emit_linear(editor: Editor, unit: Unit, fit: Fit, mode: str, form: str) -> list[ir.Value]:
     """Each layer's new result. Forms: "onnxruntime", "openvino", and "pointwise" for OpenVINO's convolution."""
     source = unit.layers[0].source
-    counted = editor.add("Mul", source, 1 / fit.step)
+    counted = source if np.all(fit.step == 1) else editor.add("Mul", source, 1 / fit.step)
     shift = -fit.origin / fit.step
     if mode == "groups":
         counted = editor.add("Add", counted, shift)
         return [_grouped(editor, counted, *part) for part in zip(fit.codes, fit.scales, fit.biases, strict=True)]
-    if mode == "static":
+    if not fit.least_stretch:
         return _products(editor, source, counted, shift, fit, fit.biases, form)
-    counted = editor.add("Add", counted, shift)
-    sizes = editor.add("Abs", counted) if fit.zero_point else counted
-    peak = editor.add("Max", editor.with_axes("ReduceMax", sizes, [-1]), np.float32(1e-12))
-    stretch = editor.add("Mul", peak, np.float32(1 / (255 - fit.zero_point)))
+    if shift.any():
+        counted = editor.add("Add", counted, shift)
+    sizes = editor.add("Abs", counted) if fit.zero_point == CENTRED else counted
+    needed = editor.add("Mul", editor.with_axes("ReduceMax", sizes, [-1]), np.float32(1 / (LEVELS - fit.zero_point)))
+    stretch = editor.add("Max", needed, np.float32(fit.least_stretch))
     stretched = editor.add("Mul", counted, editor.add("Div", _ONE, stretch))
     no_biases = [np.zeros_like(bias) for bias in fit.biases]
     products = _products(editor, source, stretched, np.zeros_like(shift), fit, no_biases, form)

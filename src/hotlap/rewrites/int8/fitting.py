@@ -12,10 +12,12 @@ from hotlap.files import json_digest, replacing_file
 from hotlap.rewrites import graphs
 from hotlap.rewrites.int8 import statistics
 from hotlap.rewrites.int8.rounding import round_weights
-from hotlap.rewrites.int8.scales import Grid, Scorer, row_grid, static_grid
+from hotlap.rewrites.int8.scales import Grid, Scorer, is_sparse, row_grid, static_grid
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Layer, Unit
 
+_SPARSE_PRIOR, _THIN_PRIOR = 0.5, 0.1
+"""Shares of the usual variance: for a sparse tensor, and for each channel to a row seen."""
 _SHIFT_MUST_SAVE = 0.8
 """A shift for each channel costs one more pass over the tensor, so it must cut the noise to this share."""
 
@@ -25,6 +27,7 @@ class Fit:
     step: np.ndarray
     origin: np.ndarray
     zero_point: int
+    least_stretch: float
     codes: list[np.ndarray]
     """For each layer: int8 weights that multiply (input - origin) / step, laid out as `Layer.weights`."""
     scales: list[np.ndarray]
@@ -55,10 +58,15 @@ def fits_for(job: Job, units: list[Unit], narrow: bool, variants: dict[str, str]
         seen = ranges.pop(str(unit.layers[0].source.name))
         keys = sorted({statistics.geometry(layer) for layer in unit.layers} & moments.keys())
         found = {key: (moments[key].blocks, *moments.pop(key).finish()) for key in keys}
+        fitted: dict[int, Fit] = {}  # variants may share a grid
         for variant, grid in _grids(unit, seen, found, narrow).items() if seen.rows else ():
-            parts = [_fit_layer(layer, grid, found.get(statistics.geometry(layer)), narrow) for layer in unit.layers]
-            lists = (list(column) for column in zip(*parts, strict=True))
-            _write(path(unit, variant), Fit(grid.step, grid.origin, grid.zero_point, *lists))
+            if id(grid) not in fitted:
+                parts = [
+                    _fit_layer(layer, grid, found.get(statistics.geometry(layer)), narrow) for layer in unit.layers
+                ]
+                lists = (list(column) for column in zip(*parts, strict=True))
+                fitted[id(grid)] = Fit(grid.step, grid.origin, grid.zero_point, grid.least_stretch, *lists)
+            _write(path(unit, variant), fitted[id(grid)])
     return stored()
 
 
@@ -78,21 +86,34 @@ def _by_channel(layer: Layer) -> np.ndarray:
 
 def _grids(unit: Unit, ranges: statistics.Ranges, moments: dict[str, Any], narrow: bool) -> dict[str, Grid]:
     weights = np.concatenate([_by_channel(layer) for layer in unit.layers], axis=1)
+    sparse = unit.kind == "linear" and is_sparse(ranges)
     if moments:
         _, _, covariances = next(iter(moments.values()))
+        for block in covariances if unit.kind == "linear" else ():
+            _allow_for_the_unseen(block, sparse * _SPARSE_PRIOR + _THIN_PRIOR * len(block) / ranges.rows)
         variance = np.concatenate([np.diag(block) for block in covariances]).reshape(len(weights), -1).mean(1)
     else:  # grouped convolutions only: a quarter of the range is a fair deviation
         variance = (np.mean(np.subtract(ranges.highs, ranges.lows), axis=0) / 4) ** 2
     scorer = Scorer(weights, np.maximum(variance, 0).astype(np.float64), 95 if narrow else 127)
+    if sparse:
+        # Its channels answer to single concepts, and one that the samples lack can be many times any range seen.
+        return dict.fromkeys(("static", "rows"), row_grid(ranges, scorer, sparse))
     grids = {"static": static_grid(ranges, scorer, shift=False, per_channel=True)}
     if unit.kind == "linear":  # a convolution's zero padding would be shifted too
         shifted = static_grid(ranges, scorer, shift=True, per_channel=True)
         if shifted.noise < _SHIFT_MUST_SAVE * grids["static"].noise:
             grids["static"] = shifted
-        grids["rows"] = row_grid(ranges, scorer)
+        grids["rows"] = row_grid(ranges, scorer, sparse)
     if unit.feeds_a_sum:
         grids["level"] = static_grid(ranges, scorer, shift=False, per_channel=False)
     return grids
+
+
+def _allow_for_the_unseen(covariance: np.ndarray, share: float) -> None:
+    """Give every channel some of the usual variance, or rounding errors pile up in those that the samples left quiet."""
+    variances = np.diag(covariance)
+    usual = np.minimum(variances, np.quantile(variances, 0.99)).mean()
+    covariance[np.diag_indices_from(covariance)] += share * usual
 
 
 def _fit_layer(layer: Layer, grid: Grid, moments: Any, narrow: bool) -> tuple[np.ndarray, ...]:
@@ -119,7 +140,7 @@ def _write(path: Path, fit: Fit) -> None:
     lists = {
         f"{part}{at}": array for part in ("codes", "scales", "biases") for at, array in enumerate(getattr(fit, part))
     }
-    numbers = [fit.zero_point, len(fit.codes)]
+    numbers = [fit.zero_point, fit.least_stretch, len(fit.codes)]
     with replacing_file(path) as scratch, scratch.open("wb") as file:
         np.savez(file, step=fit.step, origin=fit.origin, numbers=numbers, **lists)
 
@@ -127,8 +148,8 @@ def _write(path: Path, fit: Fit) -> None:
 def _read(path: Path) -> Fit | None:
     try:
         with np.load(path) as stored:
-            zero_point, count = stored["numbers"]
+            zero_point, least, count = stored["numbers"]
             lists = ([stored[f"{part}{at}"] for at in range(int(count))] for part in ("codes", "scales", "biases"))
-            return Fit(stored["step"], stored["origin"], int(zero_point), *lists)
+            return Fit(stored["step"], stored["origin"], int(zero_point), float(least), *lists)
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None

@@ -7,13 +7,14 @@ that the calibration samples did not show.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hotlap.rewrites.int8.statistics import Ranges
 
-LEVELS = 255
+LEVELS, CENTRED = 255, 128
+_ZERO_POINTS = (6, 12, 24, 48)
 _HEADROOMS = (1.0, 1.25, 1.6, 2.2)
 _FLOOR_QUANTILES = (0.02, 0.3, 0.6, 0.8, 0.92, 0.98, 1.0)
 _LEFT_BY_ROUNDING = 0.5
@@ -22,6 +23,7 @@ _UNSEEN_SHARE = 0.25
 """Far more than one sample's share, because samples are often near copies, and real inputs vary more than they do."""
 _CLIPS_PER_EXCESS, _CLIPPED_SHARE = 3.0, 0.03
 """A sample that exceeds a range does so in a few rows, or in a whole region of an image."""
+_OUTLIER_QUANTILE = 0.98
 _SCORED_COLUMNS = 192
 
 
@@ -33,6 +35,8 @@ class Grid:
     origin: np.ndarray
     zero_point: int
     noise: float
+    least_stretch: float = 0.0
+    """Above 0 where each row multiplies the steps by a factor of its own, of at least this."""
 
 
 class Scorer:
@@ -52,6 +56,13 @@ class Scorer:
         rounding = self._per_column * np.mean(peaks**2) * np.sum(self.variance / step**2)
         noise = float(activation_noise + rounding)
         return Grid(step.astype(np.float32), origin.astype(np.float32), zero_point, noise)
+
+
+def is_sparse(ranges: Ranges) -> bool:
+    """Whether the tensor looks like ReLU's or GELU's output: hardly negative, and mostly near zero."""
+    highest = np.quantile(np.max(ranges.highs, axis=0), _OUTLIER_QUANTILE)
+    typical = np.median(np.concatenate(ranges.examples))
+    return bool(np.min(ranges.lows) > -0.2 * highest and typical < 0.1 * highest)
 
 
 def static_grid(ranges: Ranges, scorer: Scorer, *, shift: bool, per_channel: bool) -> Grid:
@@ -78,23 +89,32 @@ def static_grid(ranges: Ranges, scorer: Scorer, *, shift: bool, per_channel: boo
     return min(grids, key=lambda grid: grid.noise)
 
 
-def row_grid(ranges: Ranges, scorer: Scorer) -> Grid:
-    """Steps that each row then stretches to its own peak at run time, so that nothing is ever clipped."""
+def row_grid(ranges: Ranges, scorer: Scorer, sparse: bool) -> Grid:
+    """Steps that each row then stretches to its own peak at run time, so that nothing is ever clipped.
+
+    In a sparse tensor, a channel that the samples left quiet may fire as any other does, so only outliers are told apart.
+    """
     rows, low, high = np.concatenate(ranges.examples), np.min(ranges.lows, axis=0), np.max(ranges.highs, axis=0)
     # After ReLU or GELU, many channels touch one least value, and none can go under it.
     one_sided = np.mean(low <= low.min() + 1e-3 * abs(low.min())) > 0.3
-    origin = np.full_like(low, low.min()) if one_sided else rows.mean(0)
+    depth = max(0.0, -float(low.min()))
+    # Zero must stay exact where it is the commonest value, or every channel errs the same way at once.
+    origin = np.zeros_like(low) if one_sided or sparse else rows.mean(0)
+    zero_points = (CENTRED,) if not one_sided else _ZERO_POINTS if depth else (0,)
     reach = np.maximum(high - origin, origin - low).astype(np.float64)
-    reach = np.maximum(reach, max(float(np.median(reach)) * 0.3, 1e-20))
+    least_reach = np.quantile(reach, _OUTLIER_QUANTILE) if sparse else 0.3 * np.median(reach)
+    reach = np.maximum(reach, max(float(least_reach), 1e-20))
     balanced = np.maximum(scorer.balanced, np.median(scorer.balanced) * 0.3)
     sizes, grids = np.abs(rows - origin), []
     for by_reach in (0, 0.25, 0.5, 0.75, 1):
-        for by_balance in (0, (1 - by_reach) / 2, 1 - by_reach):
+        for by_balance in (0,) if sparse else (0, (1 - by_reach) / 2, 1 - by_reach):
             step = reach**by_reach * balanced**by_balance
             step /= np.median(step)
-            peaks = (sizes / step.astype(np.float32)).max(1) / (LEVELS if one_sided else 127)
-            noise = np.mean(peaks.astype(np.float64) ** 2) * (step**2 @ scorer.power) / 12
-            grids.append(scorer.grid(step, origin, 0 if one_sided else 128, noise))
+            peaks = (sizes / step.astype(np.float32)).max(1).astype(np.float64)
+            for zero_point in zero_points:
+                least = max(1e-12, depth / step.min() / zero_point if one_sided and depth else 0)
+                noise = np.mean(np.maximum(peaks / (LEVELS - zero_point), least) ** 2) * (step**2 @ scorer.power) / 12
+                grids.append(replace(scorer.grid(step, origin, zero_point, noise), least_stretch=float(least)))
     return min(grids, key=lambda grid: grid.noise)
 
 
