@@ -110,7 +110,7 @@ def _grids(unit: Unit, ranges: statistics.Ranges, moments: dict[str, Any], narro
 
 
 def _allow_for_the_unseen(covariance: np.ndarray, share: float) -> None:
-    """Give every channel some of the usual variance, or rounding errors pile up in those that the samples left quiet."""
+    """Give every channel some of the usual variance, or rounding errors pile up in those that samples left quiet."""
     variances = np.diag(covariance)
     usual = np.minimum(variances, np.quantile(variances, 0.99)).mean()
     covariance[np.diag_indices_from(covariance)] += share * usual

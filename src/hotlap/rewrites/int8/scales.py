@@ -92,7 +92,7 @@ def static_grid(ranges: Ranges, scorer: Scorer, *, shift: bool, per_channel: boo
 def row_grid(ranges: Ranges, scorer: Scorer, sparse: bool) -> Grid:
     """Steps that each row then stretches to its own peak at run time, so that nothing is ever clipped.
 
-    In a sparse tensor, a channel that the samples left quiet may fire as any other does, so only outliers are told apart.
+    In a sparse tensor, a channel that the samples left quiet may fire like any other, so only outliers are told apart.
     """
     rows, low, high = np.concatenate(ranges.examples), np.min(ranges.lows, axis=0), np.max(ranges.highs, axis=0)
     # After ReLU or GELU, many channels touch one least value, and none can go under it.
