@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1] / "tests")  # where `remote` is the tests' package, and not this file
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))  # there `remote` is a package, and not this file
 
 from remote.commands import HOTLAP, write_model, write_samples
 from remote.servers import Sshd
