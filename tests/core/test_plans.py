@@ -84,7 +84,8 @@ def test_asking_again_is_cached_and_another_tolerance_reuses_the_trials(tuned):
 def test_changed_weights_or_a_damaged_entry_miss_the_cache(tuned, tmp_path):
     cache = shutil.copytree(tuned.folder / "cache", tmp_path / "copied")
     options = {"tolerance": 0.05, "cache_dir": cache, "budget": 0.01}
-    assert hotlap.tune(tuned.path, tuned.samples, **options).report["cached"]
+    assert hotlap.tune(tuned.path, tuned.samples, html=tmp_path / "r.html", **options).report["cached"]
+    assert tuned.report["winner"]["recipe"] in (tmp_path / "r.html").read_text(encoding="utf-8")
     for file in cache.rglob("model.*"):
         file.write_bytes(file.read_bytes()[:-8] + b"damaged!")
     repaired = hotlap.tune(tuned.path, tuned.samples, **options)

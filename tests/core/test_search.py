@@ -74,16 +74,16 @@ def test_int8_that_loses_small_scores_is_not_chosen(tmp_path):
 @pytest.mark.slow
 def test_mixing_keeps_only_the_sensitive_layer_in_float(tmp_path):
     """The first layer's two halves nearly cancel, which magnifies its rounding errors fifty times."""
-    half = normal(64, 64, scale=0.12)
-    text = """(float[n, 64] x) => (float[n, 512] y) {
+    half = normal(256, 64, scale=0.06)
+    text = """(float[n, 256] x) => (float[n, 512] y) {
         both = MatMul(x, w0) p, q = Split<axis=1>(both) d = Sub(p, q) wide = MatMul(d, w1) h = Tanh(wide)
         heavy = MatMul(h, w2) y = MatMul(heavy, w3) }"""
     weights = {
-        "w0": np.hstack([50 * half + normal(64, 64, seed=1, scale=0.12), 50 * half]),
+        "w0": np.hstack([50 * half + normal(256, 64, seed=1, scale=0.06), 50 * half]),
         "w1": normal(64, 2048, scale=0.1),
     }
     path = toy.write(tmp_path / "m.onnx", text, w2=normal(2048, 2048, scale=0.03), w3=normal(2048, 512), **weights)
-    feeds = [{"x": normal(32, 64, seed=seed)} for seed in range(56)]
+    feeds = [{"x": normal(32, 256, seed=seed)} for seed in range(56)]
     model = hotlap.tune(path, feeds[:48], tolerance=0.05)
     mixes = [t for t in model.report["trials"] if "in fp32" in t["recipe"] and t["status"] == "ok"]
     assert trials(model.report)["ort fitted int8"]["status"] == "inaccurate"

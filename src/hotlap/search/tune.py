@@ -20,6 +20,7 @@ from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import is_plan
 from hotlap.remote.target import Remote
+from hotlap.report import destinations
 from hotlap.search.request import Request
 from hotlap.search.run import Tuned, search
 from hotlap.search.session import Progress
@@ -56,11 +57,13 @@ def tune(
     pmode: str | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
+    html: StrPath | None = None,
 ) -> Model:
     """Find the fastest way to run `model` whose error on `samples` stays within `tolerance`.
 
-    The result is cached, and `Model.save` keeps it. docs/reference.md describes every argument.
+    The result is cached, and `Model.save` keeps it. docs/tuning.md describes the arguments.
     """
+    page = None if html is None else destinations.check(html, ".html")
     remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout, chipset)
     where = DeviceRequest(
         device,
@@ -79,6 +82,10 @@ def tune(
     )
     result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
     result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
+    if page:
+        from hotlap.report.page.tuning import tuning_page
+
+        destinations.write(page, tuning_page(result.report))
     return result
 
 
