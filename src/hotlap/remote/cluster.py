@@ -170,15 +170,7 @@ def open_cluster(remote: Remote) -> Iterator[Cluster]:
         raise DeviceError(
             f"Could not reach {remote} ({error.strerror or 'no answer'}). Is the cluster's head running there?"
         ) from error
-    address = str(remote) if _is_client_server(remote) else remote.place
-    try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, configure_logging=False)
-    except Exception as error:
-        ray.shutdown()
-        raise DeviceError(
-            f"Could not join {remote}: {brief(error)} Its Ray and Python must be the versions that run here. "
-            "From outside the cluster, name the head's client port, which is usually 10001."
-        ) from error
+    _join(ray, remote)
     try:
         with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
             yield Cluster(ray, remote, Path(scratch))
@@ -186,6 +178,22 @@ def open_cluster(remote: Remote) -> Iterator[Cluster]:
         raise DeviceError(f"The connection to {remote} dropped ({brief(error)}).") from error
     finally:
         ray.shutdown()
+
+
+def _join(ray: Any, remote: Remote) -> None:
+    address = str(remote) if _is_client_server(remote) else remote.place
+    for retries_left in reversed(range(_RETRIES + 1)):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, configure_logging=False)
+            return
+        except Exception as error:
+            ray.shutdown()
+            # The head forks a server for each client, and now and then that child dies in gRPC as it starts.
+            if not (retries_left and "Starting Ray client server failed" in str(error)):
+                raise DeviceError(
+                    f"Could not join {remote}: {brief(error)} Its Ray and Python must be the versions that run here. "
+                    "From outside the cluster, name the head's client port, which is usually 10001."
+                ) from error
 
 
 def _is_client_server(remote: Remote) -> bool:
