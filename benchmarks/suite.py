@@ -112,7 +112,9 @@ def plot(results, path):
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     names = [name for name in results if name not in ("mlp", "distilbert")]
-    figure, grid = plt.subplots(2, 3, figsize=(9, 5.2), layout="constrained", sharex=True)
+    figure, grid = plt.subplots(
+        2, (len(names) + 1) // 2, figsize=(9, 5.2), layout="constrained", sharex=True, squeeze=False
+    )
     for axes, name in zip(grid.flat, names, strict=False):
         for ours, style in (
             (False, {"c": "#888", "label": "stock"}),
