@@ -124,7 +124,9 @@ def plot(results, path):
             axes.scatter([max(row["error"], 1e-3) for row in rows], [row["speedup"] for row in rows], **style)
         for tolerance in TOLERANCES:
             axes.axvline(tolerance, c="#bbb", ls=":")
-        axes.set(title=name, xscale="log", ylim=(0, None))
+        axes.set(title=name, xscale="log", ylim=(0, 1.1 * axes.get_ylim()[1]))
+    for axes in grid.flat[len(names) :]:
+        axes.remove()
     grid[0, 0].legend()
     figure.supxlabel("Error on held-out samples (exact recipes are drawn at 0.001; dotted: 0.01 and 0.05)", size=9)
     figure.supylabel("Speed-up over a default InferenceSession", size=9)
