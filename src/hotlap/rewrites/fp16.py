@@ -7,7 +7,7 @@ from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
 
 _MOST_SAMPLES = 16
-_LARGEST = 65504 / 4  # room for inputs larger than the samples
+LARGEST = 65504 / 4  # room for inputs larger than the samples
 _SMALLEST_PEAK = 1e-4  # float16 loses digits below 6e-5
 
 # Operators whose float inputs and outputs are all of one type, which may be float16.
@@ -47,7 +47,7 @@ def apply(job: Job) -> None:
 
 
 def _fits(peak: float) -> bool:
-    return peak == 0 or _SMALLEST_PEAK <= peak <= _LARGEST
+    return peak == 0 or _SMALLEST_PEAK <= peak <= LARGEST
 
 
 def _typed_inputs(node: ir.Node) -> list[ir.Value | None]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hotlap.rewrites import graphs
-from hotlap.rewrites.fp16 import float_peaks
+from hotlap.rewrites.fp16 import LARGEST, float_peaks
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Unit, find_layers, units_of
 from hotlap.rewrites.sensitivity import Forms
@@ -19,7 +19,6 @@ KEEP_PRECISION = "precise_0"
 
 It is deprecated for 2027.0, with no successor in Python yet. If it is ignored, the trial shows the error.
 """
-_LARGEST = 65504 / 4  # room for inputs larger than the samples
 _TYPES = {"bf16": ir.DataType.BFLOAT16, "f16": ir.DataType.FLOAT16}
 
 
@@ -45,7 +44,7 @@ def _overflowing(job: Job, model: ir.Model) -> list[ir.Node]:
     return [
         node
         for node in model.graph
-        if any(peaks.get(str(value.name), 0) > _LARGEST for value in (*node.inputs, *node.outputs) if value)
+        if any(peaks.get(str(value.name), 0) > LARGEST for value in (*node.inputs, *node.outputs) if value)
     ]
 
 

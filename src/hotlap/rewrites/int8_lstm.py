@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hotlap.rewrites import graphs
-from hotlap.rewrites.int8.rounding import round_weights
+from hotlap.rewrites.int8.rounding import neighbours, round_weights
 from hotlap.rewrites.int8.statistics import Moments
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import find_layers
@@ -62,8 +62,7 @@ def _gather(job: Job, nodes: list[ir.Node]) -> dict[tuple[ir.Node, int, int], Mo
 
 
 def _round(weights: np.ndarray, moments: Moments | None, narrow: bool) -> tuple[np.ndarray, np.ndarray]:
-    partners = np.arange(len(weights)) ^ 1
-    partners[partners >= len(weights)] = -1
+    partners = neighbours(len(weights))
     blocks, products = [], []
     if moments:
         blocks, (mean, covariances) = moments.blocks, moments.finish()

@@ -11,7 +11,7 @@ import numpy as np
 from hotlap.files import json_digest, replacing_file
 from hotlap.rewrites import graphs
 from hotlap.rewrites.int8 import statistics
-from hotlap.rewrites.int8.rounding import round_weights
+from hotlap.rewrites.int8.rounding import neighbours, round_weights
 from hotlap.rewrites.int8.scales import Grid, Scorer, is_sparse, row_grid, static_grid
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Layer, Unit
@@ -123,9 +123,7 @@ def _fit_layer(layer: Layer, grid: Grid, moments: Any, narrow: bool) -> tuple[np
     steps = np.repeat(grid.step.reshape(groups, -1), taps, axis=1).T  # [rows, groups]
     if groups > 1:
         steps = np.repeat(steps, matrix.shape[1] // groups, axis=1)
-    channel, tap = np.divmod(np.arange(len(matrix)), taps)
-    partners = (channel ^ 1) * taps + tap
-    partners[partners >= len(matrix)] = -1
+    partners = neighbours(len(matrix), taps)
     blocks, mean, covariances = moments if moments and groups == 1 else ([], None, [])
     in_steps = [block / np.outer(steps[part], steps[part]) for part, block in zip(blocks, covariances, strict=True)]
     codes, scale = round_weights(matrix * steps, blocks, in_steps, partners if narrow else None)

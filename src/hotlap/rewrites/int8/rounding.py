@@ -14,6 +14,14 @@ Bounding each pair of weights of one sign keeps about 7.5 bits, where halving ev
 """
 
 
+def neighbours(rows: int, taps: int = 1) -> np.ndarray:
+    """Each row's partner in a 16-bit sum: the same tap of the neighbouring channel, or -1."""
+    channel, tap = np.divmod(np.arange(rows), taps)
+    partners = (channel ^ 1) * taps + tap
+    partners[partners >= rows] = -1
+    return partners
+
+
 def round_weights(
     weights: np.ndarray, blocks: list[slice], covariances: list[np.ndarray], partners: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
