@@ -6,6 +6,7 @@ from hotlap.errors import InputError
 from hotlap.kernels.tables.read import Told, read_timings
 
 CLEAN = "m,n,k,tile_m,fused,latency_ms\n8,1024,64,16,true,0.25\n8,1024,64,32,false,1.125\n8,1024,64,64,true,\n"
+CK_NAME = "gemm_universal_fp16_rcr_compv3_cshuffle_intrawave_True_True_True_False_32x32x64_2x2x1_16x16x16"
 
 
 @pytest.fixture
@@ -23,6 +24,7 @@ def read(tmp_path):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", "\t"),
+        "# " + CLEAN + "#8,1024,64,128,true,0.01\n#####\n# a remark\n",
         CLEAN.replace(",", " , "),
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1024", "1.024"),
         CLEAN.replace("1024", '"1,024"').replace("true", "TRUE").replace("0.25", "2.5E-01"),
@@ -54,6 +56,8 @@ def test_csv_as_people_save_it(read, text):
         (CLEAN.replace(",32,", ",,"), "line 3: tile_m is ''"),
         (CLEAN + "Total,,,,,1.375\n", "line 5: m is 'Total'"),
         (CLEAN.replace(",", ";").replace("0.25", "2").replace(".", ","), "could be 1125 or 1.125"),
+        (CLEAN + "#REF!,1024,64,8,true,1\n", "line 5: m is '#REF!'"),
+        (f"kernel,m,n,k,time_ms\n{CK_NAME},1,1,1,1\nTotal,,,,1\n", "line 3: kernel is 'Total'"),
         (CLEAN.replace("fused", "M"), "two columns named m"),
         (CLEAN.replace("_ms", ""), "has no unit"),
         (CLEAN.replace("latency_ms", "other"), "no time or rate"),
@@ -115,6 +119,38 @@ def test_benchmark_json_takes_its_time_from_the_rate(read, wrap):
     assert timings.efficiency.tolist() == pytest.approx([1, 0.5, 0])
     assert timings.measured["latency"][0] == pytest.approx(0.001)
     assert timings.names.tolist() == ["t16", "t32", "t64"]
+
+
+def test_json_lines_of_rows(read):
+    rows = [json.dumps({"M": 8, "N": 8, "K": 8, "tile_m": tile, "time_ms": tile / 8}) for tile in (16, 32)]
+    assert read("\ufeff" + "\r\n\r\n".join(rows), "rows.jsonl").measured["latency"].tolist() == [2, 4]
+    with pytest.raises(InputError, match="line 2 is not JSON"):
+        read("\n".join(rows)[:-3], "rows.jsonl")
+    with pytest.raises(InputError, match="line 1 is not a row"):
+        read(f"[{','.join(rows)}]", "rows.jsonl")
+
+
+def test_a_folder_from_windows_or_macos(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    (tmp_path / "B.CSV").write_text(CLEAN.replace("1024", "512"))
+    for litter in ("._a.csv", "~$a.csv"):
+        (tmp_path / litter).write_bytes(b"\0\5\26\7")
+    assert len(read_timings(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("name", ["huge.csv", "huge.json", "huge.jsonl"])
+def test_huge_text_is_refused_unread(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(InputError, match="over 1 GiB"):
+        read_timings(tmp_path / name)
+
+
+def test_too_many_rows_are_refused_unread(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.table({"m": arrow.nulls(50_000_001)}), tmp_path / "huge.parquet")
+    with pytest.raises(InputError, match="the limit is 50,000,000"):
+        read_timings(tmp_path / "huge.parquet")
 
 
 def test_several_tables(small, tmp_path):

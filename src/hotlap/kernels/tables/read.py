@@ -84,8 +84,12 @@ def read_timings(tables: Tables, told: Told | None = None) -> Timings:
     )
 
 
+def _name_column(sheet: Sheet) -> str | None:
+    return next((name for name in roles.NAMES if name in sheet.cells), None)
+
+
 def kernel_names(sheet: Sheet) -> np.ndarray | None:
-    column = next((name for name in roles.NAMES if name in sheet.cells), None)
+    column = _name_column(sheet)
     return None if column is None else np.array([str(cell or "").strip() for cell in sheet.cells[column]], dtype=object)
 
 
@@ -94,6 +98,8 @@ def expand_kernel_names(sheet: Sheet) -> None:
     names = kernel_names(sheet)
     if names is None or "tile_m" in sheet.cells or not any(map(is_kernel_name, set(names))):
         return
+    if (odd := next((at for at, name in enumerate(names) if not is_kernel_name(name)), None)) is not None:
+        raise sheet.error(odd, str(_name_column(sheet)), "where other rows have a Composable Kernel name")
     parsed = {name: parse_kernel_name(name) for name in set(names)}
     vectors = VECTOR_KEYS if any(config[key] for config in parsed.values() for key in VECTOR_KEYS) else ()
     for key in ("dtype", "layout", *TILE_KEYS, *CODED_KEYS, *FLAGS, *vectors):
