@@ -1,6 +1,7 @@
 """The errors that hotlap raises, each with the command line's exit status."""
 
 import importlib
+import sys
 from types import ModuleType
 
 
@@ -38,8 +39,21 @@ def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except (ImportError, OSError) as error:  # the second from a shared library that it loads
         raise DeviceError(
             f"This needs {module}, which could not be imported ({brief(error)}). "
-            f'Install it from the hotlap checkout with: pip install ".[{extra}]"'
+            f"Install the extra hotlap[{extra}] with: {_install_line(extra)}"
         ) from error
+
+
+def _install_line(extra: str) -> str:
+    """It names the extra's own packages: hotlap is on no index, and the folder that it came from may be gone."""
+    from importlib import metadata
+
+    try:
+        entries = [entry.partition(";") for entry in metadata.requires("hotlap") or ()]
+    except metadata.PackageNotFoundError:
+        entries = []
+    packages = [f'"{package}"' for package, _, marker in entries if f"extra == '{extra}'" in marker]
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f"{python} -m pip install " + (" ".join(packages) or f'".[{extra}]"  # in a checkout of hotlap')

@@ -1,5 +1,7 @@
 """The `hotlap` command. Commands import their work when they run, so that --help stays quick."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -35,4 +37,6 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a console or a pipe on Windows may lack ★, or a file name's letters
     app(prog_name="hotlap")
