@@ -1,18 +1,38 @@
-"""Atomic writes: a reader sees the old content or the new, never a part."""
+"""Atomic writes, so that a reader sees the old content or the new and never a part, and the digests that prove it."""
 
+import ctypes
+import errno
+import glob
 import hashlib
 import json
 import os
 import shutil
+import sys
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hotlap.errors import HotlapError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NEARLY_FULL = 1 << 16
+_ABANDONED_AFTER_SECONDS = 86400
+_AT_FDCWD, _EXCHANGE = -100, 2
+
+
+class DiskFull(HotlapError, OSError):
+    """Made as DiskFull(errno.ENOSPC, message). It is an OSError too, so that no trial takes the blame for it."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
 
 def _beside(path: Path, role: str) -> Path:
-    return path.with_name(f".{path.name[:80]}.{uuid.uuid4().hex[:8]}.{role}")
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.{role}")
 
 
 @contextmanager
@@ -20,32 +40,99 @@ def replacing_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write; it becomes `path` only if the block succeeds."""
     scratch = _beside(path, "partial")
     try:
-        yield scratch
-        with scratch.open("r+b") as written:
-            os.fsync(written.fileno())
+        with _needing_room(path):
+            yield scratch
+            flush_to_disk(scratch)
         scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        remove(scratch)
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder to fill; it becomes `path` only if the block succeeds."""
-    scratch, previous = _beside(path, "partial"), _beside(path, "previous")
-    scratch.mkdir(parents=True)
+    scratch = _beside(path, "partial")
+    remove_abandoned(path.parent, glob.escape(path.name[:50]))
     try:
-        yield scratch
-        if path.exists():
-            path.rename(previous)
-        try:
-            scratch.rename(path)
-        except BaseException:
-            if previous.exists():
-                previous.rename(path)
-            raise
-        shutil.rmtree(previous, ignore_errors=True)
+        with _needing_room(path):
+            scratch.mkdir(parents=True)
+            yield scratch
+            _require_room(scratch)  # some native writers cut their file short and say nothing
+        _put_in_place(scratch, path)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove(scratch)
+
+
+@contextmanager
+def _needing_room(path: Path) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except Exception as error:
+            if getattr(error, "errno", None) not in NO_ROOM:  # NumPy and the runtimes each have their own words for it
+                _require_room(path.parent)
+            raise
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        message = f"Cannot write {path}: {os.strerror(error.errno).lower()}. Free some space, or choose another place."
+        raise DiskFull(errno.ENOSPC, message) from error
+
+
+def _require_room(folder: Path) -> None:
+    """Some network drives always report no free space, so a write decides."""
+    if folder.is_dir() and shutil.disk_usage(folder).free < _NEARLY_FULL:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_NEARLY_FULL))
+
+
+def _put_in_place(scratch: Path, path: Path) -> None:
+    try:
+        scratch.rename(path)
+        return
+    except OSError:
+        if not os.path.lexists(path):
+            raise
+    if _exchange(scratch, path):
+        return
+    previous = _beside(path, "previous")
+    path.rename(previous)
+    try:
+        scratch.rename(path)
+    except BaseException:
+        previous.rename(path)
+        raise
+    remove(previous)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the system can: between two renames, a kill would leave neither."""
+    one, other = os.fsencode(first), os.fsencode(second)
+    with suppress(AttributeError):  # a C library without the call
+        if sys.platform == "linux":
+            return ctypes.CDLL(None).renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _EXCHANGE) == 0
+        if sys.platform == "darwin":
+            return ctypes.CDLL(None).renamex_np(one, other, _EXCHANGE) == 0
+    return False
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as written:
+        os.fsync(written.fileno())
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, as far as that can be done."""
+    with suppress(OSError):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+def remove_abandoned(folder: Path, pattern: str = "*") -> None:
+    """Remove the scratch folders that killed writers left for names that match."""
+    for path in folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                remove(path)
 
 
 def write_json(path: Path, document: Any) -> None:

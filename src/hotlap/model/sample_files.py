@@ -1,9 +1,9 @@
 """Reading sample files: .npz, .npy and ONNX test data. Nothing is ever unpickled."""
 
+import contextlib
 import math
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import IO
 
@@ -13,11 +13,14 @@ from hotlap.errors import InputError, brief
 from hotlap.model.signature import Feed, Signature, quoted
 
 MAX_BYTES = 8 << 30
+"""Of all the arrays, unpacked."""
+_ALWAYS_FITS = 64 << 20
 
 
 def calls_in_folder(folder: Path) -> list[Path]:
     """The files, or test_data_set_N folders, that each hold one call, in natural order."""
     if any(folder.glob("input_*.pb")):
+        _check_size(_unpacked_size(folder), folder)
         return [folder]
     entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     calls = [
@@ -27,30 +30,35 @@ def calls_in_folder(folder: Path) -> list[Path]:
     ]
     if not calls:
         raise InputError(f"{folder} holds no .npz or .npy files and no test_data_set_N folders.")
-    _check_size(sum(call.stat().st_size for call in calls), folder)
+    _check_size(sum(map(_unpacked_size, calls)), folder)
     return sorted(calls, key=_natural_order)
 
 
 def read_call(path: Path, signature: Signature) -> Feed:
     """One file's arrays, by input name."""
-    if path.is_dir():
-        return _read_test_data(path, signature)
+    return _read_test_data(path, signature) if path.is_dir() else name_arrays(read_arrays(path), signature)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a .npz file or, as "arr_0", that of a .npy file."""
     if not path.exists():
         raise InputError(f"The samples {path} do not exist.")
-    try:
-        with path.open("rb") as file:
-            start = file.read(6)
-            file.seek(0)
-            if start == np.lib.format.MAGIC_PREFIX:
-                return name_arrays({"arr_0": _read_array(file, path)}, signature)
-            if not start.startswith(b"PK"):
-                kind = "empty" if not start else "a pickle, which hotlap never opens" if start[0] == 0x80 else "not one"
-                raise InputError(f"Samples must be a .npz or .npy file, and {path} is {kind}. Save with numpy.savez.")
-            return name_arrays(_read_archive(file, path), signature)
-    except InputError:
-        raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"The samples {path} are damaged or cut off ({brief(error, 100)}).") from error
+    if not path.is_file():
+        raise InputError(f"The samples {path} are a pipe or a device. Save them as a file.")
+    with path.open("rb") as file:
+        start = file.read(6)
+        file.seek(0)
+        if start != np.lib.format.MAGIC_PREFIX and not start.startswith(b"PK"):
+            kind = "empty" if not start else "a pickle, which hotlap never opens" if start[0] == 0x80 else "not one"
+            raise InputError(f"Samples must be a .npz or .npy file, and {path} is {kind}. Save with numpy.savez.")
+        try:
+            if start.startswith(b"PK"):
+                return _read_archive(file, path)
+            return {"arr_0": _read_array(file, path.stat().st_size, path)}
+        except InputError:
+            raise
+        except Exception as error:  # the zip reader, each decompressor and the header's parser have their own kinds
+            raise InputError(f"The samples {path} are damaged or cut off ({brief(error, 100)}).") from error
 
 
 def name_arrays(arrays: Feed, signature: Signature) -> Feed:
@@ -69,19 +77,32 @@ def name_arrays(arrays: Feed, signature: Signature) -> Feed:
 
 def _read_archive(file: IO[bytes], path: Path) -> Feed:
     with zipfile.ZipFile(file) as archive:
-        members = [member for member in archive.infolist() if not member.filename.startswith("__MACOSX/")]
-        members = [member for member in members if member.filename.endswith(".npy")]
+        members = _members(archive)
         if not members:
             raise InputError(f"{path} is an archive with no NumPy arrays in it. Save samples with numpy.savez.")
         _check_size(sum(member.file_size for member in members), path)
         arrays = {}
         for member in members:
             with archive.open(member) as content:
-                arrays[member.filename.removesuffix(".npy")] = _read_array(content, path)
+                arrays[member.filename.removesuffix(".npy")] = _read_array(content, member.file_size, path)
         return arrays
 
 
-def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
+def _members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    return [m for m in archive.infolist() if m.filename.endswith(".npy") and not m.filename.startswith("__MACOSX/")]
+
+
+def _unpacked_size(call: Path) -> int:
+    if call.is_dir():
+        return sum(file.stat().st_size for file in call.glob("input_*.pb"))
+    if not call.is_file():
+        return 0
+    with contextlib.suppress(Exception), zipfile.ZipFile(call) as archive:  # reading it says what is wrong
+        return sum(member.file_size for member in _members(archive))
+    return call.stat().st_size
+
+
+def _read_array(file: IO[bytes], stored_size: int, path: Path) -> np.ndarray:
     form = np.lib.format
     read_header = form.read_array_header_1_0 if form.read_magic(file) == (1, 0) else form.read_array_header_2_0
     shape, _, dtype = read_header(file)
@@ -90,7 +111,10 @@ def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
             f"{path} holds a pickled object array, which hotlap never opens. "
             "Save plain arrays; calls of different shapes go in a folder, one file each."
         )
-    _check_size(math.prod(shape) * dtype.itemsize, path)
+    # An axis or an element of no size would let the others be any size at all.
+    _check_size(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1), path)
+    if (needed := file.tell() + math.prod(shape) * dtype.itemsize) > stored_size:
+        raise EOFError(f"{stored_size:,} of {needed:,} bytes")
     file.seek(0)
     return form.read_array(file, allow_pickle=False)
 
@@ -111,14 +135,20 @@ def _read_test_data(folder: Path, signature: Signature) -> Feed:
             tensor = onnx.load_tensor(file)
             name = tensor.name if tensor.name in signature.input_names else spec.name
             feed[name] = onnx.numpy_helper.to_array(tensor, str(folder))
-        except (DecodeError, TypeError, ValueError, KeyError) as error:
+        except (DecodeError, TypeError, ValueError, KeyError, onnx.checker.ValidationError) as error:
             raise InputError(f"{file} is not an ONNX tensor ({brief(error, 100)}).") from error
     return feed
 
 
 def _check_size(size: int, path: Path) -> None:
+    amount = f"{min(size, 1 << 90) / 2**30:,.1f} GiB of samples"
     if size > MAX_BYTES:
-        raise InputError(f"{path} holds {size / 2**30:,.0f} GiB of samples, and the limit is {MAX_BYTES >> 30} GiB.")
+        raise InputError(f"{path} holds {amount}, and the limit is {MAX_BYTES >> 30} GiB. Use fewer.")
+    if size > _ALWAYS_FITS:
+        import psutil
+
+        if size > (free := psutil.virtual_memory().available):
+            raise InputError(f"{path} holds {amount}, and {free / 2**30:.1f} GiB of memory is free. Use fewer.")
 
 
 def _natural_order(path: Path) -> list[str]:

@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from hotlap.errors import InputError
+from hotlap.files import remove_abandoned
 from hotlap.settings import StrPath, cache_root
 
 STUDIES = "studies"
@@ -63,6 +66,8 @@ def prune(
 ) -> tuple[list[Entry], list[Entry]]:
     """Remove entries unused for `days`, and the oldest beyond `max_bytes`. Returns those removed and those in use."""
     removed, busy, total = [], [], 0
+    for section in SECTIONS:
+        remove_abandoned(cache_root(cache_dir) / section)
     for entry in list_entries(cache_dir):
         total += entry.size
         stale = days is not None and time.time() - entry.last_used >= days * 86400
@@ -73,4 +78,11 @@ def prune(
                 removed.append(entry)
             except Timeout:
                 busy.append(entry)
+            except FileNotFoundError:  # another prune was quicker
+                continue
+            except OSError as error:
+                if isinstance(error, PermissionError) and sys.platform == "win32":  # a loaded model has a file open
+                    busy.append(entry)
+                    continue
+                raise InputError(f"The cache entry {entry.path} cannot be removed ({error.strerror}).") from error
     return removed, busy

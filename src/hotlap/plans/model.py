@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from hotlap.backends.onnxruntime_session import plain_message
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError, InputError
 from hotlap.model.signature import Feed, ValueSpec, quoted, shapes_of
+from hotlap.plans import forks
 from hotlap.plans.plan import Plan
 from hotlap.plans.router import Router
 from hotlap.settings import StrPath
@@ -28,8 +29,13 @@ class Model:
         self._output_names = self._signature.output_names
         self._default_names = {spec.name for spec in self._signature.defaults}
         self._known: dict[tuple[Any, ...], Run] = {}
-        self.report: dict[str, Any] = {**router.plan.report, **router.start().details}
+        device = router.plan.routes[0].recipe.device
+        self.report: dict[str, Any] = {"device": device, **router.plan.report, **router.start().details}
         """How the model was chosen and checked. The keys are provisional."""
+        forks.notify_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._known = {}
 
     @classmethod
     def _from_plan(cls, plan: Plan, request: DeviceRequest | None = None) -> "Model":
@@ -107,6 +113,18 @@ class Model:
     def save(self, path: StrPath) -> Path:
         """Write the plan as a self-contained folder. Only an earlier plan is ever replaced."""
         return self._router.plan.copy_to(Path(path)).folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, with the plan's files, so that the pickle outlives the plan's folder and can leave this machine."""
+        from hotlap.plans.pickling import pack, unpack
+
+        return unpack, pack(self)
+
+    def __copy__(self) -> Self:
+        return self  # nothing in it can change
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
     def __repr__(self) -> str:
         recipe = self._router.plan.routes[0].recipe

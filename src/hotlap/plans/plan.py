@@ -1,25 +1,32 @@
-"""A plan on disk: a folder with a versioned plan.json. docs/plans.md gives the format."""
+"""A plan on disk: a folder of files, and a manifest that says how to run them."""
 
-import json
 import os
 import platform
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from hotlap import __version__
 from hotlap.errors import InputError, brief
-from hotlap.files import file_digest, json_digest, replacing_folder, write_json
+from hotlap.files import file_digest, flush_to_disk, replacing_folder
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.signature import Signature
+from hotlap.plans import confinement, manifest
+from hotlap.plans.held import HeldFiles
+from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.route import Route
 from hotlap.runtimes import installed_version
 
-FORMAT = "hotlap-plan"
-FORMAT_VERSION = 1
-MANIFEST = "plan.json"
+T = TypeVar("T")
+
+_PLAIN_PARTS = ("kind", "files", "machine", "probes", "report", "extra")
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+class DamagedPlan(InputError):
+    """A plan's files are not those that its manifest describes."""
 
 
 def this_machine() -> dict[str, Any]:
@@ -50,54 +57,82 @@ class Plan:
     report: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     """What a kind other than "onnx" needs."""
+    held: HeldFiles = field(default_factory=HeldFiles, compare=False, repr=False)
+
+    def hold(self) -> "Plan":
+        """From now on, the plan outlives its folder."""
+        self.held.hold(self.folder, self.files)
+        return self
+
+    def use(self, name: str, function: Callable[[Path], T], *, lasting: bool = False) -> T:
+        """Call `function` with a file's path, once it and the files in its folder are known to be as they were written.
+
+        Unless `lasting`, the path may be gone after the call.
+        """
+        group = [other for other in self.files if other.partition("/")[0] == name.partition("/")[0]]
+
+        def checked(folder: Path) -> T:
+            self._check(folder, group)
+            is_graph = name in group and (name.endswith(".onnx") or any(name == route.model for route in self.routes))
+            if is_graph and (stray := confinement.stray_file(folder / name, name, set(group))) is not None:
+                raise DamagedPlan(f"The plan {self.folder} names a file that is not its own: {stray!r}, in {name}.")
+            return function(folder / name)
+
+        return self.held.use(self.folder, group, checked, lasting=lasting)
 
     def checked_path(self, name: str) -> Path:
-        """A file's path, once it and the files in its folder are known to be as they were written."""
-        group = PurePosixPath(name).parts[0]
-        for other in self.files:
-            if PurePosixPath(other).parts[0] == group:
-                self._check(other)
-        return self.folder / name
+        return self.use(name, Path, lasting=True)
 
-    def _check(self, name: str) -> None:
-        path = self.folder / name
-        if not path.is_file() or file_digest(path) != self.files[name]:
-            state = "has changed" if path.exists() else "is missing"
-            raise InputError(f"The plan {self.folder} is damaged: {name} {state}. Copy it again, or tune again.")
+    def _check(self, folder: Path, names: Iterable[str]) -> None:
+        for name in names:
+            path = folder / name
+            try:
+                if not path.is_file() or file_digest(path) != self.files[name]:
+                    raise _damaged(self.folder, name, "has changed" if path.exists() else "is missing")
+            except OSError as error:
+                raise _damaged(self.folder, name, f"cannot be read ({error.strerror})") from error
 
     def is_whole(self) -> bool:
         try:
-            for name in self.files:
-                self._check(name)
-        except InputError:
+            self._check(self.folder, self.files)
+        except DamagedPlan:
             return False
         return True
 
     def write_manifest(self) -> None:
-        content = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "kind": self.kind,
-            "signature": self.signature.to_json(),
-            "routes": [route.to_json() for route in self.routes],
-            **{part: getattr(self, part) for part in ("files", "machine", "probes", "report", "extra")},
-        }
-        write_json(self.folder / MANIFEST, {**content, "checksum": json_digest(content)})
+        parts = {"signature": self.signature.to_json(), "routes": [route.to_json() for route in self.routes]}
+        manifest.write_manifest(self.folder, parts | {part: getattr(self, part) for part in _PLAIN_PARTS})
 
     def copy_to(self, destination: Path, *, link: bool = False) -> "Plan":
         """Write the plan elsewhere, atomically. `link` shares the files' storage, which only the cache may do."""
         destination = check_destination(destination)
-        if destination == self.folder.resolve():
+        if destination == self.folder.resolve() and self.held.are_in(self.folder, self.files):
             return self
         with replacing_folder(destination) as scratch:
-            for name in self.files:
-                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                (_link if link else shutil.copyfile)(self.folder / name, scratch / name)
-            copy = replace(self, folder=scratch)
-            if not link and not copy.is_whole():
-                raise InputError(f"The plan {self.folder} is damaged, so it was not copied. Tune again.")
+
+            def fill(origin: Path) -> None:
+                for name in self.files:
+                    if not (origin / name).is_file():
+                        raise _damaged(self.folder, name, "is missing")
+                    (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                    (scratch / name).unlink(missing_ok=True)
+                    (_link if link else _copy)(origin / name, scratch / name)
+
+            self.held.use(self.folder, list(self.files), fill)
+            if not link:
+                self._check(scratch, self.files)
+            copy = replace(self, folder=scratch, held=HeldFiles()).hold()
             copy.write_manifest()
-        return replace(self, folder=destination)
+        return replace(copy, folder=destination)
+
+
+def _damaged(folder: Path, name: str, state: str) -> DamagedPlan:
+    return DamagedPlan(f"The plan {folder} is damaged: {name} {state}. Copy it again, or tune again.")
+
+
+def _copy(origin: Path, target: Path) -> None:
+    shutil.copyfile(origin, target)
+    flush_to_disk(target)  # before it replaces a plan that a power cut would have left whole
 
 
 def _link(origin: Path, target: Path) -> None:
@@ -113,66 +148,67 @@ def is_plan(path: Path) -> bool:
 
 
 def read_plan(folder: Path) -> Plan:
-    document = _read_manifest(folder)
-    version = document.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} is a version {version} plan, and this hotlap reads up to {FORMAT_VERSION}. Upgrade hotlap."
-        )
-    if document.pop("checksum", None) != json_digest(document):
-        raise InputError(f"{folder / MANIFEST} was edited or damaged, so its checks no longer hold. Tune again.")
+    return _of_one_plan(folder, _read_plan)
+
+
+def _of_one_plan(folder: Path, look: Callable[[Path], T]) -> T:
+    """Look again whenever another writer put a new plan in its place meanwhile."""
+    while True:
+        watch = HeldFiles()
+        watch.hold(folder, [MANIFEST])
+        try:
+            result = look(folder)
+        except InputError:
+            if watch.are_in(folder, [MANIFEST]):
+                raise
+        else:
+            if watch.are_in(folder, [MANIFEST]):
+                return result
+
+
+def _read_plan(folder: Path) -> Plan:
+    confinement.check_name(folder, MANIFEST)
+    document = manifest.read_manifest(folder)
     try:
         plan = Plan(
             folder,
             Signature.from_json(document["signature"]),
             [Route.from_json(route) for route in document["routes"]],
-            **{part: document[part] for part in ("kind", "files", "machine", "probes", "report", "extra")},
+            **{part: document[part] for part in _PLAIN_PARTS},
         )
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{folder / MANIFEST} is not a valid plan ({brief(error)}).") from error
-    for name in [*plan.files, *(route.model for route in plan.routes if route.model)]:
-        if (
-            name not in plan.files
-            or PurePosixPath(name).is_absolute()
-            or {"..", ""} & set(name.split("/"))
-            or "\\" in name
-            or ":" in name
-        ):
-            raise InputError(f"The plan {folder} names a file that is not its own: {name}")
-        if not (folder / name).is_file():
-            raise InputError(f"The plan {folder} is damaged: {name} is missing. Copy it again, or tune again.")
-    return plan
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        document = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} is not a plan: it has no {MANIFEST}.") from None
-    except ValueError as error:
-        raise InputError(f"{folder / MANIFEST} is cut off or damaged ({brief(error)}). Tune again.") from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f"{folder / MANIFEST} is not a hotlap plan.")
-    return document
+    except TypeError as error:
+        raise manifest.invalid(folder, brief(error)) from error
+    for route in plan.routes:
+        if route.model not in plan.files and (route.model or plan.kind != "module"):
+            raise confinement.not_its_own(folder, route.model)
+    for name in plan.files:
+        confinement.check_name(folder, name)
+        if not os.path.isfile(folder / name):  # noqa: PTH113 - Path.is_file raises for a name that is too long
+            raise _damaged(folder, name, "is missing")
+    return plan.hold()
 
 
 def check_destination(path: Path) -> Path:
     """The resolved path, if a plan may be written there: nothing is replaced but an earlier plan."""
     path = path.expanduser().resolve()
-    if not path.exists():
-        parent = next(parent for parent in path.parents if parent.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK):
-            raise InputError(f"Cannot write {path}: {parent} is not a folder that can be written to.")
-        return path
-    present = {file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir()}
-    if path.is_dir() and not any(path.iterdir()):
-        return path
-    try:
-        own = {MANIFEST, *_read_manifest(path).get("files", ())}
-    except InputError:
-        raise InputError(f"{path} exists and is not a plan, so it was left alone. Choose another name.") from None
-    if others := sorted(name for name in present - own if PurePosixPath(name).name not in _DESKTOP_LITTER):
-        raise InputError(
-            f"The plan {path} also holds {others[0]}, which would be lost. Move it, or choose another name."
-        )
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        _of_one_plan(path, _check_replaceable)
+    parent = next(parent for parent in path.parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: {parent} is not a folder that can be written to.")
+    if os.path.ismount(path):
+        raise InputError(f"{path} is a mount point, which cannot be replaced. Name a folder in it, such as model.lap.")
     return path
+
+
+def _check_replaceable(path: Path) -> None:
+    try:
+        own = {MANIFEST, *manifest.read_unchecked(path)["files"]}
+    except (InputError, KeyError, TypeError):
+        state = "has no readable list of its files" if is_plan(path) else "exists and is not a plan"
+        raise InputError(f"{path} {state}, so it was left alone. Remove it, or choose another name.") from None
+    present = (Path(parent, name).relative_to(path) for parent, _, names in os.walk(path) for name in names)
+    if others := [file for file in present if file.as_posix() not in own and file.name not in _DESKTOP_LITTER]:
+        raise InputError(
+            f"The plan {path} also holds {min(others)}, which would be lost. Move it, or choose another name."
+        )

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import HotlapError
 from hotlap.hardware.cpu import cpu_info
 from hotlap.measure.error import measure_accuracy
+from hotlap.model.sample_files import read_arrays
 from hotlap.model.signature import Feed
 from hotlap.plans.model import Model
-from hotlap.plans.plan import Plan
+from hotlap.plans.plan import DamagedPlan, Plan
 from hotlap.plans.route import Route
 
 FILE = "probes.npz"
@@ -33,9 +33,9 @@ def write_probes(path: Path, feeds: list[Feed]) -> None:
 
 def read_probes(plan: Plan) -> list[Feed]:
     names = plan.signature.input_names
-    with np.load(plan.checked_path(FILE)) as arrays:
-        calls = range(len(arrays.files) // len(names))
-        return [{name: arrays[f"{call}.{position}"] for position, name in enumerate(names)} for call in calls]
+    arrays = plan.use(FILE, read_arrays)
+    calls = range(len(arrays) // len(names))
+    return [{name: arrays[f"{call}.{position}"] for position, name in enumerate(names)} for call in calls]
 
 
 def _open(plan: Plan, request: DeviceRequest) -> Model:
@@ -60,17 +60,17 @@ def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
 def failure_here(plan: Plan, index: int, request: DeviceRequest) -> str | None:
     """Why a route cannot be trusted on this machine, or None if it can."""
     errors = plan.probes.get("errors", [])
-    if index >= len(errors) or errors[index] is None:
+    if index >= len(errors) or errors[index] is None or FILE not in plan.files:
         return "it has no generated inputs to check itself on"
     full_range = any(step.get("narrow") is False for step in plan.routes[index].recipe.rewrites)
     if full_range and not cpu_info().has_int8_dot_product:
         return "its int8 weights would saturate on a CPU without VNNI"
     try:
         error = probe_error(plan, plan.routes[index], request)
+    except DamagedPlan:
+        raise
     except Exception as failure:
-        if isinstance(failure, HotlapError) and "is damaged" in str(failure):
-            raise
-        return str(failure).strip().splitlines()[0].rstrip(".")
+        return (str(failure).strip() or type(failure).__name__).splitlines()[0].rstrip(".")
     tolerance = plan.probes["tolerance"]
     # The error on real inputs presumably grows as that on the probes does, and it has only so much room.
     room = tolerance / max(plan.probes.get("real_error", 0), tolerance / _SLACK, 1e-30)

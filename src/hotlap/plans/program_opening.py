@@ -12,6 +12,7 @@ from hotlap.files import folder_digests
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
+from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, is_plan, read_plan
 from hotlap.plans.route import Route
@@ -34,17 +35,38 @@ def program_of(model: object) -> Program | None:
 
 def write_program_plan(folder: Path, program: Program, recipe: Recipe) -> Plan:
     """A plan in `folder`, short of its manifest."""
-    (folder / PROGRAM_FILE).parent.mkdir(parents=True)
+    (folder / PROGRAM_FILE).parent.mkdir(parents=True, exist_ok=True)
     (folder / PROGRAM_FILE).write_bytes(program.path.read_bytes())
     return Plan(folder, program.signature, [Route(recipe, PROGRAM_FILE)], KIND, folder_digests(folder, "source"))
 
 
+class _PlanRouter(Router):
+    def _build(self, route: Route, bucket: int | None) -> Runner:
+        if not self.request.allows_cpu:
+            raise DeviceError(
+                f"On this machine an ExecuTorch program runs on the CPU, not on {self.request.choice}. "
+                "Run it on its device, with --on TARGET --runner PATH."
+            )
+        return self._with_file(route.model, _runner)
+
+
+class _FileRouter(_PlanRouter, LooseRouter):
+    pass
+
+
+def _runner(path: Path) -> Runner:
+    program = read_program(path)
+    return Runner(HostProgram(program).run, {"device": "cpu", "delegates": list(program.delegates)})
+
+
 class _ProgramFile(Model):
+    _router: _FileRouter
+
     def save(self, path: StrPath) -> Path:
         plan = self._router.plan
-        program = read_program(plan.folder / plan.routes[0].model)
-        with tempfile.TemporaryDirectory() as scratch:
-            written = write_program_plan(Path(scratch), program, plan.routes[0].recipe)
+        with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
+            folder, recipe = Path(scratch), plan.routes[0].recipe
+            written = self._router.use(lambda file: write_program_plan(folder, read_program(file), recipe))
             return replace(written, report=plan.report).copy_to(Path(path)).folder
 
 
@@ -52,20 +74,8 @@ def open_program(path: Path, request: DeviceRequest) -> Model:
     program = read_program(path)
     routes = [Route(Recipe("executorch", KIND), program.path.name)]
     report = {"model": program.path.name, "tuned": False}
-    plan = Plan(program.path.parent, program.signature, routes, KIND, report=report)
-    return _ProgramFile(_router(plan, program, request))
+    return _ProgramFile(_FileRouter(Plan(program.path.parent, program.signature, routes, KIND, report=report), request))
 
 
 def open_program_plan(plan: Plan, request: DeviceRequest) -> Model:
-    return Model(_router(plan, read_program(plan.checked_path(PROGRAM_FILE)), request))
-
-
-def _router(plan: Plan, program: Program, request: DeviceRequest) -> Router:
-    if not request.allows_cpu:
-        raise DeviceError(
-            f"On this machine an ExecuTorch program runs on the CPU, not on {request.choice}. "
-            "Run it on its device, with --on TARGET --runner PATH."
-        )
-    router = Router(plan, request)
-    router.adopt(Runner(HostProgram(program).run, {"device": "cpu", "delegates": list(program.delegates)}))
-    return router
+    return Model(_PlanRouter(plan, request))

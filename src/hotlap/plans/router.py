@@ -2,13 +2,18 @@
 
 import logging
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from hotlap.backends import get_backend
 from hotlap.backends.interface import Run, Runner, Target
 from hotlap.backends.request import DeviceRequest
+from hotlap.errors import DeviceError, HotlapError, InputError, brief
 from hotlap.model.signature import Feed, Shapes
+from hotlap.plans import confinement, forks
 from hotlap.plans.plan import Plan
+from hotlap.plans.route import Route
 
 log = logging.getLogger("hotlap")
 
@@ -17,10 +22,15 @@ class Router:
     """Builds each route when a call first needs it, so that paths never taken cost no memory."""
 
     def __init__(self, plan: Plan, request: DeviceRequest) -> None:
-        self.plan, self.request = plan, request
+        self.plan, self.request = plan.hold(), request
         self._runners: dict[tuple[int, int | None], Runner] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
+        self._inherited = False
+        forks.notify_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._runners, self._lock, self._inherited = {}, threading.Lock(), True
 
     def start(self) -> Runner:
         """Build the fast path now, so that a fault shows at load and the first call is quick."""
@@ -64,8 +74,32 @@ class Router:
             return runner
         with self._lock:
             if (index, bucket) not in self._runners:
-                route = self.plan.routes[index]
-                shapes = None if bucket is None else {name: tuple(size) for name, size in route.buckets[bucket].items()}
-                target = Target(self.plan.checked_path(route.model), self.plan.signature, shapes, self.request)
-                self._runners[index, bucket] = get_backend(route.recipe.backend).build(target, route.recipe)
+                with forks.holding_off_forks():
+                    self._runners[index, bucket] = self._build(self.plan.routes[index], bucket)
             return self._runners[index, bucket]
+
+    def _build(self, route: Route, bucket: int | None) -> Runner:
+        recipe, backend = route.recipe, get_backend(route.recipe.backend)
+        if recipe.backend == "providers":
+            if self._inherited and recipe.options["provider"] != "cpu":
+                raise DeviceError(f"'{recipe.name}' cannot be used in a forked process. {forks.ADVICE}")
+            confinement.check_options(self.plan.folder, recipe, self.request.choice.options)
+        shapes = None if bucket is None else {name: tuple(size) for name, size in route.buckets[bucket].items()}
+
+        def build(path: Path) -> Runner:
+            target = Target(path, self.plan.signature, shapes, self.request)
+            if recipe.backend == "openvino":
+                return forks.watched_for_lost_threads(lambda: backend.build(target, recipe))
+            return backend.build(target, recipe)
+
+        try:
+            return self._with_file(route.model, build)
+        except (HotlapError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            if not self.plan.files:  # a trial, which reports the runtime's own words
+                raise
+            raise InputError(f"'{recipe.name}' in {self.plan.folder} cannot be built: {brief(error)}") from error
+
+    def _with_file(self, name: str, build: Callable[[Path], Runner]) -> Runner:
+        return self.plan.use(name, build)

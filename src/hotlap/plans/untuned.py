@@ -9,32 +9,34 @@ from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.request import DeviceRequest
 from hotlap.files import folder_digests
 from hotlap.model.source import OnnxSource, open_source
+from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.placing import place
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
-from hotlap.plans.router import Router
 from hotlap.settings import StrPath
 
 
 class _UntunedModel(Model):
     """It runs the user's file where it lies, and becomes a plan only when saved."""
 
-    def __init__(self, router: Router, source: OnnxSource) -> None:
+    _router: LooseRouter
+
+    def __init__(self, router: LooseRouter, source: OnnxSource) -> None:
         super().__init__(router)
         self._source = source
 
     def save(self, path: StrPath) -> Path:
         plan = self._router.plan
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
             folder = Path(scratch)
-            model = self._source.copy_to(folder / "source").relative_to(folder).as_posix()
-            recipe = plan.routes[0].recipe
+            copy = self._router.use(lambda file: replace(self._source, path=file).copy_to(folder / "source"))
+            recipe, model = plan.routes[0].recipe, copy.relative_to(folder).as_posix()
             # A plan's last route must work on any machine.
             routes = [Route(each, model) for each in ([recipe] if recipe == BASELINE else [recipe, BASELINE])]
-            report = {**plan.report, "device": recipe.device}
-            files = folder_digests(folder, "source")
-            return replace(plan, folder=folder, routes=routes, files=files, report=report).copy_to(Path(path)).folder
+            report, files = {**plan.report, "device": recipe.device}, folder_digests(folder, "source")
+            saved = Plan(folder, plan.signature, routes, files=files, machine=plan.machine, report=report)
+            return saved.copy_to(Path(path)).folder
 
 
 def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) -> Model:
@@ -45,6 +47,6 @@ def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) ->
     plan = Plan(
         source.path.parent, source.signature, [Route(recipe, source.path.name)], machine=this_machine(), report=report
     )
-    router = Router(plan, request)
+    router = LooseRouter(plan, request, source.weight_files)
     router.adopt(runner)
     return _UntunedModel(router, source)

@@ -4,9 +4,10 @@ The tolerance is no part of a study's key, so that asking again with another one
 """
 
 import contextlib
+import errno
 import json
 import os
-import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 from filelock import Timeout
 
 from hotlap.errors import InputError
-from hotlap.files import json_digest, write_json
+from hotlap.files import NO_ROOM, DiskFull, json_digest, remove, write_json
 from hotlap.plans.cache import LABEL_FILE, STUDIES, entry_lock
 from hotlap.plans.plan import Plan, check_destination, read_plan, this_machine
 from hotlap.search.request import Request
@@ -24,6 +25,7 @@ from hotlap.search.trial import Trial
 from hotlap.settings import cache_root
 
 _VERSION = 1
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Study:
@@ -45,7 +47,8 @@ class Study:
 
     @contextlib.contextmanager
     def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        lock = entry_lock(self.folder)
+        """Hold the study for writing. A disk that refuses is reported as that, whichever write it was."""
+        lock, root, started = entry_lock(self.folder), self.folder.parent.parent, False
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -53,15 +56,24 @@ class Study:
             except Timeout:
                 on_wait()
                 lock.acquire()
-            (self.folder / "trials").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            lock.release()
-            raise InputError(
-                f"The cache {self.folder.parent.parent} cannot be written ({error.strerror}). "
-                "Set HOTLAP_CACHE to another folder."
-            ) from error
-        try:
+            for folder in (self.folder, self.folder / "trials"):
+                if not folder.is_dir():
+                    remove(folder)
+                    folder.mkdir()
+            started = True
             yield
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                raise DiskFull(
+                    errno.ENOSPC,
+                    f"There is no room left in the cache {root}, or in {tempfile.gettempdir()}. Finished trials are "
+                    "kept: free some space and tune again, or set HOTLAP_CACHE to another disk.",
+                ) from error
+            if started and not (error.errno in _NOT_ALLOWED and str(error.filename).startswith(str(root))):
+                raise
+            raise InputError(
+                f"The cache {root} cannot be written ({error.strerror}). Set HOTLAP_CACHE to another folder."
+            ) from error
         finally:
             lock.release()
 
@@ -84,7 +96,7 @@ class Study:
         try:
             check_destination(path)
         except InputError:  # a damaged entry, and ours to replace
-            shutil.rmtree(path, ignore_errors=True)
+            remove(path)
         return plan.copy_to(path, link=True)
 
     def recall(self, name: str) -> Any:
@@ -92,7 +104,7 @@ class Study:
         try:
             stored = json.loads((self.folder / name).read_bytes())
             return stored["content"] if stored["checksum"] == json_digest(stored["content"]) else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def store(self, name: str, content: Any) -> None:
@@ -114,11 +126,11 @@ class Study:
 
     def drop_scratch(self) -> None:
         """Remove rewritten models, which are large and quick to make again. Plans hold their own links to them."""
-        for path in self.folder.iterdir():
-            if path.name.endswith((".partial", ".previous")) or path.name.startswith("model-"):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        for pattern in ("model-*", "*.previous", "**/*.partial"):
+            for path in list(self.folder.glob(pattern)):
+                remove(path)
 
     def drop_if_empty(self) -> None:
         """After a failure: a study with no trial is only a copy of the source."""
         if not any((self.folder / "trials").glob("*.json")) and not any(self.folder.glob("*.lap")):
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove(self.folder)

@@ -17,6 +17,8 @@ from typing import Any
 
 import psutil
 
+from hotlap.search.lifeline import Lifeline
+
 _POLL_SECONDS = 0.25
 _MEMORY_FLOOR = 200 << 20
 """With less than this left on the machine, the worker is stopped before the system picks a victim."""
@@ -34,6 +36,7 @@ class Worker:
     def __init__(self, memory_limit: int | None = None) -> None:
         self._memory_limit = memory_limit
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
+        self._lifeline = Lifeline()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "hotlap.search.worker_main"],
             stdin=subprocess.PIPE,
@@ -43,7 +46,9 @@ class Worker:
             # Ctrl-C is for the parent, which decides what to stop.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            pass_fds=[self._lifeline.far_end] if sys.platform == "linux" else [],
         )
+        self._lifeline.tie(self._process.pid)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
 
     @property
@@ -102,7 +107,9 @@ class Worker:
 
     def _check_memory(self) -> None:
         with contextlib.suppress(psutil.Error):
-            used = psutil.Process(self._process.pid).memory_info().rss
+            process = psutil.Process(self._process.pid)
+            launched = process.children() if sys.platform == "win32" else []  # a venv's python.exe is only a launcher
+            used = sum(each.memory_info().rss for each in (process, *launched))
             starving = psutil.virtual_memory().available < _MEMORY_FLOOR < used
             if starving or used > (self._memory_limit or used):
                 raise WorkerError(f"ran out of memory at {used / 2**30:.1f} GiB")
@@ -125,6 +132,7 @@ class Worker:
                     child.kill()
             self._process.kill()
         self._process.wait()
+        self._lifeline.cut()
         for stream in (self._process.stdin, self._process.stdout, self._log):
             with contextlib.suppress(OSError):
                 assert stream

@@ -1,7 +1,6 @@
 """The worker's side: answer calls from the parent, and end when it does."""
 
 import contextlib
-import ctypes
 import os
 import pickle
 import queue
@@ -14,16 +13,12 @@ from typing import IO, Any
 
 from hotlap.errors import DeviceError, HotlapError, brief
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # runtimes print, and that must not reach the reply pipe
     if sys.platform == "linux":
-        # The listener below cannot act while native code holds the interpreter's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -47,6 +42,8 @@ def main() -> None:
 def _listen(requests: IO[bytes], inbox: "queue.SimpleQueue[bytes]") -> None:
     while size := int.from_bytes(requests.read(8), "little"):
         inbox.put(requests.read(size))
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # with the compilers that it started
     os._exit(0)
 
 

@@ -1,0 +1,124 @@
+"""Keeping a plan, which may come from anywhere, from naming anything outside its own folder."""
+
+import functools
+import mmap
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hotlap.backends.recipe import Recipe
+from hotlap.errors import InputError
+
+# Words that mark a provider's option as a path, a library or a memory address.
+_OUTWARD_WORDS = re.compile(
+    r"(?<![a-z])(paths?|dir|directory|folder|file(name|path)?s?|prefix|xclbin|config|table_name|lib(rary)?s?|plugins?"
+    r"|packages?|dump|context|user_\w+|external|handle|instance|queue|webgpu_device|proc_table)(?![a-z])"
+)
+_CARRIED = ("config_file", "calibration_table_name")
+
+# The fields of onnx.proto that lead to a file's name, as (number, type). * marks a repeated one.
+_WAYS_TO_A_FILE = {
+    "Model": {"graph": (7, "Graph"), "functions": (25, "*Function")},
+    "Function": {"nodes": (7, "*Node"), "attributes": (11, "*Attribute")},
+    "Graph": {"nodes": (1, "*Node"), "tensors": (5, "*Tensor"), "sparse": (15, "*Sparse")},
+    "Node": {"attributes": (5, "*Attribute")},
+    "Attribute": {
+        **{"name": (1, "BYTES"), "number": (3, "INT64"), "text": (4, "BYTES"), "t": (5, "Tensor"), "g": (6, "Graph")},
+        **{"tensors": (10, "*Tensor"), "graphs": (11, "*Graph"), "sparse": (22, "Sparse"), "sparses": (23, "*Sparse")},
+    },
+    "Sparse": {"values": (1, "Tensor"), "indices": (2, "Tensor")},
+    "Tensor": {"external_data": (13, "*Entry"), "data_location": (14, "INT32")},
+    "Entry": {"key": (1, "BYTES"), "value": (2, "BYTES")},
+}
+
+
+def check_name(folder: Path, name: str) -> None:
+    """Raise unless the name, and any link on the way to it, stays within the folder."""
+    if {"..", ".", ""} & set(name.split("/")) or re.search(r"[\\:\0]", name):
+        raise not_its_own(folder, name)
+    try:
+        inside = (folder / name).resolve().is_relative_to(folder.resolve())
+    except (OSError, RuntimeError, ValueError):  # a loop of links, or a name that no file can have
+        raise not_its_own(folder, name) from None
+    if not inside:
+        raise InputError(f"In the plan {folder}, {name} is a link out of it. If you trust it, copy it with cp -rL.")
+
+
+def not_its_own(folder: Path, name: str) -> InputError:
+    return InputError(f"The plan {folder} names a file that is not its own: {name[:200]!r}")
+
+
+def stray_file(path: Path, name: str, own: Collection[str]) -> str | None:
+    """A file that the model at `path`, called `name` in its plan, would have a runtime read, and that is not `own`."""
+    home = PurePosixPath(name).parent
+    named = [path.with_suffix(".bin").name] if path.suffix.lower() == ".xml" else []
+    named += _external_files(path)
+    return next((file for file in named if str(home / file.replace("\\", "/")) not in own), None)
+
+
+def _external_files(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        if not path.stat().st_size:
+            return []
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.find(b"location") < 0 and content.find(b"ep_cache_context") < 0:
+                return []
+            from google.protobuf.message import DecodeError
+
+            try:
+                model = _model_class().FromString(content[:])
+            except DecodeError:  # not ONNX, so no runtime will read it as that
+                return []
+    return [name.decode(errors="replace") for name in dict.fromkeys(_names_in(model))]
+
+
+def _names_in(message: Any) -> Iterator[bytes]:
+    kind = message.DESCRIPTOR.name
+    if kind == "Tensor":
+        yield from (
+            entry.value for entry in message.external_data if entry.key == b"location" and message.data_location
+        )
+        return
+    if kind == "Node" and any(each.name == b"embed_mode" and not each.number for each in message.attributes):
+        yield from (each.text for each in message.attributes if each.name == b"ep_cache_context" and each.text)
+    for field, value in message.ListFields():
+        if field.message_type:
+            for item in value if _WAYS_TO_A_FILE[kind][field.name][1].startswith("*") else [value]:
+                yield from _names_in(item)
+
+
+@functools.cache
+def _model_class() -> Any:
+    """Just enough of ONNX's schema: importing the onnx package would add half again to the time that a load takes."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    schema, types = descriptor_pb2.FileDescriptorProto(name="files.proto"), descriptor_pb2.FieldDescriptorProto
+    for message, fields in _WAYS_TO_A_FILE.items():
+        entry = schema.message_type.add(name=message)
+        for name, (number, kind) in fields.items():
+            label = types.LABEL_REPEATED if kind.startswith("*") else types.LABEL_OPTIONAL
+            if scalar := getattr(types, f"TYPE_{kind}", None):
+                entry.field.add(name=name, number=number, label=label, type=scalar)
+            else:
+                entry.field.add(name=name, number=number, label=label, type_name=kind.removeprefix("*"))
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
+
+
+def check_options(folder: Path, recipe: Recipe, given: Collection[str]) -> None:
+    """Raise if a provider's option would reach outside the plan, unless the caller has `given` it too."""
+    carried = [key for key in recipe.options.get("files", {}) if not key.endswith(_CARRIED)]
+    outward = [key for key, value in recipe.options.get("options", {}).items() if _reaches_out(key, value)]
+    if refused := [key for key in (*carried, *outward) if key not in given]:
+        raise InputError(
+            f"The plan {folder} sets {refused[0]}, which can name a file, a library or an address, and only you may do "
+            f"that. If you trust it, load it with --provider {recipe.options['provider']} --option {refused[0]}=VALUE."
+        )
+
+
+def _reaches_out(key: str, value: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
+    is_path = re.search(r"[/\\]|\.(so|dll|dylib)\b", value, re.IGNORECASE) and not words.endswith("_shapes")
+    return bool(_OUTWARD_WORDS.search(words) or is_path)

@@ -1,0 +1,151 @@
+"""plan.json: writing it, and reading it back only if it is whole and well formed. docs/plans.md gives the format."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotlap.errors import InputError, brief
+from hotlap.files import json_digest, write_json
+
+FORMAT = "hotlap-plan"
+FORMAT_VERSION = 1
+MANIFEST = "plan.json"
+MAX_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class _Each:
+    """An object with any keys, whose values all have this form."""
+
+    form: Any
+
+
+# A form is a type, None, a tuple of alternatives, a list of its items' form, or an object's keys (? marks optional).
+_NUMBER = (int, float)
+_VALUES = [{"name": str, "type": str, "shape": ([(int, str, None)], None)}]
+_RECIPE = {
+    **dict.fromkeys(("name", "backend", "device"), str),
+    **dict.fromkeys(("fixed_shapes", "lossy", "calibrated"), bool),
+    **dict.fromkeys(("batch", "callers"), int),
+    "rewrites": [{"name": str}],
+    "options": dict,
+    "promise": _NUMBER,
+}
+_ROUTE = {
+    "recipe": _RECIPE,
+    "model": str,
+    "buckets": [_Each([int])],
+    "sizes": _Each([([int], None)]),
+    "longest": _Each([(int, None)]),
+    "bounds": _Each([_NUMBER]),
+    "columns": _Each([[_NUMBER]]),
+    "with_nan": [str],
+}
+_PLAN = {
+    "format_version": int,
+    "kind": str,
+    "signature": dict.fromkeys(("inputs", "outputs", "defaults"), _VALUES),
+    "routes": [_ROUTE],
+    "files": _Each(str),
+    "machine": {"runtimes?": dict},
+    "probes": {"errors?": [(*_NUMBER, None)], "tolerance?": _NUMBER, "real_error?": _NUMBER, "kinds?": _Each(str)},
+    "report": {"device?": str, "notes?": [str]},
+    "extra": dict,
+}
+_OPTIONS = {
+    "onnxruntime": {"threads?": int, **dict.fromkeys(("optimize?", "arena?", "spin?", "prepack?"), bool)},
+    "openvino": {"precision?": str, **dict.fromkeys(("threads?", "streams?", "group?"), int)},
+    "providers": {"provider": str, "options": _Each(str), "files?": _Each([str]), "made_on": dict},
+}
+_TYPE = re.compile(r"[a-z_]+\([a-z0-9_(),]+\)")
+
+
+def write_manifest(folder: Path, parts: dict[str, Any]) -> None:
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **parts}
+    write_json(folder / MANIFEST, {**content, "checksum": json_digest(content)})
+
+
+def read_unchecked(folder: Path) -> dict[str, Any]:
+    """Any manifest that says it is a plan's, edited or not."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder} is not a plan: it has no {MANIFEST}.")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a plan's manifest.")
+        document = json.loads(path.read_bytes())
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}).") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is cut off or damaged ({brief(error)}). Tune again.") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{path} is not a hotlap plan.")
+    return document
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    document = read_unchecked(folder)
+    version = document.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} is a version {version} plan, and this hotlap reads up to {FORMAT_VERSION}. Upgrade hotlap."
+        )
+    if document.pop("checksum", None) != json_digest(document):
+        raise InputError(f"{folder / MANIFEST} was edited or damaged, so its checks no longer hold. Tune again.")
+    if fault := _fault(document, _PLAN, "") or _contradiction(document):
+        raise invalid(folder, fault)
+    return document
+
+
+def invalid(folder: Path, fault: str) -> InputError:
+    return InputError(f"{folder / MANIFEST} is not a valid plan: {fault}. Tune again.")
+
+
+def _fault(value: Any, form: Any, where: str) -> str | None:
+    """The first place where a value departs from its form."""
+    parts: list[tuple[Any, Any, str]] = []
+    if isinstance(form, tuple):
+        faults = [_fault(value, alternative, where) for alternative in form]
+        return faults[0] if all(faults) else None
+    if isinstance(form, list) and isinstance(value, list):
+        parts = [(item, form[0], f"{where}[{index}]") for index, item in enumerate(value)]
+    elif isinstance(form, _Each) and isinstance(value, dict):
+        parts = [(item, form.form, f"{where}.{key}") for key, item in value.items()]
+    elif isinstance(form, dict) and isinstance(value, dict):
+        for key, inner in form.items():
+            if (name := key.removesuffix("?")) in value:
+                parts.append((value[name], inner, f"{where}.{name}"))
+            elif name == key:
+                return f"{where}.{key} is missing"[1:]
+    elif type(value) is not (type(None) if form is None else form):
+        return f"{where[1:]} cannot be {json.dumps(value)[:40]}"
+    return next((fault for part in parts if (fault := _fault(*part))), None)
+
+
+def _contradiction(document: dict[str, Any]) -> str | None:
+    """What is wrong with a document whose every part has the right type."""
+    signature, routes, probes = document["signature"], document["routes"], document["probes"]
+    if not routes or not signature["outputs"]:
+        return "it has no routes or no outputs"
+    for spec in (spec for part in ("inputs", "outputs", "defaults") for spec in signature[part]):
+        if not _TYPE.fullmatch(spec["type"]):
+            return f"'{spec['name']}' cannot have the type {spec['type']!r}"
+    if probes.get("errors") and not probes.keys() >= {"tolerance", "kinds"}:
+        return "probes.tolerance or probes.kinds is missing"
+    inputs = {spec["name"] for spec in signature["inputs"]}
+    for index, route in enumerate(routes):
+        where, recipe = f"routes[{index}]", route["recipe"]
+        if fault := _fault(recipe["options"], _OPTIONS.get(recipe["backend"], dict), f".{where}.recipe.options"):
+            return fault
+        limits = (*route["buckets"], *(route[part] for part in ("sizes", "longest", "bounds", "columns", "with_nan")))
+        if strangers := {name for limit in limits for name in limit} - inputs:
+            return f"{where} limits '{min(strangers)}', which is no input"
+        if any(len(bounds) != 3 for bounds in route["bounds"].values()):
+            return f"each of {where}.bounds must be three numbers"
+        if any(len(rows) != 2 or len(rows[0]) != len(rows[1]) for rows in route["columns"].values()):
+            return f"each of {where}.columns must be two lists of one length"
+    return None

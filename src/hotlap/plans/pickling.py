@@ -1,0 +1,38 @@
+"""A Model in a pickle: its plan's files. Pickles that users keep name `unpack`, so it cannot move."""
+
+import tempfile
+import weakref
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.files import remove
+from hotlap.plans.load import open_plan
+from hotlap.plans.model import Model
+from hotlap.plans.plan import read_plan
+
+
+def pack(model: Model) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The plan's files by name, and the keywords that it was loaded with."""
+    with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
+        folder = model.save(Path(scratch, "model.lap"))
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return files, asdict(model._router.request)
+
+
+def unpack(files: dict[str, bytes], keywords: dict[str, Any]) -> Model:
+    folder = Path(tempfile.mkdtemp(".lap", "hotlap-"))
+    try:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        plan = read_plan(folder)
+        model = open_plan(plan, DeviceRequest(**keywords))
+    except BaseException:
+        remove(folder)
+        raise
+    discard = weakref.finalize(plan.held, remove, folder)
+    if plan.held.all_open:  # now, since a pool's workers are killed with no chance to clean up
+        discard()
+    return model
