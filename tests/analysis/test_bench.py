@@ -162,12 +162,10 @@ def baseline(cli, model, tmp_path, quickly):
 
 
 def test_a_baseline(cli, model, baseline):
-    slower = cli("bench", model, "--baseline", baseline(undisturbed_ms=[1e-4] * 12))
+    slower = cli("bench", model, "--baseline", baseline(undisturbed_ms=1e-4))
     assert slower.status == 1 and "regressed" in slower.out and "timing it again" in slower.err
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):  # PowerShell's redirection writes the last two
-        faster = cli(
-            "bench", model, "--baseline", baseline(encoding, undisturbed_ms=[1e6] * 12, model="old.onnx"), "--json"
-        )
+        faster = cli("bench", model, "--baseline", baseline(encoding, undisturbed_ms=1e6, model="old.onnx"), "--json")
         assert faster.status == 0 and faster.json["baseline"]["change"] < 0
 
 
@@ -178,7 +176,7 @@ def test_a_baseline_that_cannot_be_compared(cli, model, baseline, tmp_path):
         ({"machine": {**machine, "cores": 999}}, "usable cores 999"),
         ({"device": "npu:0"}, "measured on npu"),
         ({"threads": 4}, "same --batch, --threads and --rate"),
-        ({"undisturbed_ms": ["1"]}, "not the output of hotlap bench"),
+        ({"undisturbed_ms": "1"}, "not the output of hotlap bench"),
         ({"schema_version": 2}, "newer hotlap"),
     ]:
         done = cli("bench", model, "--baseline", baseline(**changes))

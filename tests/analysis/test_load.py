@@ -12,7 +12,7 @@ from hotlap.measure import load
 from hotlap.measure.capacity import highest_rate
 from hotlap.measure.latencies import Latencies, calls_needed
 from hotlap.measure.load import Turn, closed_loop, open_loop, poisson_arrivals
-from hotlap.measure.noise import change_since, spread
+from hotlap.measure.noise import spread
 
 
 class Clock:
@@ -139,14 +139,6 @@ def test_a_lucky_trial_is_not_the_answer():
         return Turn(recorded([0.005 if rate < 450 or next(lucky, False) else 0.02] * 300))
 
     assert highest_rate(server, 1000, 0.01)[-1].rate == 400
-
-
-def test_a_regression_must_beat_the_threshold_and_the_noise():
-    before = [10, 8.2, 10.2]  # one lucky process
-    assert change_since(before, [13, 13.2, 10.6, 13.1, 13, 13.4], 0.1).regressed
-    assert not change_since(before, [13, 13.2, 13.1], 0.5).regressed
-    assert not change_since(before, [15, 16, 10.2, 14, 10.1, 10.3], 0.1).regressed
-    assert not change_since([0.002] * 6, [0.0026] * 6, 0.1).regressed
 
 
 def test_spread_tells_a_noisy_run():

@@ -10,7 +10,8 @@ import pytest
 from analysis import graphs
 
 import hotlap
-from hotlap.report.benchmark import benchmark_csv, show_benchmark, show_warnings
+from hotlap.report.benchmark_csv import benchmark_csv
+from hotlap.report.benchmark_terminal import show_benchmark, show_warnings
 from hotlap.report.page.benchmark import benchmark_page
 from hotlap.report.page.tuning import tuning_page
 

@@ -1,18 +1,23 @@
 """An earlier benchmark's JSON, as the standard that a new one must keep."""
 
 import json
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hotlap.analysis.workload import is_number
 from hotlap.errors import InputError, brief
-from hotlap.measure.noise import change_since
+from hotlap.measure.regression import Best, Change, change_since
+from hotlap.measure.yardstick import YARDSTICK
 from hotlap.model.signature import format_shape
 from hotlap.settings import StrPath
 
 SCHEMA_VERSION = 1
 _MAX_BYTES = 64 << 20
+_LEAST_RUNS = 3
+_PATIENCE = 20.0  # seconds; a slow spell of a shared machine seldom lasts longer
 _HARDWARE = {"cpu": "CPU", "arch": "architecture", "cores": "usable cores", "system": "system"}
 _HOW_TO_MAKE = "Make one with: hotlap bench MODEL --json > FILE"
 _ONLY_HERE = "Times compare only on like hardware, so record a baseline here."
@@ -84,24 +89,47 @@ def read_baseline(file: StrPath) -> Baseline:
 
 
 def _is_result(result: Any) -> bool:
-    times = result.get("undisturbed_ms") if isinstance(result, dict) else None
-    return isinstance(times, list) and bool(times) and all(is_number(each) and each > 0 for each in times)
+    return isinstance(result, dict) and _is_time(result.get("undisturbed_ms"))
 
 
-def judge(earlier: dict[str, Any], undisturbed_ms: list[float], threshold: float) -> dict[str, Any]:
-    change = change_since(earlier["undisturbed_ms"], undisturbed_ms, threshold)
-    return {
+def _is_time(value: Any) -> bool:
+    return is_number(value) and value > 0
+
+
+def _best(result: dict[str, Any]) -> Best:
+    noise = result["noise"] if isinstance(result.get("noise"), dict) else {}
+    usable = noise.get("yardstick") == YARDSTICK and _is_time(noise.get("yardstick_ms"))
+    return Best(result["undisturbed_ms"], noise["yardstick_ms"] if usable else None)
+
+
+def hold_to(
+    earlier: dict[str, Any], result: dict[str, Any], threshold: float, time_again: Callable[[], Best] | None = None
+) -> None:
+    """Add the verdict to `result`. A slow model is timed again: a regression lasts, and a busy spell does not."""
+    before, runs, deadline = _best(earlier), [_best(result)], time.monotonic() + _PATIENCE
+
+    def settled(change: Change) -> bool:
+        enough = len(runs) >= _LEAST_RUNS and (change.beyond_doubt or time.monotonic() > deadline)
+        return enough or not change.regressed
+
+    while not settled(change := change_since(before, runs, threshold)) and time_again:
+        runs.append(time_again())
+    result["baseline"] = {
         "model": earlier.get("model"),
         "before_ms": change.before,
         "after_ms": change.after,
-        "change": change.after / change.before - 1,
+        "change": change.slowdown,
+        "machine_change": change.machine,
         "threshold": threshold,
+        "runs": len(runs),
         "regressed": change.regressed,
     }
+    result["notes"] += _remarks(earlier, result)
 
 
-def remarks(earlier: dict[str, Any], result: dict[str, Any]) -> list[str]:
-    notes = ["The baseline was noisy, which can hide a regression. Record it again."] if earlier.get("noisy") else []
+def _remarks(earlier: dict[str, Any], result: dict[str, Any]) -> list[str]:
+    hidden = earlier.get("noisy") and not result["baseline"]["regressed"]
+    notes = ["The baseline was noisy, which can hide a regression. Record it again."] if hidden else []
     if isinstance(shapes := earlier.get("shapes"), dict) and list(shapes.values()) != list(result["shapes"].values()):
         listed = ", ".join(format_shape(shape) for shape in shapes.values() if isinstance(shape, list))
         notes.append(f"The baseline's inputs had other shapes: {listed}.")

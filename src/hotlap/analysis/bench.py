@@ -4,28 +4,31 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hotlap.analysis import baseline as baselines
 from hotlap.analysis.models import Inputs, Named, calls_for, name_models
-from hotlap.analysis.results import describe_lanes, describe_machine, undisturbed_ms
+from hotlap.analysis.results import best_of, describe_lanes, describe_machine
 from hotlap.analysis.rounds import Lane, run_rounds
 from hotlap.analysis.workload import Workload, check_whole, is_number
+from hotlap.backends.keywords import device_request
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.hardware.power import POWER_MODES, power_mode
+from hotlap.measure.regression import Best
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import Samples
 from hotlap.model.signature import shapes_of
 from hotlap.remote.target import Remote
 from hotlap.report import destinations
-from hotlap.report.benchmark import benchmark_csv, verdict
+from hotlap.report.benchmark import verdict
+from hotlap.report.benchmark_csv import benchmark_csv
 from hotlap.report.page.benchmark import benchmark_page
 from hotlap.settings import StrPath
 
 _MOST_RESULTS = 256
-_RETIMINGS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,12 +104,12 @@ def bench(
     A regression from `baseline` raises nothing: read `passed`. docs/benchmarking.md describes every argument.
     """
     asked = dict(locals())
-    remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout)
+    remote = Remote.among(asked)
     loads = [
         Workload(inferences, warmup_runs, callers, rows, duration, rate, max_latency)
         for rows, callers in itertools.product(_listed(batch, "batch"), _listed(threads, "threads"))
     ]
-    where = DeviceRequest("auto", provider, options or {}, memory, cache_dir, compile_cache=compile_cache)
+    where = device_request(asked, device="auto", pmode=None, vai_config=None)
     devices = _listed(device, "device")
     models = _listed(model, "model")
     if len(models) * len(devices) * len(loads) > _MOST_RESULTS:
@@ -118,7 +121,7 @@ def bench(
 
         measured = bench_remotely(name_models(models, weights, allow_pickle), inputs, asked, remote)
         return _written(Benchmark(*measured), pages)
-    requests, notes = _requests(where, devices, pmode, vai_config, cache_path)
+    requests, notes = _requests(where, devices, pmode, vai_config)
     machine = describe_machine()
     earlier = _read_baseline(baseline, threshold, machine, loads)
     named = name_models(models, weights, allow_pickle)
@@ -135,7 +138,7 @@ def bench(
             for lane, result in zip(lanes, describe_lanes(lanes, load, mode), strict=True):
                 result["notes"] = list(dict.fromkeys([*notes, *result["notes"]]))
                 if earlier:
-                    _hold_to(earlier.match(result), result, lane, load, threshold, say)
+                    baselines.hold_to(earlier.match(result), result, threshold, partial(_time_again, lane, load, say))
                 results.append(result)
     return _written(Benchmark(results, machine), pages)
 
@@ -160,7 +163,7 @@ def _may_be_npu(request: DeviceRequest) -> bool:
 
 
 def _requests(
-    where: DeviceRequest, devices: list[str], pmode: str | None, vai_config: StrPath | None, cache_path: StrPath | None
+    where: DeviceRequest, devices: list[str], pmode: str | None, vai_config: StrPath | None
 ) -> tuple[list[DeviceRequest], list[str]]:
     """The NPU's own flags are left out for other devices, so that one command line serves them all."""
     from hotlap.backends.providers.backend import require
@@ -173,7 +176,7 @@ def _requests(
         plain = len(devices) > 1 and device == "cpu" and set(devices) != {"cpu"}
         request = replace(where, device=device, **({"provider": None, "options": {}} if plain else {}))  # type: ignore[arg-type]
         for_npu = {"vai_config": vai_config, "pmode": pmode} if _may_be_npu(request) else {}
-        requests.append(replace(request, cache_path=cache_path, **for_npu))  # type: ignore[arg-type]
+        requests.append(replace(request, **for_npu))  # type: ignore[arg-type]
         if requests[-1].choice.kind == "npu":  # other kinds may be in reach of PyTorch alone
             require(requests[-1].choice)
     given = [flag for flag, value in (("--pmode", pmode), ("--vai-config", vai_config)) if value]
@@ -238,22 +241,8 @@ def _stage(lanes: list[Lane], load: Workload, sweeping: bool) -> str:
     return f"{action} {names}" + (f" (batch {load.batch or 'as given'}, {load.threads} thread(s))" if sweeping else "")
 
 
-def _hold_to(
-    earlier: dict[str, Any],
-    result: dict[str, Any],
-    lane: Lane,
-    load: Workload,
-    threshold: float,
-    say: Callable[[str], None],
-) -> None:
-    """A slow result is timed again: a regression lasts, and a busy moment or an unlucky process does not."""
-    times = list(result["undisturbed_ms"])
-    for _ in range(_RETIMINGS):
-        if baselines.judge(earlier, times, threshold)["change"] <= threshold:
-            break
-        say(f"{lane.model.name} looks slower than the baseline; timing it again")
-        again = Lane(lane.model, lane.request, lane.calls)
-        run_rounds([again], load)
-        times += undisturbed_ms(again, load)
-    result["baseline"] = baselines.judge(earlier, times, threshold)
-    result["notes"] += baselines.remarks(earlier, result)
+def _time_again(lane: Lane, load: Workload, say: Callable[[str], None]) -> Best:
+    say(f"{lane.model.name} looks slower than the baseline; timing it again")
+    again = Lane(lane.model, lane.request, lane.calls)
+    run_rounds([again], load)
+    return best_of(again, load)

@@ -9,6 +9,7 @@ from typing import Any
 from hotlap.analysis.hosted import Running
 from hotlap.analysis.layers import Side, find_divergence
 from hotlap.analysis.models import Inputs, Named, calls_for, name_models
+from hotlap.backends.keywords import device_request
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError, InputError
 from hotlap.measure.error import Accuracy, Metric, OutputError, OutputKind, looks_like_class_scores, measure_accuracy
@@ -104,19 +105,17 @@ def compare(
 
     `device` is where `other` runs, or a pair with the reference's first. A difference raises nothing: read `passed`.
     """
+    asked = dict(locals())
     Request(tolerance, batch=batch, metric=metric)  # the same limits as a search's
     if tolerance is None:
         tolerance = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if samples is None else DEFAULT_TOLERANCE
     models = name_models([reference] if other is None else [reference, other], weights, allow_pickle)
     models = [models[0], models[-1]]
-    if remote := Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout):
+    if remote := Remote.among(asked):
         from hotlap.remote.comparing import OnTarget
 
         models[1] = OnTarget(models[1], remote)
-    asked = DeviceRequest(
-        "auto", provider, options or {}, memory, cache_dir, False, vai_config, cache_path, compile_cache
-    )
-    requests = _requests(asked, device, models[0])
+    requests = _requests(device_request(asked, device="auto", verify=False), device, models[0])
     calls = calls_for(models, Inputs(samples, shapes, batch, to_inputs=to_inputs), must_share=True)
     ours, theirs = map(_Side, models, requests, calls)
     unsteady = _run(ours, theirs)

@@ -18,11 +18,12 @@ from hotlap.errors import DeviceError, HotlapError, InputError
 from hotlap.measure.load import Turn, closed_loop, open_loop
 from hotlap.measure.noise import Contention
 from hotlap.measure.timing import Call, peak_memory, wait_until_quiet
+from hotlap.measure.yardstick import time_yardstick
 from hotlap.model.signature import Feed, Signature, shapes_of
 from hotlap.plans.load import open_model
 from hotlap.plans.model import Model
 from hotlap.plans.route import Route
-from hotlap.report.devices import device_facts
+from hotlap.report.placement import device_facts
 from hotlap.runtimes import import_runtime
 from hotlap.search.hosted import InProcess
 from hotlap.search.subject import Handle
@@ -135,7 +136,11 @@ class Hosted:
         first %= len(self._calls)
         loop: Callable[..., Turn] = open_loop if "rate" in settings else closed_loop
         with _blaming(None), self._contention.watching():
+            worked, began = time.process_time(), time.perf_counter()
             turn = loop(self._calls[first:] + self._calls[:first], **settings)
+            busy_cores = (time.process_time() - worked) / (time.perf_counter() - began)
+        if self._handle.details["device"] == "cpu":
+            turn.yardstick = time_yardstick(busy_cores)
         if then_rest:
             wait_until_quiet()
         return turn

@@ -12,6 +12,7 @@ from hotlap.analysis.flops import Step, count_flops, inferred_steps
 from hotlap.analysis.hosted import Running
 from hotlap.analysis.models import Inputs, Named, name_models
 from hotlap.analysis.profiling import Profiler
+from hotlap.backends.keywords import device_request
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError, brief
 from hotlap.model.dataflow import all_nodes, subgraphs
@@ -49,11 +50,9 @@ def inspect(
     cache_dir: StrPath | None = None,
 ) -> dict[str, Any]:
     """Describe a model as `hotlap inspect --json` does. Placement is shown if a device is named, or with `profile`."""
+    request = device_request(locals())
     check_batch(batch)
     (named,) = name_models([model], weights, allow_pickle)
-    request = DeviceRequest(
-        device or "auto", provider, options or {}, memory, cache_dir, True, vai_config, cache_path, compile_cache
-    )
     placed = bool(device or provider or options or profile)
     report: dict[str, Any] = {"model": named.name, "kind": "plan" if named.plan else named.kind, "notes": []}
     feed = None

@@ -129,7 +129,10 @@ def find_divergence(
     reference: Side, other: Side, outputs: dict[str, str], failing: list[str], tolerance: float
 ) -> Divergence | None:
     """`outputs` maps the reference's to the other's. None if the graphs agree on this input, fused or not."""
-    with tempfile.TemporaryDirectory(prefix="hotlap-layers-") as scratch, ExitStack() as stack:
+    with (
+        tempfile.TemporaryDirectory(prefix="hotlap-layers-", ignore_cleanup_errors=True) as scratch,
+        ExitStack() as stack,
+    ):
         ours, theirs = _Graph(reference, Path(scratch, "reference")), _Graph(other, Path(scratch, "other"))
         pairs = _counterparts(ours, theirs, outputs)
         expected = stack.enter_context(ours.exposing(list(pairs), fused=False))

@@ -67,7 +67,7 @@ class Profiler:
         """The nodes' events, for each run."""
         target = Target(build.path, self._signature, shapes_of(self._feed) if build.recipe.fixed_shapes else None)
         options = session_options(target, build.recipe.options)
-        with tempfile.TemporaryDirectory(prefix="hotlap-profile-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="hotlap-profile-", ignore_cleanup_errors=True) as scratch:
             options.enable_profiling, options.profile_file_prefix = True, str(Path(scratch, "profile"))
             try:
                 session = import_runtime("onnxruntime").InferenceSession(

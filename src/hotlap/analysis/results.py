@@ -1,5 +1,6 @@
 """What the rounds measured, as the JSON that `hotlap bench --json` gives."""
 
+import itertools
 import statistics
 from collections import Counter
 from typing import Any
@@ -9,9 +10,10 @@ import psutil
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
 from hotlap.hardware.detect import chip_for
-from hotlap.measure.latencies import Latencies
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
+from hotlap.measure.regression import Best
+from hotlap.measure.yardstick import YARDSTICK
 from hotlap.model.signature import shapes_of
 from hotlap.plans.plan import this_machine
 from hotlap.runtimes import installed_version
@@ -44,6 +46,7 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
     seconds = {"mean": latencies.mean, **latencies.percentiles(), "min": latencies.fastest, "max": latencies.slowest}
     # On a schedule the rounds differ by their queues, which is no fault of the machine's.
     noise = {"spread": None if on_schedule else spread(medians), "other_load": lane.contention.share}
+    best = best_of(lane, load)
     result = {
         "model": lane.model.name,
         **facts.get("device_facts", {}),
@@ -67,9 +70,9 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "device_memory_bytes": lane.device_memory,
         "energy": lane.energy,
         "noisy": (noise["spread"] or 0) >= NOISY_SPREAD or (noise["other_load"] or 0) >= NOISY_CONTENTION,
-        "noise": noise,
+        "noise": {**noise, "yardstick": YARDSTICK, "yardstick_ms": best.yardstick},
         "processes": lane.processes,
-        "undisturbed_ms": undisturbed_ms(lane, load),
+        "undisturbed_ms": best.model,
         "rounds_ms": [median * 1e3 for median in medians],
         "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
         "notes": [*lane.calls.notes, *facts["notes"]],
@@ -89,17 +92,16 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
     return result
 
 
-def undisturbed_ms(lane: Lane, load: Workload) -> list[float]:
-    """For each third of the run, which is usually a process, a time that other work on the machine hardly moves.
-
-    Other work only slows a call, so that is the 10th percentile. Where calls wait for each other, it is the median.
-    """
-    if load.rate:
-        return [median * 1e3 for median in lane.medians]
-    parts = [Latencies() for _ in range(min(_PARTS, len(lane.turns)))]
-    for number, turn in enumerate(lane.turns):
-        parts[number * len(parts) // len(lane.turns)].merge(turn.latencies)
-    return [part.quantile(0.1 if load.threads == 1 else 0.5) * 1e3 for part in parts]
+def best_of(lane: Lane, load: Workload) -> Best:
+    """The fastest call. Where calls wait for each other, the median of the best third of the run."""
+    if load.rate or load.threads > 1:
+        medians = lane.medians
+        parts = min(_PARTS, len(medians))
+        edges = [len(medians) * part // parts for part in range(parts + 1)]
+        seconds = min(statistics.median(medians[start:end]) for start, end in itertools.pairwise(edges))
+    else:
+        seconds = min(min(turn.latencies.fastest, turn.fastest_untimed) for turn in lane.turns)
+    return Best(seconds * 1e3, min((turn.yardstick * 1e3 for turn in lane.turns if turn.yardstick), default=None))
 
 
 def _versus(first: Lane, lane: Lane, load: Workload) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.errors import CheckError, InputError
 
 
+@flags.taking(flags.MODULE, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
 def bench(
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="ONNX files, plans or modules. Several race each other.")
@@ -19,7 +20,7 @@ def bench(
     samples: flags.SamplesFlag = None,
     shape: flags.ShapeFlag = None,
     device: Annotated[
-        list[str] | None, typer.Option(metavar="D", help="auto, cpu, gpu, igpu, npu, cuda:1, ... Repeat it to race.")
+        list[str] | None, flags.device("auto, cpu, gpu, igpu, npu, cuda:1, ... Repeat it to race.")
     ] = None,
     inferences: Annotated[
         int | None, typer.Option(metavar="N", help="Timed calls, over all callers.  [default: 100]")
@@ -42,34 +43,21 @@ def bench(
         Path | None, typer.Option(metavar="FILE", help="An earlier --json. Exit 1 on a regression from it.")
     ] = None,
     threshold: Annotated[float, typer.Option(metavar="X", help="The slowdown that --baseline allows.")] = 0.1,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
+    html: flags.HtmlFlag = None,
     csv: Annotated[bool, typer.Option("--csv", help="Write CSV to stdout, or to a FILE.csv that follows.")] = False,
-    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into a module.")] = None,
-    allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Open pickles, which can run code.")] = False,
-    provider: flags.ProviderFlag = None,
-    option: flags.OptionFlag = None,
-    memory: flags.MemoryFlag = None,
-    pmode: flags.PmodeFlag = None,
-    vai_config: flags.VaiConfigFlag = None,
-    cache_path: flags.CachePathFlag = None,
-    compile_cache: flags.CompileCacheFlag = None,
-    cache_dir: flags.CacheFlag = None,
-    on: remote_flags.OnFlag = None,
-    runner: remote_flags.RunnerFlag = None,
-    runner_kind: remote_flags.RunnerKindFlag = None,
-    remote_dir: remote_flags.RemoteDirFlag = None,
-    remote_python: remote_flags.RemotePythonFlag = None,
-    remote_timeout: remote_flags.RemoteTimeoutFlag = None,
+    *,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
+    **shared: Any,
 ) -> None:
     """Measure latency, throughput, memory and energy, or race several models or devices."""
     with command(as_json, verbose) as outcome:
         from contextlib import redirect_stdout
 
         from hotlap.analysis.bench import bench as run_benchmark
-        from hotlap.backends.providers.choice import parse_options
-        from hotlap.report.benchmark import benchmark_csv, show_benchmark, show_warnings, verdict
+        from hotlap.report.benchmark import verdict
+        from hotlap.report.benchmark_csv import benchmark_csv
+        from hotlap.report.benchmark_terminal import show_benchmark, show_warnings
         from hotlap.report.status import status
         from hotlap.report.text import plain
 
@@ -95,23 +83,8 @@ def bench(
                 threshold=threshold,
                 html=html,
                 csv=sheet,
-                weights=weights,
-                allow_pickle=allow_pickle,
-                provider=provider,
-                options=parse_options(option),
-                memory=memory,
-                pmode=pmode,
-                vai_config=vai_config,
-                cache_path=cache_path,
-                compile_cache=compile_cache,
-                cache_dir=cache_dir,
-                on=on,
-                runner=runner,
-                runner_kind=runner_kind,
-                remote_dir=remote_dir,
-                remote_python=remote_python,
-                remote_timeout=remote_timeout,
                 progress=progress,
+                **flags.keywords(shared),
             )
         outcome.document = result.to_json()
         outcome.exit_status = 0 if result.passed else CheckError.exit_status

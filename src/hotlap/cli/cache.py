@@ -10,7 +10,11 @@ from hotlap.cli.options import CacheFlag
 if TYPE_CHECKING:
     from hotlap.plans.cache import Entry
 
-app = typer.Typer(help="See and free what hotlap has cached. Saved plans do not depend on it.", no_args_is_help=True)
+app = typer.Typer(
+    help="See and free what hotlap has cached. Saved plans do not depend on it.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 
 
 @app.command("list")

@@ -5,10 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
+from hotlap.cli import options as flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
-from hotlap.cli.remote import ChipsetFlag
+from hotlap.cli.remote import CHIPSET
+from hotlap.errors import HotlapError, InputError, brief
 
 
+@flags.taking(flags.MODULE, CHIPSET)
 def export(
     sources: Annotated[
         list[str],
@@ -21,42 +24,36 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="OUT.onnx, OUT.pte, or a folder for several modules or a plan.")
     ],
-    samples: Annotated[Path | None, typer.Option(help="A .npz or .npy file, or a folder with one per call.")] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=1x128", help="An input's shape. Repeat for each input.")
-    ] = None,
+    samples: flags.SamplesFlag = None,
+    shape: flags.ShapeFlag = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset.  [default: 18]")] = None,
     backend: Annotated[
-        str | None, typer.Option(metavar="xnnpack|portable|enn", help="For a .pte.  [default: xnnpack]")
+        str | None,
+        flags.choice("--backend", "xnnpack|portable|enn", "xnnpack portable enn", "For a .pte.  [default: xnnpack]"),
     ] = None,
-    chipset: ChipsetFlag = None,
-    weights: Annotated[Path | None, typer.Option(help="A state dict to load: safetensors, or from torch.save.")] = None,
     input_name: Annotated[list[str] | None, typer.Option(help="Rename the inputs. Repeat, in order.")] = None,
     output_name: Annotated[list[str] | None, typer.Option(help="Rename the outputs. Repeat, in order.")] = None,
     static: Annotated[bool, typer.Option("--static", help="Fix every axis, the batch included.")] = False,
     tolerance: Annotated[float | None, typer.Option(help="The error allowed.  [default: 1e-4 for float32]")] = None,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
-    ] = False,
+    *,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
+    **shared: Any,
 ) -> None:
     """Export PyTorch modules to ONNX or ExecuTorch, checked against eager mode; or a plan's winner as plain files."""
     with command(as_json, verbose) as outcome:
-        from hotlap.errors import InputError
+        from hotlap.report.export import show_exports
 
         options = {
             "samples": samples,
-            "shapes": _shapes(shape or []),
+            "shapes": flags.parse_shape_flags(shape),
             "opset": opset,
             "backend": backend,
-            "chipset": chipset,
-            "weights": weights,
             "input_names": input_name or None,
             "output_names": output_name or None,
             "dynamic": False if static else None,
             "tolerance": tolerance,
-            "allow_pickle": allow_pickle or None,
+            **{name: value or None for name, value in shared.items()},
         }
         options = {key: value for key, value in options.items() if value is not None}
         if any((Path(source) / "plan.json").is_file() for source in sources):
@@ -65,21 +62,12 @@ def export(
             outcome.document = _export_plan(Path(sources[0]), output, as_json)
             return
         results = _export_modules(
-            _targets(sources, output, ".pte" if backend or chipset else ".onnx"), options, verbose
+            _targets(sources, output, ".pte" if backend or shared["chipset"] else ".onnx"), options, verbose
         )
         outcome.document = {**(results[0] if len(results) == 1 else {}), "results": results}
         outcome.exit_status = max(result.get("exit_status", 0) for result in results)
         if not as_json:
-            _show(results)
-
-
-def _shapes(texts: list[str]) -> dict[str, str] | None:
-    from hotlap.errors import InputError
-
-    for text in texts:
-        if "=" not in text:
-            raise InputError(f"--shape takes NAME=SIZES, such as input_ids=1x128, not '{text}'.")
-    return dict(text.rsplit("=", 1) for text in texts) or None
+            show_exports(results)
 
 
 def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
@@ -93,7 +81,6 @@ def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
 
 def _targets(sources: list[str], output: Path, suffix: str) -> list[tuple[str, Path]]:
     """Each module, with the file that it becomes."""
-    from hotlap.errors import InputError
     from hotlap.model.pytorch import name_of
 
     modules = []
@@ -125,7 +112,6 @@ def _export_modules(targets: list[tuple[str, Path]], options: dict[str, Any], ve
     import traceback
     from dataclasses import asdict
 
-    from hotlap.errors import HotlapError, InputError, brief
     from hotlap.plans.module_export import export as export_module
 
     results = []
@@ -145,39 +131,3 @@ def _export_modules(targets: list[tuple[str, Path]], options: dict[str, Any], ve
         else:
             results.append({"module": source, "status": "ok", **asdict(result), "path": str(result.path)})
     return results
-
-
-def _error(result: dict[str, Any]) -> str:
-    return "not checked" if result["error"] is None else f"{result['error']:.2g}"
-
-
-def _show(results: list[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    console = Console(markup=False, highlight=False, emoji=False)
-    if len(results) == 1:
-        (result,) = results
-        how = "ExecuTorch" if result.get("delegation") else f"opset {result['opset']}, {result['exporter']} exporter"
-        print(f"Wrote {result['path']} ({how})")
-        for name, shape in result["inputs"].items():
-            print(f"  input   {name} [{', '.join(map(str, shape))}]")
-        for name in result["outputs"]:
-            print(f"  output  {name}")
-        sizes = "; ".join(f"{axis} {', '.join(map(str, each))}" for axis, each in result["checked_sizes"].items())
-        if result.get("delegation"):
-            from hotlap.model.executorch.lowering import Delegation
-
-            print(Delegation(**result["delegation"]))
-        print(f"Error against eager mode: {_error(result)}" + (f", checked at {sizes}" if sizes else ""))
-        return
-    table = Table(box=None, pad_edge=False)
-    for heading in ("module", "result", "exporter", "error", "file"):
-        table.add_column(heading, overflow="fold")
-    for result in results:
-        details = (result["exporter"], _error(result), result["path"]) if result["status"] == "ok" else ()
-        table.add_row(result["module"], result["status"], *details)
-    console.print(table)
-    for result in results:
-        if result["status"] != "ok":
-            print(f"{result['module']}: {result['reason']}")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
+from hotlap.cli.options import choice
 from hotlap.errors import InputError
 
 app = typer.Typer(
@@ -40,7 +41,7 @@ def rank(
     m: Annotated[int | None, typer.Option("--m", help="Rows of the result.")] = None,
     n: Annotated[int | None, typer.Option("--n", help="Columns of the result.")] = None,
     k: Annotated[int | None, typer.Option("--k", help="The summed dimension.")] = None,
-    layout: Annotated[str | None, typer.Option(help="rcr, rrr, crr or ccr.")] = None,
+    layout: Annotated[str | None, choice("--layout", "LAYOUT", "rcr rrr crr ccr", "rcr, rrr, crr or ccr.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Such as fp16, bf16 or fp8. Default: the model's.")] = None,
     extra: Annotated[
         list[str] | None,
@@ -59,6 +60,7 @@ def rank(
         from hotlap.kernels.choice import SHIPPED_MODEL
         from hotlap.kernels.predictor import Predictor
         from hotlap.kernels.values import ExtrapolationWarning
+        from hotlap.report.kernels import show_ranking
 
         given = {"m": m, "n": n, "k": k, "layout": layout and layout.lower(), "dtype": dtype}
         problem = {**_pairs(extra or []), **{name: value for name, value in given.items() if value is not None}}
@@ -71,7 +73,7 @@ def rank(
                 raise InputError("No candidate can run this problem.")
             doubts = [str(warning.message) for warning in caught]
             has_tflops = "tflops" in predictor.predict_all(problem, (configs or predictor.candidates)[0])
-        field, heading = ("tflops", "TFLOPS") if has_tflops else ("calls_per_ms", "Calls/ms")
+        field = "tflops" if has_tflops else "calls_per_ms"
         shown = ranking[: top or None]
         outcome.document = {
             "problem": problem,
@@ -82,16 +84,16 @@ def rank(
         for doubt in doubts:
             _note(doubt)
         if not as_json:
-            print(f"Rank  {heading:>9}  Kernel ({len(shown)} of {len(ranking)}, as predicted)")
-            for place, (name, speed) in enumerate(shown, 1):
-                print(f"{place:>4}  {speed:>9.{2 if shown[0][1] >= 10 else 4}f}  {_printable(name)}")
+            show_ranking(outcome.document)
 
 
 @app.command()
 def train(
     tables: Tables,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The model folder to write.")],
-    format: Annotated[str, typer.Option(help="hotlap, or ck for Composable Kernel's own format.")] = "hotlap",
+    format: Annotated[
+        str, choice("--format", "FORMAT", "hotlap ck", "hotlap, or ck for Composable Kernel's own format.")
+    ] = "hotlap",
     problem: ProblemColumns = None,
     config: ConfigColumns = None,
     ignore: IgnoredColumns = None,
@@ -107,6 +109,7 @@ def train(
     """Train a model on kernel timings, and validate it on layers that it has not seen."""
     with command(as_json, verbose) as outcome:
         from hotlap.kernels import training
+        from hotlap.report.kernels import show_scores
 
         outcome.document = report = training.train(
             tables,
@@ -123,7 +126,7 @@ def train(
         if folds and report["validation"] is None:
             _note("The tables hold one layer, so none could be held out: the model is not validated.")
         if not as_json:
-            _show(report)
+            show_scores(report)
             print(f"\nWrote {output}")
 
 
@@ -145,6 +148,7 @@ def evaluate(
     with command(as_json, verbose) as outcome:
         from hotlap.kernels import evaluation
         from hotlap.kernels.predictor import is_model_folder
+        from hotlap.report.kernels import show_scores
 
         if model_dir is None and is_model_folder(tables[0]):
             model_dir, *tables = tables
@@ -164,7 +168,7 @@ def evaluate(
         if far := report["extrapolated_shapes"]:
             _note(f"{far} of {report['shapes']} shapes lie outside what the model was trained on.")
         if not as_json:
-            _show(report)
+            show_scores(report)
 
 
 @app.command()
@@ -174,7 +178,7 @@ def collect(
     shapes: Annotated[
         Path | None, typer.Option(help="A table with m, n and k. Default: about 1,000 transformer and random shapes.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="bf16 or fp16.")] = "bf16",
+    dtype: Annotated[str, choice("--dtype", "DTYPE", "bf16 fp16", "bf16 or fp16.")] = "bf16",
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Start no new shape after this long.")] = None,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -226,33 +230,7 @@ def _candidates(predictor: Any, table: Path | None, names: list[str], problem: d
     return [known.get(name) or parse_kernel_name(name) for name in names]
 
 
-def _show(report: dict[str, Any]) -> None:
-    print(
-        f"{report['rows']:,} timings ({report['failed_rows']:,} failed) of {report['configurations']:,} configurations "
-        f"on {report['shapes']:,} shapes"
-    )
-    print(f"Problem:        {', '.join(report['problem_columns'])}")
-    print(f"Configuration:  {', '.join(report['config_columns'])}")
-    if not (result := report["validation"]):
-        return
-    title = f"Efficiency on {result['layers']} {'held-out ' if 'folds' in result else ''}layers"
-    print(f"\n{title:<36}{'mean':>9}{'p10':>9}{'worst':>9}")
-    for picker, picks in (("Model", result), ("Best fixed", result["best_fixed"])):
-        for key in ("first_pick", "best_of_five"):
-            print(f"{picker + ', ' + key.replace('_', ' '):<36}" + "".join(f"{x:>9.2%}" for x in picks[key].values()))
-    fixed = ", ".join(f"{name}={value}" for name, value in result["best_fixed"]["config"].items())
-    print(f"\nBest fixed configuration: {_printable(fixed)}")
-    if vendor := result.get("against_vendor"):
-        print(
-            f"Speed against the vendor's library, geometric mean: {vendor['kernel_only']:.3f}×\n"
-            f"Leaving it the {1 - vendor['kernel_share']:.0%} of shapes that it is predicted to win: "
-            f"{vendor['with_fallback']:.3f}×"
-        )
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
 def _note(text: str) -> None:
-    print(_printable(text), file=sys.stderr)
+    from hotlap.report.text import plain
+
+    print(plain(text), file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from hotlap.cli.options import Group, choice
 from hotlap.remote.target import PROGRESS_LOG
 
 
@@ -23,28 +24,31 @@ def _showing_progress(target: str | None) -> str | None:
     return target
 
 
-OnFlag = Annotated[
-    str | None,
-    typer.Option(
-        "--on",
-        metavar="TARGET",
-        callback=_showing_progress,
-        help="ssh://[user@]host[:port], adb://[serial], devicefarm:// or ray://host:port.",
-    ),
-]
-RunnerFlag = Annotated[
-    Path | None, typer.Option("--runner", metavar="PATH", help="An ExecuTorch runner built for the target.")
-]
-RunnerKindFlag = Annotated[
-    str | None, typer.Option("--runner-kind", metavar="generic|enn", help="Where the runner's name does not tell.")
-]
-RemoteDirFlag = Annotated[str | None, typer.Option("--remote-dir", metavar="DIR", help="Where to work on the target.")]
-RemotePythonFlag = Annotated[
-    str | None, typer.Option("--remote-python", metavar="PATH", help="The target's Python.  [default: python3]")
-]
-RemoteTimeoutFlag = Annotated[
-    float | None, typer.Option("--remote-timeout", metavar="SECONDS", help="The limit on one command on the target.")
-]
-ChipsetFlag = Annotated[
-    str | None, typer.Option("--chipset", metavar="E9955|E9965", help="The Exynos chip, for the enn backend.")
-]
+TARGET: Group = {
+    "on": Annotated[
+        str | None,
+        typer.Option(
+            metavar="TARGET",
+            callback=_showing_progress,
+            help="ssh://[user@]host[:port], adb://[serial], devicefarm:// or ray://host:port.",
+        ),
+    ],
+    "remote_dir": Annotated[str | None, typer.Option(metavar="DIR", help="Where to work on the target.")],
+    "remote_python": Annotated[
+        str | None, typer.Option(metavar="PATH", help="The target's Python.  [default: python3]")
+    ],
+    "remote_timeout": Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The limit on one command on the target.")
+    ],
+}
+RUNNER: Group = {
+    "runner": Annotated[Path | None, typer.Option(metavar="PATH", help="An ExecuTorch runner built for the target.")],
+    "runner_kind": Annotated[
+        str | None, choice("--runner-kind", "generic|enn", "generic enn", "Where the runner's name does not tell.")
+    ],
+}
+CHIPSET: Group = {
+    "chipset": Annotated[
+        str | None, choice("--chipset", "E9955|E9965", "E9955 E9965", "The Exynos chip, for the enn backend.")
+    ]
+}

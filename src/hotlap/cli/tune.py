@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from hotlap.search.run import Tuned
 
 
+@flags.taking(
+    flags.MODULE, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER, remote_flags.CHIPSET
+)
 def tune(
     models: Annotated[
         list[str],
@@ -28,64 +31,35 @@ def tune(
     samples: flags.SamplesFlag = None,
     shape: flags.ShapeFlag = None,
     batch: flags.BatchFlag = None,
-    tolerance: Annotated[
-        float | None, typer.Option(metavar="X", help="The relative error allowed: 0.01 with samples, 0.0001 without.")
-    ] = None,
+    tolerance: flags.ToleranceFlag = None,
     metric: flags.MetricFlag = None,
-    goal: Annotated[str, typer.Option(metavar="G", help="latency, throughput, memory or energy.")] = "latency",
+    goal: Annotated[
+        str, flags.choice("--goal", "G", "latency throughput memory energy", "latency, throughput, memory or energy.")
+    ] = "latency",
     device: flags.DeviceFlag = "auto",
-    provider: flags.ProviderFlag = None,
-    option: flags.OptionFlag = None,
-    memory: flags.MemoryFlag = None,
-    pmode: flags.PmodeFlag = None,
-    vai_config: flags.VaiConfigFlag = None,
-    cache_path: flags.CachePathFlag = None,
-    compile_cache: flags.CompileCacheFlag = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Time to spend on each model.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PLAN", help="Where to save; a folder for several models.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
-    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into a module.")] = None,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
-    ] = False,
-    on: remote_flags.OnFlag = None,
-    runner: remote_flags.RunnerFlag = None,
-    runner_kind: remote_flags.RunnerKindFlag = None,
-    chipset: remote_flags.ChipsetFlag = None,
-    remote_dir: remote_flags.RemoteDirFlag = None,
-    remote_python: remote_flags.RemotePythonFlag = None,
-    remote_timeout: remote_flags.RemoteTimeoutFlag = None,
-    cache_dir: flags.CacheFlag = None,
+    html: flags.HtmlFlag = None,
+    *,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
+    **shared: Any,
 ) -> None:
     """Find the fastest way to run a model within the tolerance, and keep it as a plan."""
     with command(as_json, verbose) as outcome:
-        from hotlap.backends.providers.choice import parse_options
-        from hotlap.backends.request import DeviceRequest
+        from hotlap.backends.keywords import device_request
         from hotlap.remote.target import Remote
         from hotlap.report import destinations
         from hotlap.search.request import Request
         from hotlap.search.tune import tune_to_plan
 
         page = html and destinations.check(html, ".html")
-        where = DeviceRequest(
-            device,
-            provider,
-            parse_options(option),
-            memory,
-            cache_dir,
-            vai_config=vai_config,
-            cache_path=cache_path,
-            compile_cache=compile_cache,
-            pmode=pmode,
-        )
+        where = device_request(flags.keywords(shared), device=device)
         request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where)
         found = [model for argument in models for model in _expand(argument)]
-        remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout, chipset)
-        loading: dict[str, Any] = {"weights": weights, "allow_pickle": allow_pickle}
+        remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
         search = partial(tune_to_plan, samples=samples, request=request, remote=remote, **loading)
         if remote and remote.scheme == "ray":
             _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
@@ -177,11 +151,11 @@ def _tune_fleet(
 ) -> None:
     """Plans go to OUTPUT/HARDWARE/MODEL.lap as they finish, so an interruption keeps those that are done."""
     from hotlap.plans.plan import check_destination
-    from hotlap.remote.cluster import open_cluster
     from hotlap.remote.fleet import tune_fleet
+    from hotlap.remote.joining import open_cluster
     from hotlap.remote.target import tell
     from hotlap.remote.tuning import Given
-    from hotlap.report.remote import show_fleet
+    from hotlap.report.fleet import show_fleet
     from hotlap.search.session import Progress
 
     with open_cluster(remote) as cluster:

@@ -35,6 +35,10 @@ class Turn:
     """On a schedule, the work that arrived as a share of what the callers can do. From 1 up, the queue only grows."""
     abandoned: bool = False
     """The schedule was given up before its end."""
+    fastest_untimed: float = math.inf
+    """Of the calls that came before the counted ones."""
+    yardstick: float | None = None
+    """Its seconds just after the turn."""
 
 
 def closed_loop(
@@ -44,11 +48,13 @@ def closed_loop(
     clock, stop = time.perf_counter, threading.Event()
     queue = itertools.islice(itertools.cycle(calls), count)
 
-    def caller(started: float) -> tuple[Latencies, int, float, float]:
-        untimed, warm = 0, itertools.cycle(calls)
+    def caller(started: float) -> tuple[Latencies, int, float, float, float]:
+        untimed, fastest, warm = 0, math.inf, itertools.cycle(calls)
         while settle and clock() < started + settle:
             function, arguments = next(warm)
+            start = clock()
             function(*arguments)
+            fastest = min(fastest, clock() - start)
             untimed += 1
         latencies, begun = Latencies(), clock()
         deadline, end = begun + seconds, begun
@@ -65,16 +71,16 @@ def closed_loop(
             latencies.add(times)
             if len(times) < _CHUNK or end >= deadline:
                 break
-        return latencies, untimed, begun, end
+        return latencies, untimed, begun, fastest, end
 
     shared = callers > 1
     started, results = _together(caller, callers, stop)
-    turn = Turn()
+    turn = Turn(fastest_untimed=min(fastest for *_, fastest, _ in results))
     for latencies, *_ in results:
         turn.latencies.merge(latencies)
     turn.finished, turn.medians = turn.latencies.count, [turn.latencies.quantile(0.5)]
     if shared:  # they leave the untimed calls at different moments, so only the whole turn has one start
-        turn.finished += sum(untimed for _, untimed, _, _ in results)
+        turn.finished += sum(untimed for _, untimed, *_ in results)
     turn.seconds = max(end for *_, end in results) - (started if shared else results[0][2])
     return turn
 

@@ -1,4 +1,4 @@
-"""Whether the machine was quiet enough, and whether a change is more than its noise."""
+"""Whether the machine was quiet enough to trust a timing."""
 
 import os
 import time
@@ -12,7 +12,6 @@ import psutil
 NOISY_SPREAD = 0.1
 """PyTorch's benchmark tools warn when the interquartile range reaches this share of the median."""
 NOISY_CONTENTION = 0.25
-_LEAST_CHANGE_MS = 1e-3
 _LEAST_WATCHED = 0.3  # seconds; the system books time in ticks of up to 10 ms
 
 
@@ -53,20 +52,3 @@ def spread(medians: Sequence[float]) -> float | None:
         return None
     low, middle, high = np.quantile(medians, [0.25, 0.5, 0.75])
     return float((high - low) / middle)
-
-
-@dataclass(frozen=True)
-class Change:
-    before: float
-    after: float
-    regressed: bool
-
-
-def change_since(before: Sequence[float], after: Sequence[float], threshold: float) -> Change:
-    """Compare two runs by the undisturbed times of their parts, in milliseconds.
-
-    A whole process can be lucky or unlucky, so no one part decides: a regression must show in three quarters of them.
-    """
-    then = float(np.median(before))
-    limit = max(then * (1 + threshold), then + _LEAST_CHANGE_MS)
-    return Change(then, float(np.median(after)), float(np.quantile(after, 0.25)) > limit)

@@ -10,7 +10,7 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.remote.job import Job, perform
 from hotlap.remote.shipping import add_model, add_samples, file_of
-from hotlap.remote.target import Remote
+from hotlap.remote.target import KEYWORDS, Remote
 from hotlap.remote.wire import read_values, write_values
 from hotlap.remote.workspace import open_workspace
 
@@ -18,10 +18,7 @@ Measured = tuple[list[dict[str, Any]], dict[str, Any]]
 """A `Benchmark`'s results and machine."""
 _FEEDS, _BASELINE = "feeds.bin", "baseline.json"
 _SECONDS = 3600
-_FOR_THE_HOST = {
-    *("model", "samples", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress"),
-    *("on", "runner", "runner_kind", "remote_dir", "remote_python", "remote_timeout"),
-}
+_FOR_THE_HOST = {"model", "samples", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress", *KEYWORDS}
 
 
 def bench_remotely(models: list[Named], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hotlap import __version__
+from hotlap.analysis.devices import describe_devices
 from hotlap.backends.providers.survey import Device, ProviderStatus
 from hotlap.remote.job import Job, perform
 from hotlap.remote.target import Remote
@@ -24,7 +25,6 @@ _FACTS = {
 
 
 def survey_remotely(remote: Remote, trials: bool) -> dict[str, Any]:
-    """The JSON of `hotlap devices`."""
     job = Job("devices", {"trials": trials}, seconds=_SECONDS)
     if remote.scheme == "ray":
         from hotlap.remote.fleet import survey_fleet
@@ -36,26 +36,8 @@ def survey_remotely(remote: Remote, trials: bool) -> dict[str, Any]:
         return {"devices": [d.to_json() for d in phone_devices(workspace)], "problems": [], "target": workspace.address}
 
 
-def devices_on(on: str | None, trials: bool, *settings: Any) -> list[Device]:
-    remote = Remote.of(on, None, None, *settings)
-    assert remote
-    return [device_from_json(device) for device in survey_remotely(remote, trials)["devices"]]
-
-
 def on_target(trials: bool) -> dict[str, Any]:
-    from hotlap.backends.providers import installed, survey
-
-    problems = [clash] if (clash := installed.clash()) else []
-    return {
-        "devices": [device.to_json() for device in survey.devices(trials=trials)],
-        "problems": [{"reason": problem.reason, "fix": problem.fix} for problem in problems],
-    }
-
-
-def device_from_json(stored: dict[str, Any]) -> Device:
-    providers = tuple(ProviderStatus(**status) for status in stored["providers"])
-    own = {key: value for key, value in stored.items() if key != "hardware"}
-    return Device(**{**own, "providers": providers, "features": tuple(stored["features"])})
+    return describe_devices(trials)
 
 
 def _shell_facts(workspace: Workspace) -> dict[str, str]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.errors import HotlapError, InputError
-from hotlap.remote.cluster import Cluster, Kind, open_cluster
+from hotlap.remote.cluster import Cluster, Kind
 from hotlap.remote.job import Job
+from hotlap.remote.joining import open_cluster
 from hotlap.remote.returned import TunedElsewhere
 from hotlap.remote.target import Remote, tell
 from hotlap.remote.tuning import Given, check_given, prepare

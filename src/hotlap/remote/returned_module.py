@@ -1,7 +1,7 @@
 """What `tune(module, on=...)` returns: the target's plan, called as the module was."""
 
 import logging
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -42,5 +42,8 @@ class ReturnedModule(torch.nn.Module, ReturnedModel):
 
     def train(self, mode: bool = True) -> Self:
         return self
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("A tuned module cannot be pickled. Use its save(path), and hotlap.load(path).")
 
     __repr__ = ReturnedModel.__repr__

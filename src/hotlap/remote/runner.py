@@ -7,9 +7,7 @@ folder, and the outputs' count and sizes are checked against the program.
 import itertools
 import re
 import shutil
-import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from shlex import join
 from typing import Any
@@ -18,18 +16,14 @@ from hotlap.errors import DeviceError, InputError
 from hotlap.model.executorch.program import Program, Tensor
 from hotlap.model.signature import Feed
 from hotlap.remote.client import last_words
+from hotlap.remote.runner_logs import Timings, enn_timings, generic_timings
 from hotlap.remote.target import Remote, tell
 from hotlap.remote.workspace import Workspace
 
 DEFAULT_SECONDS = 300.0
 _BATCH_BYTES = 128 << 20
 _BATCH_CALLS = 256
-_NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
-_ITERATION = re.compile(rf"Iteration (\d+) of \d+: {_NUMBER} ms")
-_TOTAL = re.compile(rf"Model executed successfully \d+ time\(s\) in {_NUMBER} ms")
-_LOADED = re.compile(rf"(?:Model loaded in |^load: ){_NUMBER}", re.MULTILINE)
-_ENN_MEAN = re.compile(rf"\d+ inference took {_NUMBER} ms, avg {_NUMBER} ms")
-_ENN_STATISTIC = re.compile(rf"^(1st|avg): {_NUMBER}", re.MULTILINE)
+_MOST_SIGNALS = 64
 _ADVICE = {
     "unknown command line flag": "Is it too old, or of the other kind (--runner-kind)? Files need ExecuTorch 1.0, "
     "and timing with the enn runner 1.2",
@@ -42,19 +36,6 @@ _ADVICE = {
 
 class BackendMissing(DeviceError):
     pass
-
-
-@dataclass(frozen=True)
-class Timings:
-    """The runner's own, in milliseconds."""
-
-    mean: float
-    each: list[float]
-    """Empty where the runner gives only a total."""
-    load: float | None
-    first: float | None
-    includes_first: bool
-    """The mean is over a cold first run too."""
 
 
 class DeviceRunner:
@@ -103,7 +84,7 @@ class DeviceRunner:
         flags = ["--num_executions", str(count + (0 if self._enn else warm_up))]
         flags += ["--warm_up", str(warm_up), "--dump_statistics"] if self._enn else []
         log = self._execute(program, self._stage(program, [feed]), 0, flags, timed=True)
-        found = _enn_timings(log) if self._enn else _generic_timings(log, count, warm_up)
+        found = enn_timings(log) if self._enn else generic_timings(log, count, warm_up)
         if found is None or found.mean <= 0:
             raise DeviceError(
                 f"{self._name} ran, but logged no timings. Build it with -DEXECUTORCH_ENABLE_LOGGING=ON: a release "
@@ -169,7 +150,7 @@ class DeviceRunner:
         if status in (126, 127):
             how = "could not start"
             advice = advice or "Is it built for the device's CPU, and may programs run from --remote-dir?"
-        elif status - 128 in set(signal.Signals):
+        elif 128 < status <= 128 + _MOST_SIGNALS:
             how = f"crashed ({'SIGABRT' if status == 134 else f'signal {status - 128}'}, exit status {status})"
         said = last_words(line for line in lines if not line.startswith("Output")) or "it printed nothing"
         return DeviceError(f"{where} {how}: {said}." + (f" {advice}{'.' * (advice[-1] != '?')}" if advice else ""))
@@ -202,26 +183,6 @@ def _batches(program: Program, feeds: Sequence[Feed]) -> Iterator[Sequence[Feed]
     size = sum(each.byte_size for each in program.inputs + program.outputs if isinstance(each, Tensor))
     step = max(1, min(_BATCH_CALLS, _BATCH_BYTES // max(1, size)))
     return (feeds[start : start + step] for start in range(0, len(feeds), step))
-
-
-def _load_time(log: str) -> float | None:
-    return float(found[1]) if (found := _LOADED.search(log)) else None
-
-
-def _generic_timings(log: str, count: int, warm_up: int) -> Timings | None:
-    """This runner has no warm-up of its own, so the first iterations are dropped where it lists them."""
-    each = [float(time) for time in dict(_ITERATION.findall(log)).values()]
-    if len(each) == count + warm_up:  # logcat drops lines when they come quickly
-        return Timings(sum(each[warm_up:]) / count, each[warm_up:], _load_time(log), each[0], not warm_up)
-    total = _TOTAL.search(log)
-    return Timings(float(total[1]) / (count + warm_up), [], _load_time(log), None, True) if total else None
-
-
-def _enn_timings(log: str) -> Timings | None:
-    statistics = {name: float(time) for name, time in _ENN_STATISTIC.findall(log)}
-    logged = _ENN_MEAN.search(log)
-    mean = float(logged[2]) if logged else statistics.get("avg")
-    return None if mean is None else Timings(mean, [], _load_time(log), statistics.get("1st"), not logged)
 
 
 def device_of(program: Program) -> str:

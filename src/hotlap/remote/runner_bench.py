@@ -15,7 +15,8 @@ from hotlap.measure.latencies import Latencies
 from hotlap.measure.load import Turn
 from hotlap.remote.benching import Measured
 from hotlap.remote.devices import describe_machine
-from hotlap.remote.runner import DeviceRunner, Timings, device_of
+from hotlap.remote.runner import DeviceRunner, device_of
+from hotlap.remote.runner_logs import Timings
 from hotlap.remote.running import program_for_runner
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
@@ -51,9 +52,7 @@ def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any]
     for result, timings in zip(results, measured, strict=True):
         _correct(result, timings, workspace.address, machine["cpu"])
         if earlier:
-            before = earlier.match(result)
-            result["baseline"] = baselines.judge(before, result["undisturbed_ms"], asked["threshold"])
-            result["notes"] += baselines.remarks(before, result)
+            baselines.hold_to(earlier.match(result), result, asked["threshold"])
     return results, machine
 
 

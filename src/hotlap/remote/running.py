@@ -32,7 +32,7 @@ class Ran:
 def run_here(model: str, samples: Path, batch: int | None, request: DeviceRequest) -> Ran:
     from hotlap.hardware.power import power_mode
     from hotlap.plans.batch_run import run_samples
-    from hotlap.report.devices import device_facts
+    from hotlap.report.placement import device_facts
 
     with power_mode(request.pmode):
         done = run_samples(model, samples, batch, request)

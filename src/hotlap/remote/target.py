@@ -4,9 +4,10 @@ import importlib
 import logging
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError
 from hotlap.settings import StrPath, setting
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 TRANSPORTS = ("ssh", "adb", "devicefarm")
 """Each is a module of this package with a function `connect(place)`."""
 RUNNER_KINDS = ("generic", "enn")
+KEYWORDS = ("on", "runner", "runner_kind", "remote_dir", "remote_python", "remote_timeout", "chipset")
 PROGRESS_LOG = "hotlap.remote.progress"
 
 
@@ -70,6 +72,11 @@ class Remote:
             _seconds(setting("remote_timeout") if remote_timeout is None else remote_timeout),
             chipset,
         )
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> "Remote | None":
+        """From all of a function's keywords."""
+        return cls.of(*map(keywords.get, KEYWORDS))
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.place}"

@@ -1,23 +1,17 @@
-"""A benchmark in words, in a terminal and as CSV."""
+"""A benchmark in words, which the terminal and the page share."""
 
-import csv
-import io
 from typing import Any
-
-from rich.table import Table
-from rich.text import Text
 
 from hotlap.measure.latencies import PERCENTILES, calls_needed
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD
 from hotlap.model.signature import format_shape
 from hotlap.report import text
-from hotlap.report.devices import placement_lines
 
 Result = dict[str, Any]
 NOT_AVAILABLE = "not available"
 WITHHELD = "–"
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+_NOTABLE_DRIFT = 0.02
 
 
 def results_of(document: dict[str, Any]) -> list[Result]:
@@ -52,9 +46,7 @@ def typical_latency(result: Result) -> float:
 def energy(result: Result) -> str:
     if not (reading := result["energy"]):
         return NOT_AVAILABLE
-    joules = reading["joules_per_inference"]
-    scale, unit = (1e6, "µJ") if joules < 0.9995e-3 else (1e3, "mJ") if joules < 0.9995 else (1, "J")
-    return f"{'about ' * reading['estimated']}{joules * scale:.3g} {unit}"
+    return "about " * reading["estimated"] + text.energy(reading["joules_per_inference"])
 
 
 def _times(ratio: float, interval: list[float] | None, *, inverted: bool = False) -> tuple[str, str]:
@@ -119,10 +111,12 @@ def _rate_verdict(label: str, result: Result) -> str:
 
 def _change(change: dict[str, Any]) -> str:
     times = f"{text.duration(change['before_ms'])} → {text.duration(change['after_ms'])}"
-    return f"{times} undisturbed ({change['change']:+.0%}, threshold {change['threshold']:.0%})"
+    drift = change["machine_change"] or 0
+    allowing = f", allowing for a CPU that took {drift:+.0%} on fixed work" * (abs(drift) >= _NOTABLE_DRIFT)
+    return f"{times} at best ({change['change']:+.0%}{allowing}; threshold {change['threshold']:.0%})"
 
 
-def _each(results: list[Result], sentences: list[list[str]]) -> list[str]:
+def labelled(results: list[Result], sentences: list[list[str]]) -> list[str]:
     """What holds for all results is said once, and the rest with the result's label."""
     lines = [
         line if all(line in others for others in sentences) else f"{label}: {line}"
@@ -141,7 +135,7 @@ def warnings(results: list[Result]) -> list[str]:
             f"Overloaded: calls arrive at {rate}, faster than they are served, so latency grows as the run goes on."
         ]
 
-    lines, causes = _each(results, [overload(result) for result in results]), []
+    lines, causes = labelled(results, [overload(result) for result in results]), []
     spread, other_load = (max(result["noise"][key] or 0 for result in results) for key in ("spread", "other_load"))
     if spread >= NOISY_SPREAD:
         causes.append(f"its rounds differ by {spread:.0%}")
@@ -159,11 +153,11 @@ def remarks(results: list[Result]) -> list[str]:
         if withheld and not result.get("only_totals"):  # some runners on a device log no single call's time
             lines.append(f"Too few calls for {withheld}, which needs {calls_needed(PERCENTILES[withheld]):,}.")
         if (change := result.get("baseline")) and not change["regressed"]:
-            within = ", which is within the noise" * (change["change"] > change["threshold"])
+            within = ", which is under a microsecond" * (change["change"] > change["threshold"])
             lines.append(f"No regression from the baseline: {_change(change)}{within}.")
         return lines + result["notes"]
 
-    return _each(results, [of(result) for result in results])
+    return labelled(results, [of(result) for result in results])
 
 
 def facts(result: Result) -> list[tuple[str, str]]:
@@ -211,71 +205,3 @@ def columns(results: list[Result]) -> tuple[dict[str, list[str]], dict[str, list
         "Energy>": [energy(result) for result in results],
     }
     return {title: cells for title, cells in speeds.items() if any(cells)}, costs
-
-
-def _table(cells: dict[str, list[str]]) -> Table:
-    grid = text.table(*cells)
-    for row in zip(*cells.values(), strict=True):
-        grid.add_row(*map(text.plain, row))
-    return grid
-
-
-def fact_table(rows: list[tuple[str, str]]) -> Table:
-    grid = text.table("", "")
-    grid.show_header, grid.columns[0].style, grid.columns[0].no_wrap = False, "dim", True
-    for row in rows:
-        grid.add_row(*map(text.plain, row))
-    return grid
-
-
-def show_benchmark(document: dict[str, Any]) -> None:
-    screen, results = text.console(), results_of(document)
-    for grid in [fact_table(facts(results[0]))] if len(results) == 1 else map(_table, columns(results)):
-        screen.print(grid)
-        screen.print()
-    screen.print(Text(text.plain(verdict(results)), "bold" if document["passed"] else "bold red"), soft_wrap=True)
-    placed = [placement_lines(result) if result.get("placement") else [] for result in results]
-    for line in [*_each(results, placed), *remarks(results)]:
-        screen.print(text.plain(line), soft_wrap=True)
-
-
-def show_warnings(document: dict[str, Any]) -> None:
-    for line in warnings(results_of(document)):
-        text.console(stderr=True).print(Text(text.plain(line), "yellow"), soft_wrap=True)
-
-
-def benchmark_csv(document: dict[str, Any]) -> str:
-    """One row for each result. An empty cell was not measured, or is withheld."""
-    rows = [_row(result, document["machine"]) for result in results_of(document)]
-    sheet = io.StringIO()
-    writer = csv.DictWriter(sheet, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({title: _cell(value) for title, value in row.items()} for row in rows)
-    return sheet.getvalue()
-
-
-def _row(result: Result, machine: dict[str, Any]) -> dict[str, Any]:
-    def picked(*keys: str) -> dict[str, Any]:
-        return {key: result.get(key) for key in keys}
-
-    low, high = result.get("speedup_interval") or (None, None)
-    return {
-        **picked("model", "device", "provider", "recipe", "batch", "threads", "rate_per_s", "inferences"),
-        **{f"{name}_ms": value for name, value in result["latency_ms"].items()},
-        **picked("throughput_per_s", "samples_per_s", "load_ms", "first_call_ms"),
-        **picked("host_memory_bytes", "device_memory_bytes"),
-        "joules_per_inference": (result["energy"] or {}).get("joules_per_inference"),
-        "speedup": result.get("speedup"),
-        "speedup_low": low,
-        "speedup_high": high,
-        **picked("tie", "max_rate_per_s", "overloaded", "noisy"),
-        "regressed": result.get("baseline", {}).get("regressed"),
-        "device_name": result["device_name"] or machine["cpu"],
-    }
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, str):  # a spreadsheet runs text that starts like a formula
-        value = text.plain(value)
-        return "'" + value if value.lstrip().startswith(_FORMULA_STARTS) else value
-    return f"{value:.6g}" if isinstance(value, float) else value

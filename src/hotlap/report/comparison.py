@@ -6,13 +6,15 @@ from typing import Any
 from rich.text import Text
 
 from hotlap.report import text
-from hotlap.report.benchmark import fact_table, place
+from hotlap.report.benchmark import place
 
 
 def show_comparison(report: dict[str, Any]) -> None:
     screen = text.console()
     sides = [(role.title(), report[role]) for role in ("reference", "other")]
-    screen.print(fact_table([(role, f"{side['model']} on {place(side)}: {side['recipe']}") for role, side in sides]))
+    screen.print(
+        text.fact_table([(role, f"{side['model']} on {place(side)}: {side['recipe']}") for role, side in sides])
+    )
     grid = text.table("", "Output", "Error>", "Worst sample>", "Worst channel>", "Cosine>", "Top-1 changed>", "")
     for output in report["outputs"]:
         measured = output["cosine"] is not None

@@ -1,11 +1,12 @@
-"""Devices and placement, for the terminal."""
+"""Devices in a terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rich.console import Console
 from rich.text import Text
 
-from hotlap.backends.providers.provider import Obstacle
+from hotlap.analysis.devices import device_from_json
 from hotlap.backends.providers.survey import Device, ProviderStatus
 from hotlap.hardware.memory import format_bytes
 from hotlap.report import text
@@ -13,9 +14,20 @@ from hotlap.report import text
 _INDENT = " " * 8
 
 
-def print_devices(devices: Sequence[Device], problems: Sequence[Obstacle]) -> None:
+def show_devices(document: dict[str, Any]) -> None:
+    """Those of this machine, of a target, or of each kind of node in a cluster."""
     console = text.console()
     console.soft_wrap = True  # a wrapped command could not be pasted
+    headings = {kind["name"]: f"{kind['name']}: {kind['nodes']} node(s)" for kind in document.get("fleet", [])}
+    for name, heading in (headings or {None: document.get("target")}).items():
+        if heading:
+            console.print(text.plain(heading), style="cyan")
+        _show_machine(console, [device_from_json(each) for each in document["devices"] if each.get("hardware") == name])
+    for problem in document["problems"]:
+        console.print(Text.assemble("\n", (f"{problem['reason']}.", "yellow"), f"\nfix: {problem['fix']}"))
+
+
+def _show_machine(console: Console, devices: Sequence[Device]) -> None:
     for device in devices:
         facts = [
             device.cores and f"{device.cores} usable core{'s' * (device.cores > 1)}",
@@ -29,8 +41,6 @@ def print_devices(devices: Sequence[Device], problems: Sequence[Obstacle]) -> No
             console.print(Text(_INDENT) + line)
     if len(devices) == 1:
         console.print(Text("No GPU or NPU was found.", "dim"))
-    for problem in problems:
-        console.print(Text.assemble("\n", (f"{problem.reason}.", "yellow"), f"\nfix: {problem.fix}"))
 
 
 def _provider_lines(device: Device) -> Iterator[Text]:
@@ -51,29 +61,3 @@ def _provider_lines(device: Device) -> Iterator[Text]:
             yield Text.assemble(("no     ", "dim" if device.usable else "red"), f"{names}: {status.reason}")
             if status.fix:
                 yield Text(f"       fix: {status.fix}", "dim" if device.usable else "")
-
-
-def device_facts(report: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a model's report that says where it runs, for a command's JSON."""
-    keys = ("provider", "options", "lower_precision", "memory_limit_bytes", "compile_cache", "placement")
-    return {
-        "device": report["device"],
-        **{key: report.get(key) for key in keys},
-        **{key: report.get(key, []) for key in ("fallbacks", "device_notes")},
-    }
-
-
-def placement_lines(report: Mapping[str, Any]) -> list[str]:
-    """Where a loaded model runs, from its report, as plain lines."""
-    lines = []
-    for entry in (report.get("placement") or {}).get("providers", []):
-        share = "" if entry["time_share"] is None else f", {entry['time_share']:.1%} of the time"
-        lines.append(f"{entry['name']}: {entry['nodes']} node{'s' * (entry['nodes'] != 1)}{share}")
-    if fell_back := (report.get("placement") or {}).get("fell_back"):
-        lines.append("Fell back to the CPU: " + ", ".join(f"{count} {name}" for name, count in fell_back.items()))
-    if limit := report.get("memory_limit_bytes"):
-        lines.append(f"Memory limit: {format_bytes(limit)}")
-    if cache := report.get("compile_cache"):
-        lines.append(f"Compile cache: {cache['state']}" + (f" ({cache['path']})" if cache["path"] else ""))
-    lines += [f"Passed over {f['provider']} on {f['device']}: {f['reason']}" for f in report.get("fallbacks", [])]
-    return [text.plain(line) for line in lines]  # operators' names come from the model

@@ -6,9 +6,9 @@ from rich.table import Table
 
 from hotlap.model.signature import ValueSpec, format_shape
 from hotlap.report import text
-from hotlap.report.benchmark import fact_table, place
-from hotlap.report.devices import placement_lines
+from hotlap.report.benchmark import place
 from hotlap.report.machine import machine_facts
+from hotlap.report.placement import placement_lines
 from hotlap.report.tuning import details, verdict
 
 _MOST_ROWS = 20
@@ -17,14 +17,14 @@ _MOST_ROWS = 20
 def show_inspection(report: dict[str, Any]) -> None:
     screen = text.console()
     screen.print(text.plain(report["model"]), style="bold", soft_wrap=True)
-    screen.print(fact_table(_facts(report)))
+    screen.print(text.fact_table(_facts(report)))
     if plan := report.get("plan"):
         screen.print()
-        screen.print(fact_table(_plan_facts(plan)))
+        screen.print(text.fact_table(_plan_facts(plan)))
     if "device" in report:
         lines = placement_lines(report) or ["the whole model"]
         screen.print()
-        screen.print(fact_table([("Runs on", place(report)), *_listed("Placement", lines)]))
+        screen.print(text.fact_table([("Runs on", place(report)), *_listed("Placement", lines)]))
     if report.get("profile"):
         screen.print()
         screen.print(_profile_table(report["profile"]))

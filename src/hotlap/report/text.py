@@ -11,8 +11,6 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 def console(*, stderr: bool = False) -> Console:
     """Markup is off, so that a name from a model stays text."""
     screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if hasattr(screen.file, "reconfigure"):
-        screen.file.reconfigure(errors="replace")  # a console without × or µ
     if not screen.is_terminal:
         screen.width = 160
     return screen
@@ -24,6 +22,14 @@ def table(*columns: str) -> Table:
     for title in columns:
         right = title.endswith(">")
         grid.add_column(title.rstrip(">"), justify="right" if right else "left", no_wrap=right, overflow="fold")
+    return grid
+
+
+def fact_table(rows: list[tuple[str, str]]) -> Table:
+    grid = table("", "")
+    grid.show_header, grid.columns[0].style, grid.columns[0].no_wrap = False, "dim", True
+    for row in rows:
+        grid.add_row(*map(plain, row))
     return grid
 
 
@@ -44,6 +50,13 @@ def size(count: float | None) -> str:
         return ""
     scale, unit = (1e9, "GB") if count >= 999.5e6 else (1e6, "MB") if count >= 999.5e3 else (1e3, "kB")
     return f"{count / scale:.3g} {unit}"
+
+
+def energy(joules: float | None) -> str:
+    if joules is None:
+        return ""
+    scale, unit = (1e6, "µJ") if joules < 0.9995e-3 else (1e3, "mJ") if joules < 0.9995 else (1, "J")
+    return f"{joules * scale:.3g} {unit}"
 
 
 def error(value: float | None) -> str:

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hotlap.report import text
+from hotlap.report.placement import placement_lines
 
 _RANKED_ROWS = 8
 _NAMED_LAYERS = 4
@@ -18,10 +19,7 @@ def trial_table(trials: list[dict[str, Any]], winner: dict[str, Any] | None = No
     )
     for trial in trials:
         passed = trial["status"] == "ok"
-        costs = {
-            "Memory>": text.size(trial["memory_bytes"]),
-            "Energy>": f"{(trial['energy_joules'] or 0) * 1e3:.3g} mJ",
-        }
+        costs = {"Memory>": text.size(trial["memory_bytes"]), "Energy>": text.energy(trial["energy_joules"])}
         reason = trial["reason"] or ""
         grid.add_row(
             "★" if trial == winner else " " if passed else "✗",
@@ -82,6 +80,8 @@ def verdict(report: dict[str, Any]) -> str:
     speed = f"{report['speedup']:.2f}× {'faster' if low > 1 else 'the speed'} (95%: {low:.2f}–{high:.2f}), {change}"
     if report["goal"] == "memory":
         speed = f"{text.size(baseline['memory_bytes'])} → {text.size(winner['memory_bytes'])} of memory, {speed}"
+    elif report["goal"] == "energy":
+        speed = f"{text.energy(baseline['energy_joules'])} → {text.energy(winner['energy_joules'])} a call, {speed}"
     return f"{report['model']}: {speed}, {accuracy}.{cached}"
 
 
@@ -107,8 +107,6 @@ def details(report: dict[str, Any]) -> list[str]:
         ]
         lines.append("; ".join(offers) + ".")
     if report.get("placement"):
-        from hotlap.report.devices import placement_lines
-
         lines += placement_lines({**report, "compile_cache": None}) + report["device_notes"]
     return lines + report["notes"]
 

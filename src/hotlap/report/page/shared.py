@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hotlap.report.devices import placement_lines
 from hotlap.report.machine import machine_facts
 from hotlap.report.page.markup import Markup, bullets, definitions, joined, section
+from hotlap.report.placement import placement_lines
 
 
 def placement(report: dict[str, Any]) -> Markup:

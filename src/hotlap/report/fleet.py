@@ -1,23 +1,8 @@
-"""What remote targets answer, in a terminal."""
+"""A cluster's tunes in a terminal."""
 
 from typing import Any
 
 from hotlap.report import text
-
-
-def show_devices(document: dict[str, Any]) -> None:
-    """A target's devices, or those of each kind of node in a cluster."""
-    from hotlap.backends.providers.provider import Obstacle
-    from hotlap.remote.devices import device_from_json
-    from hotlap.report.devices import print_devices
-
-    headings = {kind["name"]: f"{kind['name']}: {kind['nodes']} node(s)" for kind in document.get("fleet", [])}
-    groups = list((headings or {None: document["target"]}).items())
-    for name, heading in groups:
-        text.console().print(text.plain(heading), style="cyan")
-        devices = [device_from_json(device) for device in document["devices"] if device.get("hardware") == name]
-        problems = document["problems"] if name == groups[-1][0] else []
-        print_devices(devices, [Obstacle(**problem) for problem in problems])
 
 
 def show_fleet(results: list[dict[str, Any]]) -> None:
