@@ -9,12 +9,14 @@ the search never saw. Weights are random, which changes no timing. Exits with 1 
 
 import argparse
 import copy
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -29,9 +31,9 @@ TOLERANCE = 0.01
 ROUNDS = 15
 LOAD_SCRIPT = """
 import sys, time, torch
+start = time.perf_counter()
 args = torch.load(sys.argv[2])
 module = torch.load(sys.argv[3], weights_only=False) if sys.argv[3:] else None
-start = time.perf_counter()
 import hotlap
 hotlap.load(sys.argv[1], module=module)(*args)
 if args[0].is_cuda:
@@ -131,10 +133,12 @@ def measure(make, batch, rival, arguments):
     examples = [tuple(tensor.to(arguments.device) for tensor in draw()) for _ in range(32 if batch > 1 else 104)]
     fresh, samples = examples[:8], examples[8:]
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        cold = {name: f"{scratch}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         start = time.monotonic()
-        fast = hotlap.tune(
-            module, samples, tolerance=TOLERANCE, device=arguments.device, cache_dir=arguments.cache or scratch
-        )
+        with mock.patch.dict(os.environ, cold):
+            fast = hotlap.tune(
+                module, samples, tolerance=TOLERANCE, device=arguments.device, cache_dir=arguments.cache or scratch
+            )
         tuning = time.monotonic() - start
         contestants = {"hotlap": (fast, fresh[0]), "eager": (module, fresh[0])}
         if rival == "compile":
@@ -154,6 +158,7 @@ def measure(make, batch, rival, arguments):
         f"error {error:.2g}; tuned {tuned}, loaded in {loading:.1f} s; {fast.report['winner']['recipe']}",
         flush=True,
     )
+    print("    " + ", ".join(f"{name} {statistics.median(each) * 1e6:.0f} µs" for name, each in seconds.items()))
     return ratio.value, error, tuning, loading
 
 
@@ -161,6 +166,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=["mlp", "lstm", "resnet50", "bert"])
+    parser.add_argument("--batch", type=int, choices=[1, 32])
     parser.add_argument("--modes", nargs="+", default=["default", "reduce-overhead", "max-autotune"])
     parser.add_argument("--cache", help="Reuse this cache. By default each model is tuned from nothing.")
     arguments = parser.parse_args()
@@ -171,7 +177,7 @@ def main():
 
     missed, against_compile = [], []
     for make, batch, rival, least in GPU_CASES if on_gpu else CPU_CASES:
-        if arguments.only not in (None, make.__name__):
+        if arguments.only not in (None, make.__name__) or arguments.batch not in (None, batch):
             continue
         ratio, error, tuning, loading = measure(make, batch, rival, arguments)
         against_compile += [ratio] * (rival == "compile")

@@ -10,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from hotlap.backends.pytorch import compilers, proposals  # noqa: E402
+from hotlap.backends.pytorch import compilers, proposals, pruning  # noqa: E402
 from hotlap.backends.pytorch.build import build, make_files  # noqa: E402
 from hotlap.backends.pytorch.graphs import CudaRecorder  # noqa: E402
 from hotlap.backends.pytorch.options import Options  # noqa: E402
@@ -60,6 +60,8 @@ class CpuRecorder:
     def follow_last_call(self):
         pass
 
+    finish = follow_last_call
+
 
 def built(module, samples, folder, **settings):
     source, options = Source(module, samples), Options(**settings)
@@ -108,6 +110,9 @@ def test_an_input_that_could_overflow_is_turned_away(device, tmp_path):
     for value in (800, math.nan):
         with pytest.raises(Mismatch, match="overflow"):
             run(torch.full((4, 8), float(value)))
+    assert not RmsNorm()(x.half() / 1e5).isfinite().all()
+    with pytest.raises(Mismatch, match="underflow"):
+        run(x / 1e5)
 
 
 @pytest.mark.parametrize(
@@ -148,11 +153,11 @@ def test_fp8_linear_layers(device, tmp_path):
 def test_graphs_give_each_caller_its_own_result(device, tmp_path):
     module = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
     buckets = [[[1, 8]], [[3, 8]]]
-    run, _ = built(module, torch.randn(1, 8), tmp_path, device=device, precision="fp32", graphs=True, buckets=buckets)
+    settings = {"device": device, "precision": "fp32", "graphs": True, "buckets": buckets}
+    with torch.inference_mode():
+        run, _ = built(module, torch.randn(1, 8), tmp_path, **settings)
     inputs = [torch.randn(rows, 8) for rows in (1, 3, 5) * 40]  # 5 has no bucket
     expected = [module(x) for x in inputs]
-    with torch.inference_mode():
-        run(inputs[0])
     del module
     gc.collect()
     with ThreadPoolExecutor(8) as pool:
@@ -216,6 +221,27 @@ def test_what_is_proposed_for_a_gpu():
     assert not any(options.linear for options in proposed(tolerance=0.05, has_fp8=False))
 
 
-@pytest.mark.parametrize("change", [{"traceable": False}, {"replayable": False}, {"buckets": []}, {"device": "mps:0"}])
+@pytest.mark.parametrize(
+    "change", [{"traceable": False}, {"replayable": False}, {"buckets": []}, {"device": "mps:0", "has_aot": False}]
+)
 def test_nothing_is_recorded_that_a_replay_would_get_wrong(change):
     assert not any(options.graphs or options.compiler == "aot" for options in proposed(**change))
+
+
+def tried(speeds, **changes):
+    """The recipes that get a trial, where those named in `speeds` pass."""
+    traits, passed, names = replace(HOPPER, has_fusion=True, has_triton_linear=True, **changes), [], []
+    for recipe in proposals.propose(traits):
+        if not pruning.needless(Options.of(recipe), passed, traits.has_recurrence):
+            names.append(recipe.name.removeprefix("torch ").removesuffix(", cuda graph"))
+            passed += [pruning.Passed(Options.of(recipe), speeds[names[-1]])] if names[-1] in speeds else []
+    return names
+
+
+def test_fall_backs_are_tried_only_when_what_they_stand_in_for_fails():
+    fused = "fp16, fused, aot inductor"
+    assert tried({"fp16": 5, fused: 9, "fp32": 3}) == ["fp16", fused, "fp32"]
+    assert tried({"fp16": 5, "fp16, aot inductor": 9, "fp32": 3}) == ["fp16", fused, "fp16, aot inductor", "fp32"]
+    assert {"tf32", "fp16 autocast", "bf16", "fp32, aot inductor"} <= set(tried({"fp32": 3}))
+    assert {"tf32", "fp32, aot inductor"} <= set(tried({"fp16": 3, fused: 3.1, "fp32": 3}))
+    assert [name for name in tried({"fp16": 1.3}, has_recurrence=True) if "inductor" in name] == [fused]

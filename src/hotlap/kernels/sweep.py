@@ -13,7 +13,7 @@ from hotlap.files import replacing_file
 from hotlap.kernels.choice import CONFIG_KEYS
 from hotlap.kernels.tables.formats import read_sheet
 from hotlap.kernels.tables.read import read_column
-from hotlap.kernels.values import SIZES, dtype_name, size
+from hotlap.kernels.values import SIZES, TRITON_HINT, dtype_name, size
 from hotlap.settings import StrPath
 
 Shape = tuple[int, int, int]
@@ -52,7 +52,7 @@ def collect(
     try:
         from hotlap.kernels import gemm, rig
     except ImportError as error:
-        raise DeviceError(f"collect needs Triton ({brief(error)}). It comes with torch's GPU builds.") from error
+        raise DeviceError(f"collect needs Triton ({brief(error)}). {TRITON_HINT}") from error
     if huge := [shape for shape in wanted if not gemm.is_addressable(*shape, 4)]:
         raise InputError(f"The shape {'x'.join(map(str, huge[0]))} is too large for the kernel's 32-bit offsets.")
     gpu = rig.Gpu()

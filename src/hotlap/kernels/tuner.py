@@ -13,7 +13,7 @@ from hotlap.errors import DeviceError, InputError, brief
 from hotlap.kernels.advisor import Advisor
 from hotlap.kernels.predictor import open_model
 from hotlap.kernels.records import Record
-from hotlap.kernels.values import LARGEST_SIZE, column_name, dtype_name
+from hotlap.kernels.values import LARGEST_SIZE, TRITON_HINT, column_name, dtype_name
 from hotlap.settings import StrPath, cache_root
 
 try:
@@ -21,9 +21,7 @@ try:
     from triton.compiler.errors import CompileTimeAssertionFailure
     from triton.runtime.errors import OutOfResources, PTXASError
 except ImportError as error:
-    raise DeviceError(
-        f"autotune needs Triton, which could not be imported ({brief(error)}). It comes with torch's GPU builds."
-    ) from error
+    raise DeviceError(f"autotune needs Triton, which could not be imported ({brief(error)}). {TRITON_HINT}") from error
 
 _CANNOT_LAUNCH = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 

@@ -13,6 +13,7 @@ from hotlap.errors import InputError
 Columns = dict[str, Any]  # name: an array with one entry a row, or one value for all rows
 
 SIZES = ("m", "n", "k")
+TRITON_HINT = "It comes with torch's GPU builds for Linux, or with: pip install triton"
 LARGEST_SIZE = 2**53  # doubles are exact up to here
 ELEMENT_BYTES = {
     "fp64": 8,

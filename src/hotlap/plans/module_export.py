@@ -77,7 +77,7 @@ def export(
     target = _target(path)
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance must be a number from 0 up, not {tolerance}.")
-    import_extra("torch", "torch")
+    import_extra("torch", "executorch" if target.suffix.lower() == ".pte" else "torch")
     from hotlap.model.pytorch import conversion
     from hotlap.model.pytorch.inputs import read_inputs
     from hotlap.model.pytorch.loading import open_module
@@ -97,7 +97,7 @@ def export(
     tolerance = export_tolerance(study) if tolerance is None else tolerance
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         written = Path(scratch) / target.name
         converted = conversion.convert(study, written, judge_within(tolerance), opset)
         for file in (written.with_name(f"{written.name}.data"), written):  # the weights first

@@ -55,6 +55,9 @@ class TunedModule(torch.nn.Module, Model):
         )
         self._plain_count = len(arguments.trees) if plain and in_order else -1
 
+    def _after_fork(self) -> None:
+        self._paths, self._shortcuts = {}, []
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The hot path: types, shapes and devices that were valid once need no second look.
         if not (self._forward_hooks or self._forward_pre_hooks):

@@ -11,8 +11,10 @@ from hotlap.backends.pytorch.build import build
 from hotlap.backends.pytorch.options import Options
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
+from hotlap.errors import DeviceError
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.signature import Feed
+from hotlap.plans import forks
 from hotlap.plans.module_source import Live, ModuleSource
 from hotlap.plans.plan import Plan
 from hotlap.plans.router import Router
@@ -50,7 +52,12 @@ class ModuleRouter(Router):
         with self._lock:
             if (index, None) not in self._runners:
                 options = Options.of(route.recipe)
-                folder = self.plan.checked_path(route.model).parent if options.has_files else None
-                run = TorchRun(self.plan, route.recipe, build(self.module_source, options, folder))
-                self._runners[index, None] = Runner(run)
+                if self._inherited and options.device != "cpu":
+                    raise DeviceError(f"'{route.recipe.name}' cannot be used in a forked process. {forks.ADVICE}")
+                with forks.holding_off_forks():
+                    if options.has_files:
+                        built = self.plan.use(route.model, lambda path: build(self.module_source, options, path.parent))
+                    else:
+                        built = build(self.module_source, options, None)
+                self._runners[index, None] = Runner(TorchRun(self.plan, route.recipe, built))
             return self._runners[index, None]

@@ -16,6 +16,7 @@ from hotlap.errors import InputError
 from hotlap.model.pytorch.interface import FlatModule, Interface
 from hotlap.model.pytorch.isolation import device_of, private_copy
 from hotlap.model.pytorch.tensors import to_array, to_tensor
+from hotlap.plans import forks
 from hotlap.plans.plan import Plan
 
 KIND = "module"
@@ -38,6 +39,10 @@ class ModuleSource:
         self._lock = threading.RLock()
         self._modules: dict[torch.device, torch.nn.Module] = {}
         self._functions: dict[torch.device, Function] = {}
+        forks.notify_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._lock, self._functions = threading.RLock(), {}
 
     @property
     def has_module(self) -> bool:
@@ -78,9 +83,11 @@ class ModuleSource:
         if stand_in(self._plan, str(device)) == PROGRAM_FILE:
             from hotlap.model.pytorch.programs import read_program
 
-            return read_program(self._plan.checked_path(PROGRAM_FILE), self.interface, device)
+            return self._plan.use(PROGRAM_FILE, lambda path: read_program(path, self.interface, device))
         signature = self._plan.signature
-        run = onnxruntime.build(Target(self._plan.checked_path(ONNX_FILE), signature), onnxruntime.BASELINE).run
+        run = self._plan.use(
+            ONNX_FILE, lambda path: onnxruntime.build(Target(path, signature), onnxruntime.BASELINE)
+        ).run
 
         def on_tensors(*tensors: torch.Tensor) -> Sequence[Any]:
             feed = dict(zip(signature.input_names, map(to_array, tensors), strict=True))

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from hotlap import __version__
 from hotlap.backends.pytorch import devices
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import CheckError, InputError, brief
-from hotlap.files import folder_digests, json_digest, replacing_folder, write_json
+from hotlap.files import DiskFull, folder_digests, json_digest, replacing_folder, write_json
 from hotlap.model.pytorch.digest import calls_digest, module_digest, weights_digest
 from hotlap.model.pytorch.interface import Call, Interface
 from hotlap.model.pytorch.isolation import private_copy
@@ -26,6 +26,7 @@ from hotlap.model.pytorch.study import Study, study_module
 from hotlap.model.signature import Signature, ValueSpec
 from hotlap.model.source import OnnxSource, open_source
 from hotlap.plans.cache import LABEL_FILE, entry_lock
+from hotlap.plans.held import HeldFiles
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_source import FORMAT_VERSION, ONNX_FILE, PROGRAM_FILE, Live
 from hotlap.runtimes import import_runtime, installed_version
@@ -48,6 +49,7 @@ class Staged:
     digest: str
     folder: Path
     files: dict[str, str]
+    held: HeldFiles  # the cache may be cleared while a search waits
     no_onnx: str | None  # why there is no ONNX export
     notes: list[str]
 
@@ -88,7 +90,10 @@ class Staged:
         }
 
 
-def stage(opened: Opened, calls: Sequence[Call], request: DeviceRequest) -> Staged:
+def stage(
+    opened: Opened, calls: Sequence[Call], request: DeviceRequest, before_export: Callable[[str], None] | None = None
+) -> Staged:
+    """`before_export` is told eager mode's device, unless the export is in the cache."""
     # Running a module may change it, so each step gets a copy.
     digest = module_digest(private_copy(opened.module), calls)
     study = study_module(private_copy(opened.module), calls, seconds=_STUDY_SECONDS)
@@ -108,7 +113,13 @@ def stage(opened: Opened, calls: Sequence[Call], request: DeviceRequest) -> Stag
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with entry_lock(folder):
-            record = _recall(folder) or _export(opened.name, study, folder, wants_onnx, on_gpu=device != "cpu")
+            if not (record := _recall(folder)) and before_export:
+                before_export(device)
+            record = record or _export(opened.name, study, folder, wants_onnx, on_gpu=device != "cpu")
+            held = HeldFiles()
+            held.hold(folder, record["files"])
+    except DiskFull:
+        raise
     except OSError as error:
         raise InputError(
             f"The cache {folder.parent.parent} cannot be written ({error.strerror}). "
@@ -130,6 +141,7 @@ def stage(opened: Opened, calls: Sequence[Call], request: DeviceRequest) -> Stag
         ),
         folder=folder,
         files=record["files"],
+        held=held,
         no_onnx=record["no_onnx"],
         notes=notes,
     )

@@ -13,7 +13,7 @@ import torch
 
 from hotlap.backends import onnxruntime, pytorch
 from hotlap.backends.interface import Scene
-from hotlap.backends.pytorch import devices, proposals
+from hotlap.backends.pytorch import devices, proposals, pruning
 from hotlap.backends.pytorch.build import FINDINGS, make_files
 from hotlap.backends.pytorch.options import Options
 from hotlap.backends.recipe import Recipe
@@ -33,7 +33,10 @@ from hotlap.plans.module_source import KIND, Live, ModuleSource
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.rewrites.survey import Survey
+from hotlap.search.module_spares import Spares
+from hotlap.search.request import Request
 from hotlap.search.subject import SOURCE_FOLDER, Handle, OnnxSubject
+from hotlap.search.trial import Trial
 from hotlap.search.worker import Worker
 
 if TYPE_CHECKING:
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from hotlap.rewrites.workshop import Workshop
 
 _UNPACK_SECONDS = 300
+_BEYOND_THE_CPU = 15  # times eager mode; no recipe for the CPU has come near it
 
 
 class ModuleSubject(OnnxSubject):
@@ -48,9 +52,12 @@ class ModuleSubject(OnnxSubject):
 
     kind = KIND
 
-    def __init__(self, staged: "Staged", traits: list[proposals.Traits], parcel: Path, request: DeviceRequest) -> None:
+    def __init__(
+        self, staged: "Staged", traits: list[proposals.Traits], parcel: Path, request: Request, spares: Spares
+    ) -> None:
         """`traits` has an entry for each device that PyTorch's recipes may use. `parcel` is a private path."""
-        self._staged, self._traits, self._parcel, self._memory = staged, traits, parcel, request.choice.memory
+        self._staged, self._traits, self._parcel, self._memory = staged, traits, parcel, request.device.choice.memory
+        self._spares, self._for_latency = spares, request.goal == "latency"
         self.name, self.digest, self.signature = staged.name, staged.digest, staged.signature
         self.source_model, self._extra, self._no_onnx = staged.source_model, staged.plan_extra(), staged.no_onnx
         self._home, self._stateful = str(staged.study.device), staged.study.stateful
@@ -66,26 +73,32 @@ class ModuleSubject(OnnxSubject):
         self.output_kinds.update(dict.fromkeys(staged.study.random_outputs, "unverifiable"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_staged"}
+        return {key: value for key, value in vars(self).items() if key not in ("_staged", "_spares")}
 
     # In the caller's process
 
     def stage(self, folder: Path, request: DeviceRequest) -> list[str]:
         staged = self._staged
-        with replacing_folder(folder / SOURCE_FOLDER) as scratch:
-            for name in staged.files:
-                try:
-                    os.link(staged.folder / name, scratch / Path(name).name)
-                except OSError:
-                    shutil.copyfile(staged.folder / name, scratch / Path(name).name)
+
+        def link_from(origin: Path) -> None:
+            with replacing_folder(folder / SOURCE_FOLDER) as scratch:
+                for name in staged.files:
+                    try:
+                        os.link(origin / name, scratch / Path(name).name)
+                    except OSError:
+                        shutil.copyfile(origin / name, scratch / Path(name).name)
+
+        staged.held.use(staged.folder, list(staged.files), link_from)
         notes = [*staged.notes, *([f"No ONNX recipe was tried. {self._no_onnx}"] if self._no_onnx else [])]
         try:
             travel.pack(staged.live, self._parcel)
-            with Worker() as worker:
+            self._spares.start(staged.live.module, staged.device)
+            with self.new_worker() as worker:
                 sample = dict(zip(self.signature.input_names, map(to_array, staged.study.inputs[0]), strict=True))
                 worker.host(self._rehearse, sample, timeout=_UNPACK_SECONDS)
         except Exception as error:
             self.in_process = True
+            self._spares.close()
             notes.append(
                 f"The module cannot be sent to another process ({brief(error, 120)}), so it was tuned in this one, "
                 "with no time limit on a trial and no shelter from a crash."
@@ -96,6 +109,8 @@ class ModuleSubject(OnnxSubject):
         if self._stateful:  # a compiled or recorded call would run it more often than the caller does
             return []
         recipes = [recipe for traits in self._traits for recipe in proposals.propose(self._in_scene(traits, scene))]
+        if self._no_onnx and self._extra["device"] != "cpu":
+            return recipes  # the report's notes give the reason
         if self._no_onnx:
             return [*recipes, Recipe("onnx recipes", onnxruntime.NAME, promise=100)]  # its trial gives the reason
         plain = [replace(onnxruntime.BASELINE, promise=3)] if scene.request.allows_cpu else []
@@ -109,6 +124,20 @@ class ModuleSubject(OnnxSubject):
             return super().vary(recipe, scene)
         here = [traits for traits in self._traits if traits.device == recipe.options["device"] and not self._stateful]
         return [varied for traits in here for varied in proposals.vary(recipe, self._in_scene(traits, scene))]
+
+    def new_worker(self) -> Worker:
+        return self._spares.take()
+
+    def needless(self, recipe: Recipe, passing: list[Trial]) -> str | None:
+        if not (self._for_latency and passing):
+            return None
+        if recipe.device == "cpu":
+            far_ahead = passing[0].recipe.device != "cpu" and passing[0].speed > _BEYOND_THE_CPU
+            return "the GPU is too far ahead" if far_ahead and self.baseline.device == "cpu" else None
+        if recipe.backend != pytorch.NAME:
+            return None
+        passed = [pruning.Passed(Options.of(t.recipe), t.speed) for t in passing if t.recipe.backend == pytorch.NAME]
+        return pruning.needless(Options.of(recipe), passed, self._traits[-1].has_recurrence)
 
     @staticmethod
     def _in_scene(traits: proposals.Traits, scene: Scene) -> proposals.Traits:

@@ -1,10 +1,12 @@
 """`hotlap.tune` for a PyTorch module."""
 
+import contextlib
 import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from hotlap.plans.model import Model
 from hotlap.plans.module_opening import as_it_is
 from hotlap.plans.module_source import Live, without_module
 from hotlap.plans.module_staging import Staged, stage
+from hotlap.search.module_spares import Spares
 from hotlap.search.module_subject import ModuleSubject
 from hotlap.search.request import DEFAULT_TOLERANCE, Request
 from hotlap.search.run import Tuned, search
@@ -58,15 +61,16 @@ def tune_module(
     progress.stage("Exporting the module")
     opened = open_module(model, weights, allow_pickle)
     inputs = read_inputs(opened, samples, shapes=request.shapes, batch=request.batch, to_inputs=to_inputs)
-    staged = stage(opened, inputs.calls, request.device)
-    if not staged.gpu:
-        require(request.device.choice)
-    for notice in opened.notices:
-        log.warning(notice)
-    names = staged.signature.input_names
-    feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.study.inputs]
-    with tempfile.TemporaryDirectory(prefix="hotlap-") as private:
-        subject = ModuleSubject(staged, _traits(staged, request), Path(private) / "module", request.device)
+    scratch = tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True)
+    with scratch as private, contextlib.closing(Spares()) as spares:
+        staged = stage(opened, inputs.calls, request.device, before_export=partial(spares.start, opened.module))
+        if not staged.gpu:
+            require(request.device.choice)
+        for notice in opened.notices:
+            log.warning(notice)
+        names = staged.signature.input_names
+        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.study.inputs]
+        subject = ModuleSubject(staged, _traits(staged, request), Path(private) / "module", request, spares)
         tuned = search(subject, Samples(feeds, inputs.layout), request, progress, started)
     if subject.in_process:
         log.warning("%s cannot be sent to another process, so it was tuned in this one.", staged.name)

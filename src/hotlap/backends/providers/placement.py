@@ -85,7 +85,7 @@ def profile(session: Any, run: Callable[[], object]) -> list[Kernel]:
                 run()
     finally:
         path = session.end_profiling()
-    events = json.loads(Path(path).read_text(errors="replace"), strict=False) if path else []
+    events = json.loads(Path(path).read_text(encoding="utf-8", errors="replace"), strict=False) if path else []
     last_start = max((event["ts"] for event in events if event.get("name") == "model_run"), default=0)
     return [
         Kernel(event["name"].removesuffix("_kernel_time"), about["op_name"], about["provider"], event["dur"])

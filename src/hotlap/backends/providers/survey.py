@@ -15,6 +15,7 @@ from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.provider import Obstacle
 from hotlap.backends.providers.selection import UNIDENTIFIED, Pairing, pairings_for
 from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, WEBGPU
+from hotlap.errors import install_line
 from hotlap.hardware.chips import KINDS, Chip
 from hotlap.hardware.cpu import cpu_info
 from hotlap.hardware.detect import PATIENT_S, QUICK_S, detect
@@ -155,7 +156,7 @@ def _pytorch_obstacle(chip: Chip) -> Obstacle | None:
     if chip.problem:
         return Obstacle(chip.problem, chip.fix)
     if not importlib.util.find_spec("torch"):
-        return Obstacle("PyTorch is not installed", "pip install torch")
+        return Obstacle("PyTorch is not installed", install_line("torch"))
     if (installed.version_of("torch") or "").endswith("+cpu"):
         return Obstacle("PyTorch's build for this GPU is not installed", "see https://pytorch.org/get-started/")
     return None

@@ -1,7 +1,6 @@
 """From a PyTorch recipe to a function on flat tensors. `make_files` runs once, and `build` at each load."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -12,14 +11,14 @@ import torch
 
 from hotlap.backends.pytorch import compilers, devices
 from hotlap.backends.pytorch.graphs import CudaRecorder, Function, Graphs, Recorder
+from hotlap.backends.pytorch.guard import Range, range_of, within_ranges
 from hotlap.backends.pytorch.options import Bucket, Options
-from hotlap.backends.pytorch.precision import INPUT_HEADROOM, overflowing_layers
+from hotlap.backends.pytorch.precision import overflowing_layers
 from hotlap.backends.pytorch.prepared import Prepared, prepare
 from hotlap.errors import DeviceError
 from hotlap.files import write_json
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
 from hotlap.model.pytorch.isolation import private_copy, tf32
-from hotlap.model.pytorch.trees import Mismatch
 
 FINDINGS = "recipe.json"
 MAX_SURVEYED_SAMPLES = 16
@@ -44,20 +43,21 @@ class Findings:
     """What a recipe learnt from the samples."""
 
     kept_in_float: list[str] = field(default_factory=list)
-    input_limits: list[float | None] = field(default_factory=list)  # the largest magnitude that each input may hold
+    input_ranges: list[Range | None] = field(default_factory=list)
 
 
 def make_files(source: Source, options: Options, samples: Sequence[Tensors], folder: Path) -> Findings:
     device = _checked_device(options)
-    if options.compiler and (reason := compilers.why_unavailable(device)):
+    if options.compiler and (reason := compilers.why_unavailable(device, options.compiler == "aot")):
         raise DeviceError(reason)
     findings = _survey(source, options, samples) if options.precision == "fp16" else Findings()
     if options.compiler == "aot":
         flat = prepare(source.module, source.interface, options, findings.kept_in_float, source.writes_inputs)
         for number, bucket in enumerate(options.buckets):
-            example = next((each for each in samples if _shapes(each) == bucket), None) or _zeros(samples[0], bucket)
+            example = next((each for each in samples if _shapes(each) == bucket), None)
+            example = source.interface.place(example or _zeros(source.interface, bucket, device), device)
             with tf32(options.precision == "tf32"):
-                compilers.write_package(flat, source.interface.place(example, device), _package(folder, number))
+                compilers.write_package(flat, example, _package(folder, number), options)
     write_json(folder / FINDINGS, asdict(findings))
     return findings
 
@@ -67,7 +67,7 @@ def _survey(source: Source, options: Options, samples: Sequence[Tensors]) -> Fin
         return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
     limits = [
-        INPUT_HEADROOM * max(peak(sample[index]) for sample in samples) if port.dtype == "float32" else None
+        range_of([sample[index] for sample in samples]) if port.dtype == "float32" else None
         for index, port in enumerate(source.interface.inputs)
     ]
     if options.autocast:  # it has its own list of operations that stay in float32
@@ -83,6 +83,14 @@ def build(
 ) -> Callable[[Bucket], Function]:
     """Returns the function for inputs of given shapes. It takes tensors on any device, and needs gradients off."""
     device = _checked_device(options)
+    # What is built here outlives the modes that the caller happens to be in.
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        return _build(source, options, folder, device, recorder)
+
+
+def _build(
+    source: Source, options: Options, folder: Path | None, device: torch.device, recorder: Callable[[Any], Recorder]
+) -> Callable[[Bucket], Function]:
     findings = Findings(**json.loads((folder / FINDINGS).read_bytes())) if folder else Findings()
 
     def pinned(function: Function) -> Function:
@@ -114,9 +122,13 @@ def build(
         general = source.eager(device)
         special = [general] * len(options.buckets)
 
-    wrap = Graphs(recorder(device), device).replaying if options.graphs else placed
-    functions = [_within_limits(wrap(pinned(function)), findings.input_limits) for function in special]
-    general = _within_limits(placed(pinned(general)), findings.input_limits)
+    if options.graphs:  # now, and not at a first call: another thread that waits for the GPU spoils a recording
+        graphs, buffers = Graphs(recorder(device)), (_zeros(source.interface, each, device) for each in options.buckets)
+        special = list(map(graphs.replaying, map(pinned, special), buffers))
+    else:
+        special = [placed(pinned(function)) for function in special]
+    functions = [within_ranges(function, findings.input_ranges, device) for function in special]
+    general = within_ranges(placed(pinned(general)), findings.input_ranges, device)
     return lambda shapes: functions[options.buckets.index(shapes)] if shapes in options.buckets else general
 
 
@@ -129,23 +141,6 @@ def _with_kernels(flat: Prepared, options: Options) -> Prepared:
         if not swap.swap_linears(flat.module):
             raise DeviceError("no linear layer suits the Triton kernel")
     return flat
-
-
-def _within_limits(function: Function, limits: Sequence[float | None]) -> Function:
-    """An input far larger than the samples' may overflow fp16, and an overflow can end in a finite, wrong answer."""
-    watched = [(index, limit) for index, limit in enumerate(limits) if limit is not None]
-    if not watched:
-        return function
-
-    def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        # The model is launched first, so that the GPU is at work while the check is.
-        outputs = function(*tensors)
-        for index, limit in watched:
-            if tensors[index].numel() and not torch.linalg.vector_norm(tensors[index], math.inf).item() <= limit:
-                raise Mismatch("an input is far larger than in the samples, and might overflow fp16")
-        return outputs
-
-    return call
 
 
 def _checked_device(options: Options) -> torch.device:
@@ -162,5 +157,6 @@ def _shapes(tensors: Tensors) -> Bucket:
     return [list(tensor.shape) for tensor in tensors]
 
 
-def _zeros(like: Tensors, bucket: Bucket) -> Tensors:
-    return tuple(tensor.new_zeros(shape) for tensor, shape in zip(like, bucket, strict=True))
+def _zeros(interface: Interface, bucket: Bucket, device: torch.device) -> Tensors:
+    ports = zip(interface.inputs, bucket, strict=True)
+    return tuple(torch.zeros(shape, dtype=getattr(torch, port.dtype), device=device) for port, shape in ports)

@@ -1,24 +1,30 @@
 """Inductor with frozen weights: just in time from a live module, or ahead of time into a package."""
 
+import contextlib
 import copy
 import importlib.util
 import os
 import shutil
 import sys
 import sysconfig
+import tempfile
 import threading
+import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hotlap.backends.pytorch.graphs import Function
+from hotlap.backends.pytorch.options import Options
+from hotlap.errors import DeviceError
 from hotlap.model.pytorch.interface import FlatModule, Tensors
 from hotlap.model.pytorch.isolation import hushed, random_state_kept
 
 _compiling = threading.Lock()
 
 
-def why_unavailable(device: torch.device) -> str | None:
+def why_unavailable(device: torch.device, ahead_of_time: bool = False) -> str | None:
     """Asked without importing Inductor, which takes seconds."""
     compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
     if not shutil.which(compiler):
@@ -27,6 +33,10 @@ def why_unavailable(device: torch.device) -> str | None:
         return "Inductor needs Python's headers (the python3-dev package)"
     if device.type == "cuda" and not importlib.util.find_spec("triton"):
         return "Inductor needs Triton on a GPU, and it is not installed"
+    if device.type == "cuda" and ahead_of_time and not torch.version.hip:
+        named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+        if not (named or shutil.which("nvcc") or Path("/usr/local/cuda").exists()):
+            return "AOTInductor needs the CUDA toolkit's headers: install it, or set CUDA_HOME"
     return None
 
 
@@ -52,13 +62,37 @@ def just_in_time(flat: FlatModule, dynamic: bool) -> Function:
     return call
 
 
-def write_package(flat: FlatModule, example: Tensors, path: Path) -> None:
+def write_package(flat: FlatModule, example: Tensors, path: Path, options: Options) -> None:
     """Compile for the example's exact shapes, with the weights inside."""
+    from torch._inductor.package import package_aoti
+
     from hotlap.model.pytorch.exporters import capture_program, capturing
 
+    device = torch.device(options.device)
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     program = capture_program(flat, example, dynamic=False)
-    with capturing():
-        torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": True})
+    with on_device, capturing(), tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
+        module = program.module(check_guards=False)
+        if options.fused:
+            _fuse(module)
+        settings: dict[str, Any] = {
+            "freezing": True,
+            "aot_inductor.package": True,
+            "aot_inductor.output_path": scratch,  # or Inductor's own cache would keep a copy of the weights
+        }
+        if options.graphs:  # the host's code then runs only to be recorded
+            settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
+        package_aoti(str(path), torch._inductor.aot_compile(module, example, options=settings))
+
+
+def _fuse(module: torch.fx.GraphModule) -> None:
+    from hotlap.backends.pytorch.fusion import contest, lowerings, sites
+
+    lowerings.register()
+    if not sites.fuse(module, contest.Contest().winner):
+        raise DeviceError("no layer has a fused kernel that is faster")
+    if sites.has_recurrence(module):
+        raise DeviceError("a recurrent layer has no fused kernel that is faster, and Inductor would unroll it")
 
 
 def load_package(path: Path, device: torch.device, for_graphs: bool) -> Function:
@@ -66,4 +100,14 @@ def load_package(path: Path, device: torch.device, for_graphs: bool) -> Function
     index = -1 if device.index is None else device.index
     # Its thread synchronisation cannot be recorded into a graph. There, the graph's own lock stands in.
     loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", for_graphs, 1, index)
+    _unlink_unpacked_library(path)
     return lambda *tensors: loader.boxed_run([tensor.contiguous() for tensor in tensors])
+
+
+def _unlink_unpacked_library(package: Path) -> None:
+    """The loader unpacks the weights into a temporary folder, and a process that is killed would leave them there."""
+    with contextlib.suppress(OSError), zipfile.ZipFile(package) as archive:
+        endings = tuple("/" + name.partition("/")[2] for name in archive.namelist() if name.endswith(".so"))
+        for mapping in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            if mapping.endswith(endings):
+                Path(mapping.split(maxsplit=5)[5]).unlink(missing_ok=True)

@@ -55,9 +55,10 @@ def describe(device: str | None) -> dict[str, Any]:
 
 def abilities(device: str) -> dict[str, Any]:
     if not device.startswith("cuda"):
-        return {"native_bf16": True}  # Metal has had it since the oldest macOS that torch runs on
+        return {"native_bf16": True, "has_aot": False}  # Metal has had bf16 since the oldest macOS that torch runs on
     if torch.version.hip:
         return {"native_bf16": torch.cuda.is_bf16_supported(including_emulation=False)}
+    from hotlap.backends.pytorch import compilers
     from hotlap.kernels.swap import why_unavailable
 
     generation = torch.cuda.get_device_capability(device)
@@ -66,6 +67,8 @@ def abilities(device: str) -> dict[str, Any]:
         "native_bf16": ampere,
         "has_tf32": ampere,
         "has_fp8": hopper,
+        "has_fusion": ampere,
+        "has_aot": not compilers.why_unavailable(torch.device(device), ahead_of_time=True),
         "has_triton_linear": not why_unavailable(device),
     }
 

@@ -1,15 +1,22 @@
 """CUDA graphs: a whole call recorded once for a shape, and replayed with one launch."""
 
+import contextlib
+import ctypes
+import gc
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 
+from hotlap.hardware.cuda_listing import LIBRARY
 from hotlap.model.pytorch.interface import Tensors
+from hotlap.model.pytorch.trees import Mismatch
 
 Function = Callable[..., Sequence[torch.Tensor]]
 WARM_UP_CALLS = 3  # cuDNN's choices, workspaces and lazy compilation must be over before recording starts
+_NON_BLOCKING = 1
 _recording = threading.Lock()  # a process records one graph at a time
 
 
@@ -20,71 +27,101 @@ class Recorder(Protocol):
     def follow_last_call(self) -> None:
         """Order this call's work after the last call's, which may be on another stream."""
 
+    def finish(self) -> None:
+        """Wait for the last call's work."""
+
 
 class CudaRecorder:
     """ROCm builds of torch spell all of this the same way."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        with torch.cuda.device(device):
-            self._pool, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._last_stream: Any = None
+        self._index, self._pool = device.index or 0, torch.cuda.graph_pool_handle()
+        self._capturing: Any = None
+        self._last_stream = torch.cuda.current_stream(self._index)
+        self._last_handle = self._last_stream.cuda_stream
 
     def record(self, function: Function, inputs: Tensors) -> tuple[Callable[[], None], Sequence[torch.Tensor]]:
         graph = torch.cuda.CUDAGraph()
-        with _recording, torch.cuda.device(self._device):
-            current = torch.cuda.current_stream()
-            self._side.wait_stream(current)
-            # The outer context also puts the caller's stream back after a failed capture, which torch's does not.
-            with torch.cuda.stream(self._side):
-                for _ in range(WARM_UP_CALLS):
-                    function(*inputs)
+        with _recording, torch.cuda.device(self._index):
+            for _ in range(WARM_UP_CALLS):
+                function(*inputs)
+            torch.cuda.current_stream().synchronize()
+            self._capturing = self._capturing or _stream_of_its_own()
+            # Not through torch.cuda.graph, which waits for every stream and empties the caller's memory cache.
+            with torch.cuda.stream(self._capturing), _uncollected():
                 # "thread_local" lets the caller's other threads go on using the GPU meanwhile.
-                with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
                     outputs = function(*inputs)
-            current.wait_stream(self._side)
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):  # it would hide the cause
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
         return graph.replay, outputs
 
     def follow_last_call(self) -> None:
-        stream = torch.cuda.current_stream(self._device)
-        if self._last_stream is not None and stream != self._last_stream:
+        if torch._C._cuda_getCurrentRawStream(self._index) != self._last_handle:
+            if torch.cuda.is_current_stream_capturing():
+                raise Mismatch("the caller is recording a CUDA graph")
+            stream = torch.cuda.current_stream(self._index)
             stream.wait_stream(self._last_stream)
-        self._last_stream = stream
+            self._last_stream, self._last_handle = stream, stream.cuda_stream
+
+    def finish(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._last_stream.synchronize()
 
 
-class _Graph(NamedTuple):
-    inputs: Tensors
-    replay: Callable[[], None]
-    outputs: Sequence[torch.Tensor]
-    function: Function  # a graph does not keep alive the weights that it reads
+def _stream_of_its_own() -> Any:
+    """cuBLAS gets a workspace for each stream, which a graph then points to.
+
+    On a stream that nothing has used, that workspace comes from the graph's own memory. On one of torch's it could be
+    shared with another graph, and torch.compile would free it.
+    """
+    handle = ctypes.c_void_p()
+    if torch.version.hip or ctypes.CDLL(LIBRARY).cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+        return torch.cuda.Stream(priority=-1)
+    return torch.cuda.ExternalStream(handle.value)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Freeing another model's graph would spoil the recording."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Graphs:
     """One model's graphs. They share a memory pool, so calls take turns and results are copied out at once."""
 
-    def __init__(self, recorder: Recorder, device: torch.device) -> None:
-        self._recorder, self._device = recorder, device
-        self._lock = threading.Lock()
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._lock = recorder, threading.Lock()
+        # A graph does not keep alive the weights that it reads, and a call may still be running when the model goes.
+        self._held: list[Any] = []
+        weakref.finalize(self, _release, recorder, self._held).atexit = False
 
-    def replaying(self, function: Function) -> Function:
-        """The function for inputs of one shape, on any device, recorded at its first call."""
-        graph: _Graph | None = None
+    def replaying(self, function: Function, inputs: Tensors) -> Function:
+        """The function for tensors like these, which become its buffers. Those of a call may be on any device."""
+        replay, outputs = self._recorder.record(function, inputs)
+        self._held.append((function, inputs, replay, outputs))
 
         def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            nonlocal graph
             with self._lock:
                 self._recorder.follow_last_call()
-                if graph is None:
-                    graph = self._record(function, tensors)
-                for static, tensor in zip(graph.inputs, tensors, strict=True):
+                for static, tensor in zip(inputs, tensors):  # noqa: B905 - the keyword alone costs 0.3 µs
                     static.copy_(tensor)
-                graph.replay()
-                return [output.clone() for output in graph.outputs]
+                replay()
+                return [output.clone() for output in outputs]
 
         return call
 
-    def _record(self, function: Function, tensors: Tensors) -> _Graph:
-        # Buffers made in inference mode could not be written to by a later call outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            inputs = tuple(t.to(self._device, memory_format=torch.contiguous_format, copy=True) for t in tensors)
-            return _Graph(inputs, *self._recorder.record(function, inputs), function)
+
+def _release(recorder: Recorder, held: list[Any]) -> None:
+    recorder.finish()
+    held.clear()

@@ -18,6 +18,7 @@ class Options:
     autocast: bool = False  # for a forward that makes float32 tensors of its own, which half weights would refuse
     channels_last: bool = False
     linear: Literal["fp8", "triton"] | None = None
+    fused: bool = False  # each layer gets the fastest of several kernels; with the "aot" compiler only
     compiler: Literal["inductor", "aot"] | None = None
     graphs: bool = False
     buckets: list[Bucket] = field(default_factory=list)  # each gets its own compilation or graph
@@ -49,6 +50,7 @@ class Options:
             first if self.precision != "source" or not self.compiler else None,
             "channels last" if self.channels_last else None,
             self.linear and f"{self.linear} linear",
+            "fused" if self.fused else None,
             self.compiler and {"inductor": "inductor", "aot": "aot inductor"}[self.compiler],
             "cuda graph" if self.graphs else None,
         ]

@@ -29,6 +29,8 @@ class Traits:
     has_tf32: bool = False
     has_fp8: bool = False
     has_triton_linear: bool = False
+    has_fusion: bool = False
+    has_aot: bool = True
 
 
 def propose(traits: Traits) -> list[Recipe]:
@@ -42,7 +44,7 @@ def propose(traits: Traits) -> list[Recipe]:
 
 def _compiled(options: Options, traits: Traits) -> Options:
     """Ahead of time where that is possible, since such a plan loads without compiling and without the module."""
-    if traits.traceable and traits.replayable and traits.buckets and not options.device.startswith("mps"):
+    if traits.has_aot and traits.traceable and traits.replayable and traits.buckets:
         return replace(options, compiler="aot", buckets=traits.buckets[:MAX_PACKAGES])
     return replace(options, compiler="inductor", buckets=traits.buckets)
 
@@ -63,7 +65,7 @@ def _on_gpu(traits: Traits) -> Iterator[tuple[Options, float]]:
     # Inductor unrolls a recurrent layer, which takes long and loses to cuDNN.
     compiling = 0.3 if traits.has_recurrence else 0.9
     exact = replace(plain, precision="fp32" if traits.has_tf32 and traits.float32 else "source")
-    yield exact, 2.0
+    yield exact, 2.6
     yield _compiled(exact, traits), 1.5 * compiling
     yield replace(exact, graphs=False, buckets=[]), 1.0
     if not (traits.may_lose_precision and traits.float32):
@@ -72,7 +74,9 @@ def _on_gpu(traits: Traits) -> Iterator[tuple[Options, float]]:
         yield replace(plain, precision="tf32"), 2.5
     fp16 = replace(plain, precision="fp16", channels_last=traits.has_conv)
     yield fp16, 5.0
-    yield _compiled(fp16, traits), 5.0 * compiling
+    if (compiled := _compiled(fp16, traits)).compiler == "aot" and traits.has_fusion:
+        yield replace(compiled, fused=True), 4.8
+    yield compiled, 5.0 * compiling
     yield replace(fp16, autocast=True), 2.2
     if traits.native_bf16:
         yield replace(fp16, precision="bf16"), 2.1

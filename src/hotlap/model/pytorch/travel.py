@@ -5,10 +5,16 @@ import sys
 import types
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import cloudpickle
 import psutil
+
+from hotlap.errors import import_extra
+
+if TYPE_CHECKING:
+    import cloudpickle
+else:
+    cloudpickle = import_extra("cloudpickle", "torch")
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -1,0 +1,186 @@
+"""A layer at exact shapes, with the steps that follow it, and the ways to compute the whole in one kernel."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch.nn import functional
+
+from hotlap.backends.pytorch.fusion import launches
+from hotlap.backends.pytorch.fusion.launches import Pair, Tile
+
+Shape = tuple[int, ...]
+Way = Callable[..., torch.Tensor]
+Draw = Callable[[Shape], torch.Tensor]
+_ACTIVATIONS: dict[str, Way] = {"": lambda x: x, "relu": functional.relu, "gelu": functional.gelu}
+
+PRODUCT_TILES = [
+    *(Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3)),
+    *(Tile(256, 64, 64, 8, 3), Tile(128, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
+    *(Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 5), Tile(64, 16, 256, 4, 4)),
+    *(Tile(32, 32, 128, 4, 5), Tile(16, 32, 256, 4, 5), Tile(16, 16, 256, 2, 5)),
+]
+ATTENTION_TILES = [Tile(128, 64, 0, 8, 2), Tile(64, 64, 0, 4, 2), Tile(64, 128, 0, 4, 1), Tile(16, 128, 0, 4, 1)]
+LSTM_TILES = [Tile(16, 0, 0, 4, 0), Tile(16, 0, 0, 8, 0), Tile(16, 0, 0, 16, 0)]
+
+
+class Layer(Protocol):
+    """Layers that are equal share one contest. Every function takes the operands in the order of `operands`."""
+
+    weight_at: ClassVar[int | None]
+
+    def operands(self, draw: Draw) -> list[Any]:
+        """Made from `draw`'s normal values."""
+
+    def exact(self, *operands: Any) -> torch.Tensor: ...
+
+    def stock(self, *operands: Any) -> torch.Tensor:
+        """The kernels that Inductor would launch. Only their time counts, not their result."""
+
+    def ways(self, units: int) -> dict[str, Way]:
+        """Those worth timing on a GPU with this many multiprocessors."""
+
+
+def _tiles(m: int, n: int, units: int) -> list[Tile]:
+    def blocks(tile: Tile) -> int:
+        return -(-m // tile.rows) * -(-n // tile.columns)
+
+    fitting = [tile for tile in PRODUCT_TILES if tile.columns < 2 * n and tile.rows < max(2 * m, 17)]
+    enough = min(units // 6, max(map(blocks, fitting)))
+    return [t for t in fitting if blocks(t) >= enough and (t.depth == 64 or blocks(t) < 6 * units)]
+
+
+def _named(function: Way, tiles: list[Tile], **settings: Any) -> dict[str, Way]:
+    return {"triton " + "x".join(map(str, tile)): partial(function, tile, **settings) for tile in tiles}
+
+
+@dataclass(frozen=True)
+class Convolution:
+    input: Shape
+    weight: Shape
+    output: Shape
+    stride: Pair
+    padding: Pair
+    adds: bool
+    activation: str
+    weight_at: ClassVar[int | None] = 1
+
+    def operands(self, draw: Draw) -> list[Any]:
+        def image(shape: Shape) -> torch.Tensor:
+            return draw(shape).contiguous(memory_format=torch.channels_last)
+
+        weight = image(self.weight) / math.sqrt(math.prod(self.weight[1:]))
+        return [image(self.input), weight, draw(self.weight[:1]), image(self.output) if self.adds else None]
+
+    def exact(self, x: Any, weight: Any, bias: Any, shortcut: Any) -> torch.Tensor:
+        out = functional.conv2d(x, weight, bias, self.stride, self.padding)
+        return _ACTIVATIONS[self.activation](out + shortcut if self.adds else out)
+
+    def stock(self, x: Any, weight: Any, bias: Any, shortcut: Any) -> torch.Tensor:
+        out = functional.conv2d(x, weight, None, self.stride, self.padding)
+        return out.add_(shortcut) if self.adds else _ACTIVATIONS[self.activation](out)
+
+    def ways(self, units: int) -> dict[str, Way]:
+        n = self.weight[0]
+        settings = {"stride": self.stride, "padding": self.padding, "activation": self.activation}
+        found = _named(launches.convolution, _tiles(math.prod(self.output) // n, n, units), **settings)
+        if self.activation == "relu" and min(self.input[1:]) > 1:
+            found["cudnn"] = self._cudnn
+        return found
+
+    def _cudnn(self, x: Any, weight: Any, bias: Any, shortcut: Any) -> torch.Tensor:
+        x, settings = x.contiguous(memory_format=torch.channels_last), (self.stride, self.padding, (1, 1), 1)
+        if not self.adds:
+            return torch.cudnn_convolution_relu(x, weight, bias, *settings)
+        shortcut = shortcut.contiguous(memory_format=torch.channels_last)
+        return torch.cudnn_convolution_add_relu(x, weight, shortcut, 1.0, bias, *settings)
+
+
+@dataclass(frozen=True)
+class Linear:
+    input: Shape
+    weight: Shape
+    activation: str
+    weight_at: ClassVar[int | None] = 1
+
+    def operands(self, draw: Draw) -> list[Any]:
+        return [draw(self.input), draw(self.weight) / math.sqrt(self.weight[1]), draw(self.weight[:1])]
+
+    def exact(self, x: Any, weight: Any, bias: Any) -> torch.Tensor:
+        return _ACTIVATIONS[self.activation](functional.linear(x, weight, bias))
+
+    stock = exact
+
+    def ways(self, units: int) -> dict[str, Way]:
+        tiles = _tiles(math.prod(self.input[:-1]), self.weight[0], units)
+        found = _named(launches.linear, tiles, activation=self.activation)
+        return found | ({"cublas": self._cublas} if self.activation else {})
+
+    def _cublas(self, x: Any, weight: Any, bias: Any) -> torch.Tensor:
+        # Its GELU is the tanh formula, which is off by about as much as fp16 rounds.
+        rows = x.reshape(-1, self.weight[1])
+        out = torch._addmm_activation(bias, rows, weight.t(), use_gelu=self.activation == "gelu")
+        return out.view(*self.input[:-1], -1)
+
+
+@dataclass(frozen=True)
+class Attention:
+    query: Shape
+    key: Shape
+    mask: Shape | None
+    mask_is_bool: bool
+    causal: bool
+    scale: float
+    rows_first: bool
+    weight_at: ClassVar[int | None] = None
+
+    def operands(self, draw: Draw) -> list[Any]:
+        q, k, v = (draw((b, rows, h, d)).transpose(1, 2) for b, h, rows, d in (self.query, self.key, self.key))
+        mask = None if self.mask is None else draw(self.mask)
+        return [q, k, v, mask > -1 if mask is not None and self.mask_is_bool else mask]
+
+    def exact(self, q: Any, k: Any, v: Any, mask: Any) -> torch.Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal, scale=self.scale)
+
+    def stock(self, q: Any, k: Any, v: Any, mask: Any) -> torch.Tensor:
+        # Inductor turns a bool mask into numbers once, for all layers.
+        if mask is not None and self.mask_is_bool:
+            mask = torch.empty_like(mask, dtype=q.dtype)
+        return self.exact(q, k, v, mask)
+
+    def ways(self, units: int) -> dict[str, Way]:
+        settings = {"causal": self.causal, "scale": self.scale, "rows_first": self.rows_first}
+        return _named(launches.attention, ATTENTION_TILES, **settings)
+
+
+@dataclass(frozen=True)
+class Lstm:
+    input: Shape
+    hidden: int
+    layers: int
+    sides: int
+    batch_first: bool
+    weight_at: ClassVar[int | None] = None
+
+    def operands(self, draw: Draw) -> list[Any]:
+        state, gates = (self.layers * self.sides, self.input[not self.batch_first], self.hidden), 4 * self.sides
+        found = [draw(self.input), draw(state), draw(state)]
+        for width in [self.input[2], *[self.sides * self.hidden] * (self.layers - 1)]:
+            found += [draw((gates * self.hidden, size)) / math.sqrt(size) for size in (width, self.hidden)]
+            found.append(draw((gates * self.hidden,)))
+        return found
+
+    def exact(self, x: Any, h: Any, c: Any, *weights: Any) -> Any:
+        apart = []
+        for layer in range(self.layers):
+            for *matrices, bias in zip(*(each.chunk(self.sides) for each in weights[3 * layer :][:3]), strict=True):
+                apart += [*matrices, bias, torch.zeros_like(bias)]
+        return torch.lstm(x, (h, c), apart, True, self.layers, 0.0, False, self.sides == 2, self.batch_first)
+
+    stock = exact
+
+    def ways(self, units: int) -> dict[str, Way]:
+        return _named(launches.lstm, LSTM_TILES, batch_first=self.batch_first)

@@ -1,0 +1,140 @@
+"""Triton kernels for half-precision layers. Sums are kept in float32, and offsets are 32-bit."""
+
+import triton
+import triton.language as tl
+
+# Triton compiles again for each pattern of arguments that are 1 or a multiple of 16. These gain nothing from it.
+_ANY_VALUE = ["m", "height", "width", "out_height", "out_width", "span_y", "span_x", "step_y", "step_x"]
+_ANY_VALUE += ["pad_y", "pad_x", "pitch", "adds", "rectifies"]
+
+
+@triton.jit(do_not_specialize=_ANY_VALUE)
+def product_kernel(  # type: ignore[no-untyped-def]
+    x, weight, bias, shortcut, out, m, n, depth, adds, rectifies,
+    height, width, out_height, out_width, span_y, span_x, step_y, step_x, pad_y, pad_x, pitch,
+    SLIDES: tl.constexpr, GELU: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+):  # fmt: skip
+    """out[m, n] = activation(windows of x * weight[n] + bias + shortcut), with channels last.
+
+    Each tap of a window is `depth` values in a row, and pixels lie 8 * `pitch` values apart. Without SLIDES, x is a
+    plain matrix.
+    """
+    tiles_n = tl.cdiv(n, TN)
+    rows = tl.program_id(0) // tiles_n * TM + tl.arange(0, TM)
+    cols = tl.program_id(0) % tiles_n * TN + tl.arange(0, TN)
+    along = tl.arange(0, TK)
+    total = tl.zeros((TM, TN), tl.float32)
+    if SLIDES:
+        top = rows // out_width % out_height * step_y - pad_y
+        left = rows % out_width * step_x - pad_x
+        corner = (rows // (out_width * out_height) * height + top) * width + left
+        weight += cols[None, :] * (span_y * span_x * depth) + along[:, None]
+        down, across, done = 0, 0, 0
+        for _ in range(span_y * span_x * (depth // TK)):
+            inside = (rows < m) & (top + down >= 0) & (top + down < height)
+            inside &= (left + across >= 0) & (left + across < width)
+            start = (corner + down * width + across) * pitch * 8 + done * TK
+            window = tl.load(x + start[:, None] + along[None, :], inside[:, None], 0.0)
+            total = tl.dot(window, tl.load(weight, cols[None, :] < n, 0.0), total)
+            weight += TK
+            tap_ends = done + 1 == depth // TK
+            line_ends = tap_ends & (across + 1 == span_x)
+            done = tl.where(tap_ends, 0, done + 1)
+            across = tl.where(line_ends, 0, tl.where(tap_ends, across + 1, across))
+            down = tl.where(line_ends, down + 1, down)
+    else:
+        x += rows[:, None] * depth + along[None, :]
+        weight += cols[None, :] * depth + along[:, None]
+        for _ in range(depth // TK):
+            total = tl.dot(tl.load(x, rows[:, None] < m, 0.0), tl.load(weight, cols[None, :] < n, 0.0), total)
+            x += TK
+            weight += TK
+    at, wanted = rows[:, None] * n + cols[None, :], (rows[:, None] < m) & (cols[None, :] < n)
+    total += tl.load(bias + cols, cols < n, 0.0).to(tl.float32)[None, :]
+    if adds != 0:
+        total += tl.load(shortcut + at, wanted, 0.0).to(tl.float32)
+    if GELU:
+        total *= 0.5 + 0.5 * tl.erf(total * 0.7071067811865476)
+    total = tl.where((total < 0) & (rectifies != 0), 0.0, total)  # unlike a maximum, this keeps a NaN
+    tl.store(out + at, total.to(out.dtype.element_ty), wanted)
+
+
+@triton.jit
+def attention_kernel(  # type: ignore[no-untyped-def]
+    q, k, v, mask, out, heads, queries, keys,
+    q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
+    mask_batch, mask_head, mask_row, out_batch, out_head, out_row,
+    SCALE: tl.constexpr, MASK: tl.constexpr, CAUSAL: tl.constexpr,
+    WIDTH: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
+):  # fmt: skip
+    """softmax(q * k.T * SCALE + mask) * v, a block of keys at a time. MASK is 0 for none, 1 for bool, 2 for added."""
+    tiles = tl.cdiv(queries, TM)
+    batch, head = tl.program_id(0) // tiles // heads, tl.program_id(0) // tiles % heads
+    rows, features = tl.program_id(0) % tiles * TM + tl.arange(0, TM), tl.arange(0, WIDTH)
+    real = rows[:, None] < queries
+    asked = tl.load(q + batch * q_batch + head * q_head + rows[:, None] * q_row + features[None, :], real, 0.0)
+    k += batch * k_batch + head * k_head + features[:, None]
+    v += batch * v_batch + head * v_head + features[None, :]
+    mask += batch * mask_batch + head * mask_head + rows[:, None] * mask_row
+    highest = tl.full((TM,), float("-inf"), tl.float32)
+    mass, total = tl.zeros((TM,), tl.float32), tl.zeros((TM, WIDTH), tl.float32)
+    for first in range(0, keys, TN):
+        cols = first + tl.arange(0, TN)
+        seen = real & (cols[None, :] < keys)
+        scores = tl.dot(asked, tl.load(k + cols[None, :] * k_row, cols[None, :] < keys, 0.0)) * SCALE
+        if MASK == 1:
+            seen &= tl.load(mask + cols[None, :], seen, 0) != 0
+        if MASK == 2:
+            scores += tl.load(mask + cols[None, :], seen, 0.0).to(tl.float32)
+        if CAUSAL:
+            seen &= cols[None, :] <= rows[:, None]
+        scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        level = tl.where(higher == float("-inf"), 0.0, higher)
+        shares, fading = tl.exp(scores - level[:, None]), tl.exp(highest - level)
+        values = tl.load(v + cols[:, None] * v_row, cols[:, None] < keys, 0.0)
+        total = tl.dot(shares.to(values.dtype), values, total * fading[:, None])
+        mass, highest = mass * fading + tl.sum(shares, 1), higher
+    total /= tl.where(mass == 0, 1.0, mass)[:, None]  # a row that may see nothing gives zeros, as in torch
+    out += batch * out_batch + head * out_head + rows[:, None] * out_row + features[None, :]
+    tl.store(out, total.to(out.dtype.element_ty), real)
+
+
+@triton.jit
+def _tanh(x):  # type: ignore[no-untyped-def]
+    # Near zero the formula with exp cancels to nothing.
+    return tl.where(tl.abs(x) < 0.01, x, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit(do_not_specialize=["batch", "steps", "step_rows", "batch_rows"])
+def lstm_kernel(  # type: ignore[no-untyped-def]
+    gates, weight, first_h, first_c, out, last_h, last_c, batch, steps, step_rows, batch_rows,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TM: tl.constexpr,
+):  # fmt: skip
+    """All steps of one layer, with its weights held on the chip. `gates` is the input's share, biases included.
+
+    The second axis of the grid is the direction. A step of a sequence is row step * step_rows + sequence * batch_rows.
+    """
+    side, sides = tl.program_id(1), tl.num_programs(1)
+    rows, units = tl.program_id(0) * TM + tl.arange(0, TM), tl.arange(0, WIDTH)
+    real = (rows[:, None] < batch) & (units[None, :] < HIDDEN)
+    square = (units[:, None] < HIDDEN) & (units[None, :] < HIDDEN)
+    weight += (side * 4 * HIDDEN + units[None, :]) * HIDDEN + units[:, None]
+    to_input, to_forget = tl.load(weight, square, 0.0), tl.load(weight + HIDDEN * HIDDEN, square, 0.0)
+    to_cell = tl.load(weight + 2 * HIDDEN * HIDDEN, square, 0.0)
+    to_output = tl.load(weight + 3 * HIDDEN * HIDDEN, square, 0.0)
+    state = (side * batch + rows[:, None]) * HIDDEN + units[None, :]
+    h, c = tl.load(first_h + state, real, 0.0), tl.load(first_c + state, real, 0.0).to(tl.float32)
+    for done in tl.range(steps, num_stages=3):
+        step = tl.where(side == 0, done, steps - 1 - done)
+        place = (step * step_rows + rows[:, None] * batch_rows) * sides + side
+        given = gates + place * 4 * HIDDEN + units[None, :]
+        admitted = tl.dot(h, to_input) + tl.load(given, real, 0.0)
+        kept = tl.dot(h, to_forget) + tl.load(given + HIDDEN, real, 0.0)
+        offered = tl.dot(h, to_cell) + tl.load(given + 2 * HIDDEN, real, 0.0)
+        shown = tl.dot(h, to_output) + tl.load(given + 3 * HIDDEN, real, 0.0)
+        c = tl.sigmoid(kept) * c + tl.sigmoid(admitted) * _tanh(offered)
+        h = (tl.sigmoid(shown) * _tanh(c)).to(out.dtype.element_ty)
+        tl.store(out + place * HIDDEN + units[None, :], h, real)
+    tl.store(last_h + state, h, real)
+    tl.store(last_c + state, c.to(last_c.dtype.element_ty), real)

@@ -1,0 +1,65 @@
+"""Keeping inputs of another scale than the samples' away from fp16, where they can end in a finite, wrong answer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from hotlap.backends.pytorch.graphs import Function
+from hotlap.backends.pytorch.precision import INPUT_HEADROOM
+from hotlap.model.pytorch.trees import Mismatch
+
+Range = Sequence[float]
+"""The least and the most that an input's largest magnitude may be. All zeros are allowed too."""
+
+_FAINT = math.sqrt(torch.finfo(torch.float16).tiny)  # below this, a square loses bits in fp16
+_FAINTER_THAN_SAMPLES = 8
+
+
+def range_of(samples: Sequence[torch.Tensor]) -> Range:
+    peaks = [float(tensor.nan_to_num(0, 0, 0).abs().max()) for tensor in samples if tensor.numel()]
+    quietest = min(filter(None, peaks), default=0.0)
+    return [min(_FAINT, quietest / _FAINTER_THAN_SAMPLES), INPUT_HEADROOM * max(peaks, default=0.0)]
+
+
+def within_ranges(function: Function, ranges: Sequence[Range | None], device: torch.device) -> Function:
+    """The model is launched first, and the check runs beside it. So a call waits for its inputs, not for its result."""
+    watched = [(index, *limits) for index, limits in enumerate(ranges) if limits is not None]
+    if not watched:
+        return function
+    beside = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def check(tensors: Sequence[torch.Tensor]) -> None:
+        for index, least, most in watched:
+            peak = _peak(tensors[index])
+            if not peak <= most:
+                raise Mismatch("an input is far larger than in the samples, and might overflow fp16")
+            if 0 < peak < least:
+                raise Mismatch("an input is far smaller than in the samples, and might underflow fp16")
+
+    def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        if beside is None or not all(tensors[index].device == device for index, _, _ in watched):
+            outputs = function(*tensors)
+            check(tensors)
+            return outputs
+        written = torch.Event(device)
+        written.record(torch.accelerator.current_stream(device.index))
+        outputs = function(*tensors)
+        if torch.cuda.is_current_stream_capturing():
+            raise Mismatch("the caller is recording a CUDA graph")
+        written.wait(beside)
+        with torch.cuda.stream(beside):
+            check(tensors)
+        return outputs
+
+    return call
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    """NaN if the tensor holds one."""
+    if not tensor.numel():
+        return 0.0
+    if tensor.is_cpu:  # where the norm is several times slower
+        low, high = torch.aminmax(tensor)
+        return max(-low.item(), high.item())
+    return torch.linalg.vector_norm(tensor, math.inf).item()
