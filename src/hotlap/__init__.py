@@ -8,8 +8,8 @@ from hotlap.errors import HotlapError
 if TYPE_CHECKING:
     from hotlap.analysis.bench import Benchmark, bench
     from hotlap.analysis.compare import Comparison, compare
+    from hotlap.analysis.devices import devices
     from hotlap.analysis.inspect import inspect
-    from hotlap.backends.providers.survey import devices
     from hotlap.plans.load import load
     from hotlap.plans.model import Model
     from hotlap.plans.module_export import export
@@ -38,7 +38,7 @@ _HOMES = {
     "compare": "hotlap.analysis.compare",
     "inspect": "hotlap.analysis.inspect",
     "Model": "hotlap.plans.model",
-    "devices": "hotlap.backends.providers.survey",
+    "devices": "hotlap.analysis.devices",
     "export": "hotlap.plans.module_export",
     "load": "hotlap.plans.load",
     "tune": "hotlap.search.tune",

@@ -42,11 +42,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except (ImportError, OSError) as error:  # the second from a shared library that it loads
         raise DeviceError(
             f"This needs {module}, which could not be imported ({brief(error)}). "
-            f"Install the extra hotlap[{extra}] with: {_install_line(extra)}"
+            f"Install the extra hotlap[{extra}] with: {install_line(extra)}"
         ) from error
 
 
-def _install_line(extra: str) -> str:
+def install_line(extra: str) -> str:
     """It names the extra's own packages: hotlap is on no index, and the folder that it came from may be gone."""
     from importlib import metadata
 
