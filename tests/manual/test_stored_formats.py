@@ -1,0 +1,34 @@
+"""Files as each release wrote them. They are never made again: every later release must read them."""
+
+import pytest
+from manual.pages import ROOT
+
+from hotlap.analysis.baseline import read_baseline
+from hotlap.kernels import Predictor
+from hotlap.kernels.tables.read import read_timings
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def test_a_kernel_model():
+    ranking = Predictor(FIXTURES / "kernel-model-1").rank_kernels({"m": 128, "n": 512, "k": 512})
+    expected = {"tile_m=16": 20.2, "tile_m=64": 18.15, "tile_m=32": 15.0}
+    assert {name.split(",")[0]: tflops for name, tflops in ranking} == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_table_from_collect():
+    timings = read_timings(FIXTURES / "kernel-timings.csv")
+    assert (len(timings), len(timings.starts)) == (24, 8)
+    assert timings.vendor_ms is not None and "tile_m" in timings.config and "hw_num_cus" in timings.problem
+
+
+def test_the_records_of_autotune():
+    timings = read_timings(FIXTURES / "kernel-records-1.jsonl")
+    assert (timings.problem, timings.config) == (["m", "n", "k"], ["block_m"])
+    assert timings.efficiency.tolist() == [1, 0.5, 1, 0]
+
+
+def test_a_benchmark():
+    baseline = read_baseline(FIXTURES / "benchmark-1.json")
+    baseline.check_load(None, 1, None)
+    assert baseline.machine["arch"] == "x86_64" and baseline.unmatched[0]["model"] == "model.onnx"
