@@ -10,6 +10,7 @@ from hotlap.hardware.cpu import cpu_info
 from hotlap.rewrites import half, int8, sensitivity
 from hotlap.rewrites.int8.rounding import round_weights
 from hotlap.rewrites.job import NotApplicable
+from hotlap.rewrites.layers import READING
 
 CLEAN = {"name": "clean"}
 NARROW = not cpu_info().has_int8_dot_product
@@ -201,7 +202,7 @@ def test_dropping_rows_and_padding_changes_no_answer(tmp_path):
     path = toy.first_token(tmp_path / "m.onnx", 32)
     survey = toy.workshop(path, toy.calls(toy.sentences(8))).survey()
     assert [step["name"] for step in survey.exact_rewrites] == ["clean", "hoist", "trim"]
-    assert survey.work["linear"] == 2 * 32 * 128 + 32 * 8  # one row's worth
+    assert survey.work["linear"] == (1 + READING) * (2 * 32 * 128 + 32 * 8)  # one row's worth
     awkward = toy.sentences(4, tokens=20, seed=1)
     awkward["mask"][0], awkward["mask"][1], awkward["mask"][2] = 1, 0, awkward["mask"][2, ::-1]
     feeds = [*toy.calls(toy.sentences(6)), *toy.calls(awkward), awkward, toy.sentences(3)]

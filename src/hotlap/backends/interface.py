@@ -52,6 +52,16 @@ class Scene:
     has_common_shapes: bool
     """Most calls have one of a few shapes, and the model's own are dynamic."""
 
+    @property
+    def fixes_shapes(self) -> bool:
+        """Whether a build for each common shape can pay. Trimming makes the shapes depend on the data again."""
+        return self.has_common_shapes and not self.survey.trims_padding
+
+    @property
+    def is_brief(self) -> bool:
+        """A call is so short that overheads outweigh layout and memory traffic."""
+        return self.latency < 1e-3
+
 
 class Backend(Protocol):
     """A module with these three functions."""

@@ -12,7 +12,6 @@ from hotlap.model.signature import Feed, Signature
 from hotlap.runtimes import import_runtime
 
 NAME = "openvino"
-_LAYOUT_MATTERS_ABOVE = 1e-3  # seconds a call
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
 
 
@@ -73,7 +72,7 @@ def propose(scene: Scene) -> list[Recipe]:
     if not scene.request.allows_cpu or not plain_tensors:
         return []
     survey, cpu, recipes = scene.survey, scene.cpu, []
-    fixed = scene.has_common_shapes and not survey.trims_padding
+    fixed = scene.fixes_shapes
 
     def add(name: str, promise: float, step: Step | None = None, **fields: Any) -> None:
         steps = [*survey.exact_rewrites, *([step] if step else [])]
@@ -81,7 +80,7 @@ def propose(scene: Scene) -> list[Recipe]:
 
     add("fp32", 4)  # early: it is the speed that lower precisions must beat
     shapes_known = fixed or not scene.signature.is_dynamic
-    if survey.share("linear") > 0.3 and cpu.is_x86 and shapes_known and scene.latency > _LAYOUT_MATTERS_ABOVE:
+    if survey.share("linear") > 0.3 and cpu.is_x86 and shapes_known and not scene.is_brief:
         add("fp32 as convolutions", 1.15, {"name": "pointwise"})
     if not scene.may_lose_precision or not survey.rewritable:
         return recipes
@@ -98,10 +97,11 @@ def propose(scene: Scene) -> list[Recipe]:
             calibrated=precision == "f16",
         )
     if survey.share("linear") > 0.3 and whole_graph:
-        # Activations become int8 only where the CPU has a dot product for them; elsewhere this saves memory alone.
+        # Activations become int8 only where the CPU has a dot product for them; elsewhere only memory is saved.
+        promise = 3.1 if survey.memory_bound and not scene.is_brief else 1.0 if narrow else 1.9
         for group in (32,) if narrow else (128, 32):
             stock: Step = {"name": "nncf_weights"}
-            add(f"int8 groups of {group}", 1.0 if narrow else 1.9, stock, options={"group": group}, lossy=True)
+            add(f"int8 groups of {group}", promise, stock, options={"group": group}, lossy=True)
     if scene.may_calibrate and survey.share("linear", "conv") > 0.3:
         # Groups reach only layers with int8 weights and float inputs, which the source may have too.
         fitted = {"options": {"group": 32 if whole_graph else 0}, "lossy": True, "calibrated": True}

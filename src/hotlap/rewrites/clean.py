@@ -1,12 +1,13 @@
 """Graph clean-up: constants folded, dead and repeated nodes removed, batch norms merged. Standard operators only."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
-import onnx
+import onnx_ir as ir
 
 from hotlap.rewrites import graphs
-from hotlap.rewrites.job import Job
+from hotlap.rewrites.job import Job, NotApplicable
 from hotlap.runtimes import import_runtime
 
 _LEAST_OPSET = 13  # per-channel quantisation needs it
@@ -31,10 +32,30 @@ def apply(job: Job) -> None:
         prepared = _prepare(job.model, Path(scratch))
         ort.InferenceSession(str(prepared), options, ["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART)
         model = graphs.load(Path(options.optimized_model_filepath))
+        _unflatten_softmax(model, Path(options.optimized_model_filepath), job)
         graphs.passes.RemoveUnusedOpsetsPass()(model)
         graphs.passes.NameFixPass()(model)
         graphs.save(model, job.folder)
         del model  # it maps the scratch files
+
+
+def _unflatten_softmax(model: ir.Model, path: Path, job: Job) -> None:
+    """Raising the opset wraps a Softmax of unknown rank in Flatten and Reshape, which hides attention from runtimes."""
+    wrapped = []
+    for node in model.graph:
+        flatten = graphs.writer(node.inputs[0], "Flatten") if node.op_type == "Softmax" else None
+        reshape = flatten and graphs.only_reader(node.outputs[0])
+        if flatten and reshape and reshape.op_type == "Reshape" and graphs.attribute(node, "axis") == -1:
+            shape = graphs.writer(reshape.inputs[1], "Shape")
+            if shape and not shape.attributes and (source := flatten.inputs[0]) and shape.inputs[0] is source:
+                wrapped.append((source, graphs.attribute(flatten, "axis", 1), reshape.outputs[0]))
+    if not wrapped or any(spec.shape is None for spec in job.signature.inputs):  # then ranks could change
+        return
+    shapes = graphs.shapes_seen(path, [source for source, _, _ in wrapped], job.feeds[0])
+    editor = graphs.Editor(model, "clean")
+    last_axis = [(source, result) for source, axis, result in wrapped if axis == len(shapes[source]) - 1]
+    for old, new in [(result, editor.add("Softmax", source, axis=-1)) for source, result in last_axis]:
+        editor.replace(old, new)
 
 
 def _prepare(source: Path, folder: Path) -> Path:
@@ -43,10 +64,6 @@ def _prepare(source: Path, folder: Path) -> Path:
     graphs.passes.RemoveInitializersFromInputsPass()(model)
     path = graphs.save(model, folder)
     if 7 <= model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET and not model.functions:
-        try:
-            raised = onnx.version_converter.convert_version(graphs.skeleton(path), _LEAST_OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError):
-            return path  # recipes that need the newer opset fail their own trials
-        del raised.graph.value_info[:]
-        path.write_bytes(raised.SerializeToString())
+        with contextlib.suppress(NotApplicable):  # recipes that need the newer opset then fail their own trials
+            path.write_bytes(graphs.raise_opset(graphs.skeleton(path), _LEAST_OPSET).SerializeToString())
     return path

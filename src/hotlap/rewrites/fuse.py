@@ -12,6 +12,7 @@ def apply(job: Job) -> None:
     options = import_runtime("onnxruntime.transformers.fusion_options").FusionOptions("bert")
     # This one rebuilds position ids and masks by its own rules, which hold for BERT's usual inputs only.
     options.enable_embed_layer_norm = False
+    options.use_raw_attention_mask(True)  # the default keeps only the mask's sum, which is wrong for left padding
     fused = optimizer.optimize_by_fusion(onnx.load(job.model), "bert", 0, 0, options)
     fused.topological_sort()
     model = graphs.ir.from_proto(fused.model)

@@ -12,6 +12,7 @@ from onnx_ir.passes import common as passes
 
 from hotlap.hardware.cpu import physical_cores
 from hotlap.model.dataflow import protected_values
+from hotlap.rewrites.job import NotApplicable
 from hotlap.runtimes import import_runtime
 
 MODEL_FILE = "model.onnx"
@@ -39,6 +40,15 @@ def skeleton(path: Path) -> onnx.ModelProto:
     return onnx.load(path, load_external_data=False)
 
 
+def raise_opset(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    try:
+        raised = onnx.version_converter.convert_version(proto, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise NotApplicable(f"the graph cannot be raised to opset {opset}: {error}") from error
+    del raised.graph.value_info[:]
+    return raised
+
+
 def protected(path: Path) -> set[str]:
     return protected_values(skeleton(path).graph)
 
@@ -60,6 +70,12 @@ def is_constant(value: ir.Value | None) -> bool:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def writer(value: ir.Value | None, op: str) -> ir.Node | None:
+    """The node that makes `value`, if it is this standard operator."""
+    node = value.producer() if value else None
+    return node if node and node.op_type == op and not node.domain else None
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

@@ -11,6 +11,8 @@ from hotlap.model.signature import Feed
 from hotlap.rewrites import graphs
 
 _LEAST_WEIGHTS = 256
+READING = 14
+"""Fetching a weight from memory takes about as long as this many multiply-adds."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Layer:
     @property
     def weight_shape(self) -> tuple[int, ...]:
         return _shape(self.node.inputs[1])
+
+    def work(self, rows: float) -> float:
+        """The time that so many rows take, in multiply-adds."""
+        recurrent = math.prod(_shape(self.node.inputs[2])) if self.kind == "lstm" else 0
+        return (rows + READING) * (math.prod(self.weight_shape) + recurrent)
 
 
 @dataclass(frozen=True)
@@ -115,18 +122,13 @@ def find_layers(model: ir.Model, protected: set[str]) -> list[Layer]:
     return layers
 
 
-def measure_work(path: Path, layers: list[Layer], feeds: list[Feed]) -> list[float]:
-    """Each layer's multiply-adds in a call, on average over `feeds`."""
+def measure_rows(path: Path, layers: list[Layer], feed: Feed) -> dict[str, float]:
+    """For each layer, how many times the call uses its weights: rows, image positions or time steps."""
     if not layers:
-        return []
-    watched = [str((layer.result if layer.kind == "conv" else layer.source).name) for layer in layers]
-    session, distinct = graphs.session(path, watched), list(dict.fromkeys(watched))
-    work = np.zeros(len(layers))
-    for feed in feeds:
-        shapes = {name: value.shape for name, value in zip(distinct, session.run(distinct, feed), strict=True)}
-        for index, (layer, name) in enumerate(zip(layers, watched, strict=True)):
-            shape = shapes[name]
-            positions = math.prod(shape) / max(1, shape[1 if layer.kind == "conv" else -1])
-            recurrent = math.prod(_shape(layer.node.inputs[2])) if layer.kind == "lstm" else 0
-            work[index] += positions * (math.prod(layer.weight_shape) + recurrent)
-    return (work / len(feeds)).tolist()
+        return {}
+    watched = [layer.result if layer.kind == "conv" else layer.source for layer in layers]
+    shapes = graphs.shapes_seen(path, watched, feed)
+    return {
+        layer.name: math.prod(shapes[value]) / max(1, shapes[value][1 if layer.kind == "conv" else -1])
+        for layer, value in zip(layers, watched, strict=True)
+    }

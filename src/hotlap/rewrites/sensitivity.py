@@ -15,7 +15,7 @@ import onnx_ir as ir
 from hotlap.model.signature import is_float
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job
-from hotlap.rewrites.layers import Unit, find_layers, measure_work, units_of
+from hotlap.rewrites.layers import Unit, find_layers, measure_rows, units_of
 
 _MOST_SAMPLES, _LEAST_SAMPLES = 32, 3
 _ENOUGH_OUTPUT_VALUES = 20_000
@@ -30,7 +30,7 @@ class Sensitivity:
     kind: str
     layers: list[str]
     work: float
-    """Multiply-adds in a call."""
+    """Its time in a call, in multiply-adds."""
     values: float
     """How many values go in and come out, for a linear unit."""
     squared_errors: dict[str, float]
@@ -72,14 +72,15 @@ def measure(job: Job, forms: Forms, seconds: float) -> list[Sensitivity]:
     del local, injected
     shares = np.nan_to_num((squared / np.where(size > 0, size, 1)).sum(1))
     layers = [layer for unit in units for layer in unit.layers]
-    work = dict(zip((layer.name for layer in layers), measure_work(job.model, layers, job.feeds[:1]), strict=True))
+    rows = measure_rows(job.model, layers, job.feeds[0])
     results = []
     for unit, share, energy in zip(units, shares, energies, strict=True):
         # A finer mode's error reaches the outputs as the coarsest's does, in proportion to its size.
         by_mode = {mode: float(share * value / (next(iter(energy.values())) or 1)) for mode, value in energy.items()}
-        values = sum(work[layer.name] / side for layer in unit.layers for side in layer.weight_shape[:2])
+        values = sum(rows[layer.name] * sum(layer.weight_shape[:2]) for layer in unit.layers)
+        work = sum(layer.work(rows[layer.name]) for layer in unit.layers)
         names = [layer.name for layer in unit.layers]
-        results.append(Sensitivity(unit.name, unit.kind, names, sum(map(work.__getitem__, names)), values, by_mode))
+        results.append(Sensitivity(unit.name, unit.kind, names, work, values, by_mode))
     return results
 
 

@@ -10,11 +10,15 @@ class Survey:
     """Rewrites that lose no precision and apply to this graph. Empty when it cannot be rewritten at all."""
     exact_label: str = ""
     work: dict[str, float] = field(default_factory=dict)
-    """Multiply-adds in one call, by kind of layer that may be quantised: linear, conv or lstm."""
+    """The time of one call in multiply-adds, by kind of layer that may be quantised: linear, conv or lstm."""
     slight_units: list[str] = field(default_factory=list)
-    """Linear layers with a negligible share of that work, such as a classifier's last."""
+    """Linear layers with few rows and a negligible share of that work, such as a classifier's last."""
+    memory_bound: bool = False
+    """Most of that time goes to fetching weights, as in a decoder's step."""
     has_residual_convolutions: bool = False
     has_attention: bool = False
+    has_plain_attention: bool = False
+    """The `attention_op` rewrite applies."""
     has_protected_floats: bool = False
     trims_padding: bool = False
     positions: int | None = None

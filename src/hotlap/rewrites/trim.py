@@ -4,17 +4,15 @@ Where the mask hides the padding and no output has a token axis, the answer is t
 text. Nothing in a graph promises that, so it is kept only if it changes none of the calibration samples' outputs.
 """
 
-from pathlib import Path
-
 import numpy as np
 import onnx_ir as ir
 
 from hotlap.model.signature import Feed, Signature
 from hotlap.rewrites import graphs
+from hotlap.rewrites.agreement import same_answers
 from hotlap.rewrites.job import Job, NotApplicable
 
 _LEAST_PADDING = 0.15
-_SAME = 1e-5
 _CHECKED_SAMPLES = 16
 
 
@@ -49,7 +47,8 @@ def apply(job: Job) -> None:
         for result in node.outputs:
             if not result.is_graph_output():
                 result.shape = None
-    if not _same_answers(job, graphs.save(model, job.folder), mask):
+    most_padded = sorted(job.feeds, key=lambda feed: np.mean(feed[mask]))[:_CHECKED_SAMPLES]
+    if not same_answers(job.model, graphs.save(model, job.folder), most_padded):
         raise NotApplicable
 
 
@@ -77,18 +76,3 @@ def _length(editor: graphs.Editor, mask: ir.Value) -> ir.Value:
     ends = editor.with_axes("ReduceMax", attended, [1], keepdims=0)
     ends = editor.add("Where", editor.add("Less", ends, one), width, ends)
     return editor.add("Cast", editor.with_axes("ReduceMax", ends, [0], keepdims=1), to=ir.DataType.INT64)
-
-
-def _same_answers(job: Job, trimmed: Path, mask: str) -> bool:
-    before, after = graphs.session(job.model), graphs.session(trimmed)
-    for feed in sorted(job.feeds, key=lambda feed: np.mean(feed[mask]))[:_CHECKED_SAMPLES]:
-        try:
-            pairs = list(zip(before.run(None, feed), after.run(None, feed), strict=True))
-        except Exception:  # the graph has the length built in
-            return False
-        for want, got in pairs:
-            if not isinstance(want, np.ndarray) or want.shape != got.shape or want.dtype.kind not in "fiub":
-                return False
-            if not np.linalg.norm(got.astype(float) - want) <= _SAME * np.linalg.norm(want.astype(float)):
-                return False
-    return True

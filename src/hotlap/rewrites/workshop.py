@@ -1,6 +1,7 @@
 """Applying chains of rewrites, each link made once."""
 
 import importlib
+import itertools
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,18 @@ from hotlap.model.dataflow import all_nodes, position_table_rows, read_facts
 from hotlap.model.signature import Feed, Signature
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
-from hotlap.rewrites.layers import find_layers, measure_work, units_of
+from hotlap.rewrites.layers import READING, Unit, find_layers, measure_rows, units_of
 from hotlap.rewrites.survey import Survey
 
 Step = dict[str, Any]
 
-_SLIGHT_SHARE = 0.002
-_EXACT = {"denormals": "denormals zeroed", "hoist": "unused rows dropped", "trim": "padding trimmed"}
+_SLIGHT_SHARE = 0.01
+_EXACT = {
+    "denormals": "denormals zeroed",
+    "attention": "attention simplified",
+    "hoist": "unused rows dropped",
+    "trim": "padding trimmed",
+}
 
 
 class Workshop:
@@ -51,45 +57,52 @@ class Workshop:
     def survey(self) -> Survey:
         steps: list[Step] = [{"name": "clean"}]
         self.make(steps)
-        labels, notes = [], []
-        for name, label in _EXACT.items():
-            if name == "trim" and self._generated:  # made-up padding says nothing about the real calls
-                continue
-            try:
-                self.make([*steps, {"name": name}])
-            except NotApplicable:
-                continue
-            except OSError:
-                raise
-            except Exception as error:
-                notes.append(f"The rewrite '{label}' failed and was left out: {str(error)[:200]}")
-                continue
-            steps.append({"name": name})
-            labels.append(label)
+        notes: list[str] = []
+        for name in _EXACT:
+            # Made-up padding says nothing about the real calls.
+            if not (name == "trim" and self._generated) and self._applies(steps, name, notes):
+                steps.append({"name": name})
         path = self.folder / self.make(steps)
         layers = find_layers(graphs.load(path), graphs.protected(path))
-        amounts = dict(zip((layer.name for layer in layers), measure_work(path, layers, self.feeds[:1]), strict=True))
+        rows = measure_rows(path, layers, self.feeds[0])
         work: dict[str, float] = defaultdict(float)
         for layer in layers:
-            work[layer.kind] += amounts[layer.name]
+            work[layer.kind] += layer.work(rows[layer.name])
         units = units_of(layers)
-        least = _SLIGHT_SHARE * sum(work.values())
         proto = graphs.skeleton(path)
         if not layers and any(node.op_type in ("MatMul", "Gemm", "Conv") for node in all_nodes(proto.graph.node)):
             notes.append("Int8 was not tried: it needs float32 weights, outside If and Loop, that decide no shape.")
-        writers = {name: node.op_type for node in proto.graph.node for name in node.output}
-        softmax_outputs = {name for name, op in writers.items() if op == "Softmax"}
+        softmax_outputs = {node.output[0] for node in proto.graph.node if node.op_type == "Softmax"}
         return Survey(
             exact_rewrites=steps,
-            exact_label=", ".join(labels) or "cleaned graph",
+            exact_label=", ".join(_EXACT[step["name"]] for step in steps[1:]) or "cleaned graph",
             work=dict(work),
-            slight_units=[
-                u.name for u in units if u.kind == "linear" and sum(amounts[x.name] for x in u.layers) < least
-            ],
+            slight_units=_slight(units, rows, sum(work.values())),
+            memory_bound=sum(layer.work(0) for layer in layers) > sum(work.values()) / 2,
             has_residual_convolutions=any(unit.feeds_a_sum for unit in units),
             has_attention=bool(softmax_outputs - {value.name for value in proto.graph.output}) and work["linear"] > 0,
+            has_plain_attention={"name": "attention"} in steps and self._applies(steps, "attention_op", notes),
             has_protected_floats=read_facts(proto).has_protected_floats,
             trims_padding={"name": "trim"} in steps,
             positions=position_table_rows(proto.graph),
             notes=notes,
         )
+
+    def _applies(self, steps: list[Step], name: str, notes: list[str]) -> bool:
+        try:
+            self.make([*steps, {"name": name}])
+        except NotApplicable:
+            return False
+        except OSError:
+            raise
+        except Exception as error:
+            notes.append(f"The rewrite '{name}' failed and was left out: {str(error)[:200]}")
+            return False
+        return True
+
+
+def _slight(units: list[Unit], rows: dict[str, float], total: float) -> list[str]:
+    few_rows = [unit for unit in units if unit.kind == "linear" and rows[unit.name] < READING]
+    shares = sorted((sum(x.work(rows[x.name]) for x in unit.layers) / total, unit.name) for unit in few_rows)
+    so_far = itertools.accumulate(share for share, _ in shares)
+    return [name for (_, name), share in zip(shares, so_far, strict=True) if share < _SLIGHT_SHARE]

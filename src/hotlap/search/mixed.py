@@ -41,14 +41,22 @@ def mix_precisions(session: Session, tolerance: float) -> None:
 
 def _outclasses(one: Trial, other: Trial) -> bool:
     """Of two recipes in one family, the one as fast and more exact will also give the better mixes."""
-    family = [(trial.recipe.backend, trial.recipe.rewrites[-1]["name"]) for trial in (one, other)]
+    family = [(trial.recipe.backend, _split(trial.recipe)[1]["name"]) for trial in (one, other)]
     as_fast = one.speed * _WORTH_TRYING >= other.speed
     return family[0] == family[1] and as_fast and one.needed_tolerance < other.needed_tolerance
 
 
 def _is_root(recipe: Recipe) -> bool:
-    step = recipe.rewrites[-1] if recipe.rewrites else {}
-    return step.get("name") in _MIXABLE and step.get("default", "static") == "static" and ", " not in recipe.name
+    step = _split(recipe)[1]
+    return bool(step) and step.get("default", "static") == "static" and ", " not in recipe.name
+
+
+def _split(recipe: Recipe) -> tuple[list[Step], Step, list[Step]]:
+    """The step whose layers can be mixed, if any, with the steps before and after it."""
+    for at, step in enumerate(recipe.rewrites):
+        if step["name"] in _MIXABLE:
+            return recipe.rewrites[:at], step, recipe.rewrites[at + 1 :]
+    return recipe.rewrites, {}, []
 
 
 def _best_speed(session: Session, tolerance: float) -> float:
@@ -58,7 +66,7 @@ def _best_speed(session: Session, tolerance: float) -> float:
 
 
 def _descend(session: Session, root: Trial, tolerance: float) -> None:
-    step, units = root.recipe.rewrites[-1], _sensitivities(session, root.recipe)
+    step, units = _split(root.recipe)[1], _sensitivities(session, root.recipe)
     if step.get("dialect") == "onnxruntime":
         units = [unit for unit in units if unit.kind == "linear"]
     if step["name"] == "ort_static":  # it has the one int8 mode
@@ -103,7 +111,7 @@ def _next_mix(mixes: list[Mix], tried: dict[int, Trial], tolerance: float) -> in
 
 
 def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
-    step = root.rewrites[-1]
+    before, step, after = _split(root)
     layers = {unit.name: unit.layers for unit in units}
     if step["name"] == "ort_static":
         step = {**step, "keep": sorted(layer for name in mix.modes for layer in layers[name])}
@@ -111,12 +119,12 @@ def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
         step = {**step, "modes": mix.modes}
     counts = Counter(mode for name, mode in mix.modes.items() for _ in layers.get(name, ()))
     label = " + ".join(f"{counts[mode]} {words}" for mode, words in _MODE_WORDS.items() if counts[mode])
-    return replace(root, name=f"{root.name}, {label}", rewrites=[*root.rewrites[:-1], step])
+    return replace(root, name=f"{root.name}, {label}", rewrites=[*before, step, *after])
 
 
 def _sensitivities(session: Session, recipe: Recipe) -> list[Any]:
     """Measured once for a study, so that every tolerance climbs the same ladder and meets the same trials."""
-    *before, step = recipe.rewrites
+    before, step, _ = _split(recipe)
     probed = {key: value for key, value in step.items() if key in ("name", "narrow", "residuals", "precision")}
     if probed["name"] == "ort_static":  # its layers suffer much as ours do
         probed["name"] = "int8"

@@ -21,7 +21,7 @@ from hotlap.search.study import Study
 from hotlap.search.subject import Subject
 from hotlap.search.trial import Trial
 from hotlap.search.worker import Worker, WorkerError
-from hotlap.settings import setting
+from hotlap.settings import seconds_setting
 
 _CLEAR_LOSS = 0.7
 """After the first rounds, a recipe under this share of the best speed is timed no further."""
@@ -43,7 +43,7 @@ class Progress:
 
 
 def new_worker(subject: Subject) -> Worker:
-    return cast(Worker, InProcess()) if subject.in_process else Worker()
+    return cast(Worker, InProcess()) if subject.in_process else subject.new_worker()
 
 
 def fatal(error: WorkerError, doing: str) -> BaseException:
@@ -93,7 +93,7 @@ class Session:
     @property
     def time_limit(self) -> float:
         """For one step of a trial, whatever the budget."""
-        return float(setting("trial_seconds") or max(180.0, 2000 * self.latency))
+        return seconds_setting("trial_seconds") or max(180.0, 2000 * self.latency)
 
     def time_left(self) -> float:
         left = self.deadline - time.monotonic()

@@ -28,7 +28,9 @@ def explore(session: Session, pending: list[Recipe]) -> None:
     pending += sorted(session.subject.propose(scene), key=lambda recipe: -recipe.promise)
     for least_promise in (_LONG_SHOT, 0.0):
         while pending and pending[0].promise >= least_promise:
-            if reason := _cannot_catch_up(session, pending[0]):
+            if reason := session.subject.needless(pending[0], session.passing()) or _cannot_catch_up(
+                session, pending[0]
+            ):
                 session.skip(pending[0], reason)
             else:
                 session.attempt(pending[0])

@@ -1,7 +1,6 @@
 """Fitting int8 parameters to every layer, once for each model and set of samples."""
 
 import math
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -149,5 +148,5 @@ def _read(path: Path) -> Fit | None:
             zero_point, least, count = stored["numbers"]
             lists = ([stored[f"{part}{at}"] for at in range(int(count))] for part in ("codes", "scales", "biases"))
             return Fit(stored["step"], stored["origin"], int(zero_point), float(least), *lists)
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+    except Exception:  # a damaged file is fitted again
         return None
