@@ -21,7 +21,7 @@ from hotlap.kernels.rig import Gpu
 from hotlap.kernels.sweep import read_shapes
 
 TABLE = Path(__file__).parents[1] / "data" / "gemm-hopper" / "h100.parquet"
-EXPLORE, NEW_KEYS = 16, 6
+EXPLORE, NEW_KEYS = 16, 12
 
 
 def random_matrix(rows, columns):
@@ -36,6 +36,11 @@ def linear_speedup(gpu, m, n, k):
         sys.exit(f"linear is wrong on {m}x{n}x{k}")
     cublas = gpu.milliseconds(lambda at: torch.nn.functional.linear(x, weights[at]), launches)
     return cublas / gpu.milliseconds(lambda at: kernels.linear(x, weights[at]), launches)
+
+
+def stopwatch(call, quantiles):
+    """For both tuners, a tenth as long as Triton's default. That makes hotlap's own work count for more."""
+    return triton.testing.do_bench(call, warmup=2.5, rep=10, quantiles=quantiles)
 
 
 def first_call(kernel, m, n, k):
@@ -63,11 +68,14 @@ def main(count):
         if c.split_k == 1
     ]
     with tempfile.TemporaryDirectory() as cache:
-        ours = kernels.autotune(configs, ["m", "n", "k"], explore=EXPLORE, cache_dir=cache)(gemm.gemm_kernel)
-        stock = triton.autotune(configs, ["m", "n", "k"])(gemm.gemm_kernel)
+        shared = {"configs": configs, "key": ["m", "n", "k"], "do_bench": stopwatch}
+        ours = kernels.autotune(**shared, explore=EXPLORE, cache_dir=cache)(gemm.gemm_kernel)
+        stock = triton.autotune(**shared)(gemm.gemm_kernel)
         for shape in shapes[:EXPLORE]:  # this also compiles every configuration, for both tuners
             first_call(ours, *shape)
         pairs = [(first_call(ours, *shape), first_call(stock, *shape)) for shape in shapes[EXPLORE:][:NEW_KEYS]]
+    for shape, pair in zip(shapes[EXPLORE:], pairs, strict=False):
+        print(f"    {shape}:", ", against ".join(f"{seconds:.2f} s for {ms * 1e3:.1f} µs" for seconds, ms in pair))
     saving = statistics.median(theirs[0] / mine[0] for mine, theirs in pairs)
     kept = statistics.mean(theirs[1] / mine[1] for mine, theirs in pairs)
     print(f"autotune takes {saving:.1f}× less time (target 20), for {kept:.1%} of the kernel speed (target 99%)")

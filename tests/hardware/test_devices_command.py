@@ -13,7 +13,7 @@ from hotlap.backends.providers import installed, survey, trial
 from hotlap.cli.app import app
 from hotlap.errors import DeviceError
 from hotlap.hardware.cpu import cpu_info
-from hotlap.report.devices import placement_lines
+from hotlap.report.placement import placement_lines
 
 
 def invoke(*arguments):

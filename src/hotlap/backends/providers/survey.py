@@ -1,4 +1,4 @@
-"""`hotlap.devices()`: each chip, what can drive it, and whether that really works."""
+"""Each chip, what can drive it, and whether that really works."""
 
 import dataclasses
 import importlib.util
@@ -59,23 +59,8 @@ class Device:
         return dataclasses.asdict(self)
 
 
-def devices(
-    *,
-    trials: bool = True,
-    on: str | None = None,
-    remote_dir: str | None = None,
-    remote_python: str | None = None,
-    remote_timeout: float | None = None,
-) -> list[Device]:
-    """The CPU, GPUs and NPUs of this machine, or of the target `on`.
-
-    With `trials`, a tiny model is run through each installed provider, in a child process. Without, `usable` means
-    only that nothing is known to be missing.
-    """
-    if any(given is not None for given in (on, remote_dir, remote_python, remote_timeout)):
-        from hotlap.remote.devices import devices_on
-
-        return devices_on(on, trials, remote_dir, remote_python, remote_timeout)
+def devices(*, trials: bool = True) -> list[Device]:
+    """This machine's CPU, GPUs and NPUs. With `trials`, a tiny model is run through each installed provider."""
     chips = detect(PATIENT_S if trials else QUICK_S)
     if broken := installed.runtime_obstacle():
         return [_device(chip, [_status(CPU.name, broken)] if chip.kind == "cpu" else [], broken) for chip in chips]

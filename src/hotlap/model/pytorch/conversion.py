@@ -15,7 +15,7 @@ import torch
 from hotlap.errors import CheckError, DeviceError, brief
 from hotlap.model.pytorch import finishing
 from hotlap.model.pytorch.axes import resized, varied
-from hotlap.model.pytorch.conditions import Edge, opaque_axes, size_edges
+from hotlap.model.pytorch.eager import CPU
 from hotlap.model.pytorch.exporters import (
     Exported,
     ValueCondition,
@@ -25,7 +25,8 @@ from hotlap.model.pytorch.exporters import (
     with_torchscript,
 )
 from hotlap.model.pytorch.interface import FlatModule, Tensors
-from hotlap.model.pytorch.study import CPU, Case, Study
+from hotlap.model.pytorch.size_conditions import Edge, opaque_axes, size_edges
+from hotlap.model.pytorch.study import Case, Study
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.pytorch.trees import Mismatch
 from hotlap.runtimes import import_runtime

@@ -16,9 +16,10 @@ import onnx_ir as ir
 import torch
 
 from hotlap.errors import brief, import_extra
-from hotlap.model.pytorch.conditions import ValueWatch, in_users_code, opaque_axes, place_of
+from hotlap.model.pytorch.conditions import ValueWatch, in_users_code, place_of
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
 from hotlap.model.pytorch.isolation import hushed, seeded
+from hotlap.model.pytorch.size_conditions import opaque_axes
 
 _OPERATOR = re.compile(r"(?:operator '|OpOverload\(op=')([\w:.]+)'")
 _FROZEN = ("Converting a tensor to", "Using len to get", "Iterating over a tensor")

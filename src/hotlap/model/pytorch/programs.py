@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from hotlap.errors import CheckError
+from hotlap.model.pytorch.eager import CPU
 from hotlap.model.pytorch.interface import Interface, Tensors
 from hotlap.model.pytorch.isolation import hushed, tf32
 from hotlap.model.pytorch.loading import load_program
-from hotlap.model.pytorch.study import CPU, Study
+from hotlap.model.pytorch.study import Study
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.pytorch.trees import Mismatch
 

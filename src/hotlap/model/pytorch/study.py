@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from hotlap.errors import InputError, brief
-from hotlap.model.pytorch.axes import Places, find_axes, other_sizes, resized, varied
+from hotlap.model.pytorch.axes import Places, find_axes
+from hotlap.model.pytorch.eager import CPU, Eager, are_equal, habits, on_cpu
 from hotlap.model.pytorch.interface import Arguments, Call, FlatModule, Interface, Port, Tensors, forward_signature
-from hotlap.model.pytorch.isolation import device_of, hushed, private_copy, seeded, tf32
+from hotlap.model.pytorch.isolation import device_of
+from hotlap.model.pytorch.probing import Prober
 from hotlap.model.pytorch.tensors import dtype_name
-from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths, map_tensors, merge, tensors_in
+from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths, merge, tensors_in
 
-CPU = torch.device("cpu")
 KEPT_CASES = 24
 
 
@@ -24,40 +25,6 @@ class Case(NamedTuple):
 
     inputs: Tensors
     outputs: Tensors
-
-
-@dataclass(frozen=True)
-class Eager:
-    """The reference: the module in eager mode with tf32 off, on copies of its inputs."""
-
-    module: torch.nn.Module
-    arguments: Arguments
-    device: torch.device
-    on_host: tuple[bool, ...]
-
-    def __call__(self, inputs: Tensors, seed: int = 0, given: list[torch.Tensor] | None = None) -> Any:
-        """The result on the CPU. `given` collects the copies that the module was handed."""
-        with torch.inference_mode(False), torch.no_grad(), tf32(False), seeded(seed), hushed():
-            copies = [
-                t.to(CPU if host else self.device, copy=True) for t, host in zip(inputs, self.on_host, strict=True)
-            ]
-            if given is not None:
-                given.extend(copies)
-            args, kwargs = self.arguments.unflatten(copies)
-            return map_tensors(_snapshot, self.module(*args, **kwargs))
-
-    def attempt(self, inputs: Tensors) -> Any:
-        """The result, or None if the module does not take these inputs."""
-        try:
-            return self(inputs)
-        except Exception:
-            return None
-
-
-def _snapshot(leaf: Any) -> Any:
-    if not isinstance(leaf, torch.Tensor):
-        raise InputError("The module returns a NumPy array. hotlap needs a forward that returns tensors.")
-    return leaf.detach().to(CPU, copy=True)
 
 
 @dataclass(frozen=True)
@@ -114,7 +81,7 @@ def study_module(
     ordered = _telling_first(samples)
     first, deadline = ordered[0], time.monotonic() + seconds
     tree, obstacle = describe(_reference(eager, first)), None
-    writes_inputs, stateful, random = _habits(eager, first)
+    writes_inputs, stateful, random = habits(eager, first)
     ran, irregular = [], set()
     for number, sample in enumerate(ordered):
         if number >= KEPT_CASES and time.monotonic() > deadline:
@@ -132,8 +99,8 @@ def study_module(
     if stateful:
         obstacle = "it keeps state from one call to the next"
 
-    portable = _on_cpu(eager, first)
-    prober = _Prober(portable, tree)
+    portable = on_cpu(eager, first)
+    prober = Prober(portable, tree)
     axes = find_axes(module, ordered, names, prober.works)
     probed = prober.probes(first, axes)
     tree = prober.tree
@@ -218,97 +185,18 @@ def _reference(eager: Eager, sample: Tensors) -> Any:
         raise InputError(f"The module itself fails on a sample ({given}): {brief(error)}") from error
 
 
-def _habits(eager: Eager, sample: Tensors) -> tuple[bool, bool, tuple[Any, Any, float]]:
-    """Whether the module writes into its inputs and keeps state, and its results under two seeds."""
-    given: list[torch.Tensor] = []
-    before = [tensor.clone() for tensor in eager.module.buffers()]
-    first, second = eager(sample, given=given), eager(sample)
-    writes_inputs = not _equal(sample, [tensor.cpu() for tensor in given])
-    # GPU kernels that sum with atomics differ in their last bits from run to run.
-    slack = 0.0 if eager.device == CPU else 1e-3
-    repeats = _equal(tensors_in(first), tensors_in(second), slack)
-    stateful = not repeats or not _equal(before, list(eager.module.buffers()))
-    return writes_inputs, stateful, (first, eager(sample, seed=1), slack)
-
-
-def _equal(ones: Sequence[torch.Tensor], others: Sequence[torch.Tensor], slack: float = 0.0) -> bool:
-    def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-        if one.shape != other.shape:
-            return False
-        if one.layout is not torch.strided or torch.equal(one, other):
-            return True
-        if not one.is_floating_point():
-            return False
-        one, other = one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)
-        return bool((one - other).norm() <= slack * one.norm())
-
-    return len(ones) == len(others) and all(map(equal, ones, others))
-
-
 def _differing(tree: Tree, one: Any, other: Any, slack: float) -> list[int]:
     try:
         pairs = zip(_flat(tree, one), _flat(tree, other), strict=True)
     except Mismatch:
         return list(range(len(_flat(tree, one))))
-    return [index for index, (first, second) in enumerate(pairs) if not _equal([first], [second], slack)]
+    return [index for index, (first, second) in enumerate(pairs) if not are_equal([first], [second], slack)]
 
 
 def _flat(tree: Tree, result: Any) -> Tensors:
     leaves: list[Any] = []
     gather(tree, result, leaves, "result")
     return tuple(leaves)
-
-
-def _on_cpu(eager: Eager, sample: Tensors) -> Eager:
-    if eager.device == CPU:
-        return eager
-    moved = replace(eager, module=private_copy(eager.module).cpu(), device=CPU)
-    return eager if moved.attempt(sample) is None else moved
-
-
-class _Prober:
-    """Tries other inputs on the module, and widens the result's tree by the numbers that turn out to vary."""
-
-    def __init__(self, eager: Eager, tree: Tree) -> None:
-        self.eager, self.tree = eager, tree
-
-    def result(self, inputs: Tensors) -> Any:
-        result = self.eager.attempt(inputs)
-        if result is not None:
-            try:
-                self.tree = merge(self.tree, describe(result))
-            except Mismatch:
-                return None
-        return result
-
-    def works(self, inputs: Tensors) -> bool:
-        return self.result(inputs) is not None
-
-    def case(self, inputs: Tensors, seed: int) -> tuple[Tensors, Any] | None:
-        other_values = varied(inputs, seed)
-        result = self.result(other_values)
-        if result is not None and all(tensor.isfinite().all() for tensor in tensors_in(result)):
-            return other_values, result
-        result = self.result(inputs)
-        return None if result is None else (inputs, result)
-
-    def probes(self, first: Tensors, axes: Mapping[str, Places]) -> list[tuple[Tensors, Any]]:
-        found = [self.case(first, 0)]
-        all_changed = first
-        for places in axes.values():
-            size = first[places[0][0]].shape[places[0][1]]
-            if not size:
-                continue
-            cases = (self.case(resized(first, places, other), other) for other in other_sizes(size))
-            taken = list(itertools.islice(filter(None, cases), 2))
-            found += taken
-            if size > 1:  # 1 broadcasts and gets squeezed away, so it is a case of its own
-                found.append(self.case(resized(first, places, 1), 1))
-            if taken:
-                all_changed = resized(all_changed, places, taken[-1][0][places[0][0]].shape[places[0][1]])
-        if len(axes) > 1:
-            found.append(self.case(all_changed, 2))
-        return [case for case in found if case]
 
 
 def _ports(

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from hotlap.backends.pytorch.fusion.layers import Layer, Way
 from hotlap.errors import brief
 from hotlap.kernels.rig import Gpu
+from hotlap.measure.ratio import LEAST_GAIN
 
 log = logging.getLogger("hotlap")
 
-_LEAST_GAIN = 1.03
 _LAUNCHES = 10
 _WEIGHT_BYTES = 128 << 20
 _ROUNDINGS = 8  # how far a way may be from the exact result, in units of the type's rounding
@@ -33,7 +33,7 @@ class Contest:
             ways = layer.ways(self._gpu.compute_units)
             times = self._times(layer, ways, dtype)
             log.debug("%s: %s", layer, ", ".join(f"{name} {1e3 * ms:.1f} µs" for name, ms in times.items()))
-            times["stock"] /= _LEAST_GAIN
+            times["stock"] /= LEAST_GAIN
             self._winners[layer, dtype] = ways.get(min(times, key=times.__getitem__))
             torch.cuda.empty_cache()  # each timing's graph had a pool of its own
         return self._winners[layer, dtype]
