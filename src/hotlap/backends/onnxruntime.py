@@ -35,7 +35,8 @@ def propose(scene: Scene) -> list[Recipe]:
         recipes.append(Recipe(name, NAME, rewrites=[*tidy, *steps], fixed_shapes=fixed, promise=promise, **fields))
 
     def int8(name: str, step: Step, promise: float, calibrated: bool = True) -> None:
-        add(f"ort {name}", [step, *fusing], promise, lossy=True, calibrated=calibrated)
+        after = [] if step["name"] == "ort_static" else fusing  # that one quantises the attention too
+        add(f"ort {name}", [step, *after], promise, lossy=True, calibrated=calibrated)
 
     if survey.has_attention:
         # ONNX Runtime's own tool knows some older exports' attention that `attention_op` does not.

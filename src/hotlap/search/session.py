@@ -26,6 +26,7 @@ from hotlap.settings import seconds_setting
 _CLEAR_LOSS = 0.7
 """After the first rounds, a recipe under this share of the best speed is timed no further."""
 _FIRST_ROUNDS, _MORE_ROUNDS = 3, 4
+_LEAST_TIMED = 8
 
 
 class OutOfTime(Exception):
@@ -144,7 +145,9 @@ class Session:
         return self.contestant(self.subject.open_plan, plan, self.request.device)
 
     def lane(self, worker: Worker, recipe: Recipe, feeds: list[Feed] | None = None) -> Lane:
-        worker.call("hold", under_load(feeds or self.evidence.timed, recipe), timeout=self.time_left())
+        # Each new shape costs a call to warm up, and a slow model's rounds reach only a few.
+        held = (feeds or self.evidence.timed)[: max(_LEAST_TIMED, int(1 / self.latency))]
+        worker.call("hold", under_load(held, recipe), timeout=self.time_left())
         return Lane(worker, recipe)
 
     def race(self, lanes: list[Lane], rounds: int, first_round: int = 0) -> None:
