@@ -68,6 +68,27 @@ def test_masked_scores_hide_no_error(constant):
     assert not judge(reference, [masked(scores * np.float32(1.1)) for scores in np.maximum(reference, -9)]).passes(0.03)
 
 
+def test_large_plain_values_are_no_mask():
+    prices = [np.float32([[price]]) for price in (4e3, 8e3, 6e4, 2e5, 9e5)]
+    accuracy = judge(prices, [*prices[:2], *(price * np.float32(1.5) for price in prices[2:])])
+    assert accuracy.error == pytest.approx(0.5, rel=0.01)
+
+
+def test_two_masks_added_together_hide_no_error():
+    masks = np.float32([0, 0, -1e9, -2e9])
+    assert judge([masks + 1], [masks + np.float32(1.2)]).error > 0.1
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_doubles_whose_squares_are_out_of_range(size):
+    values = np.array([1.0, 2, 3]) * size
+    assert judge([values], [values * 1.1]).error == pytest.approx(0.1)
+
+
+def test_the_cosine_says_nothing_of_a_lone_number():
+    assert judge([np.array([[2.0]])], [np.array([[3.0]])], metric="cosine").error == 0.5
+
+
 def test_empty_outputs_prove_nothing_and_maps_have_classes_first():
     assert judge([np.zeros((0, 4))], [np.zeros((0, 4))]).unverifiable == ["y"]
     planes = normal(1, 2, 8, 8)

@@ -19,6 +19,8 @@ LEAST_MARGIN = 1.1
 """A lossy recipe must stay this far inside the tolerance on the samples that choose it."""
 
 _LEAST_MASK_CONSTANT = 9e3  # -10000 is the smallest in common use
+_MASK_GAP = 50  # a mask constant is this many times beyond every other value
+_SUMMED_MASKS = 4  # padding and causal masks add up
 
 Metric = str | Callable[[Any, Any], float] | None
 OutputKind = Literal["exact", "derived", "unverifiable"]
@@ -136,7 +138,9 @@ def _apply_metric(metric: Metric, errors: list[OutputError], reference: Outputs,
         shares = [(e.top1_changed or 0) / e.top1_total if e.top1_total else e.error for e in errors]
         return max(shares, default=0.0)
     if metric == "cosine":
-        return max((e.error if e.cosine is None else max(0.0, 1 - e.cosine) for e in errors), default=0.0)
+        # Only vectors have a top-1 answer. A lone number's cosine is its sign.
+        gaps = [max(0.0, 1 - e.cosine) if e.top1_total and e.cosine is not None else e.error for e in errors]
+        return max(gaps, default=0.0)
     assert callable(metric)
     try:
         values = [float(metric(list(want), list(got))) for want, got in zip(reference, outputs, strict=True)]
@@ -158,6 +162,11 @@ def _leaves(value: Any) -> Iterator[tuple[str, np.ndarray]]:
             yield from ((f"{index}.{label}", array) for label, array in _leaves(item))
     elif value is not None:
         yield "", np.asarray(value)
+
+
+def is_comparable(output: Any) -> bool:
+    """Whether a reference's output holds any value that an error could show in."""
+    return any(_finite_sizes(array).size if is_float(array.dtype) else array.size for _, array in _leaves(output))
 
 
 def _compare(name: str, pairs: list[tuple[Any, Any]], derived: bool) -> OutputError | None:
@@ -194,6 +203,7 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
     rows = []  # per sample: squared error, squared size, number of values
     cosines: list[float] = []
     finite_values = changed = answers = 0
+    unit_of = _rescaler([want for want, _ in arrays])
     for original, candidate in arrays:
         wide = np.complex128 if original.dtype.kind == "c" else np.float64
         want, have = original.astype(wide), candidate.astype(wide)
@@ -205,7 +215,9 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
         if want.size and want.ndim and want.shape[classes] > 1 and wide is np.float64:
             moved = want.argmax(classes) != have.argmax(classes)
             changed, answers = changed + int(moved.sum()), answers + moved.size
-        want, have = _without_mask_constants(np.where(finite, want, 0), np.where(finite, have, 0))
+        want, have = np.where(finite, want, 0), np.where(finite, have, 0)
+        unit = unit_of(want)
+        want, have = want / unit, have / unit
         error, size = np.abs(have - want) ** 2, np.abs(want) ** 2
         rows.append((float(error.sum()), float(size.sum()), want.size))
         if want.size:
@@ -241,19 +253,33 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
     )
 
 
-def _without_mask_constants(want: np.ndarray, have: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Scores masked with -1e9 or the like would swamp the norms, so they are scaled down to the other values' size."""
-    sizes = np.abs(want)
-    peak = sizes.max(initial=0)
+def _finite_sizes(array: np.ndarray) -> np.ndarray:
+    sizes = np.abs(array if array.dtype.kind in "fc" else array.astype(np.float32))
+    return sizes[np.isfinite(sizes)].astype(np.float64)
+
+
+def _rescaler(reference: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray | float]:
+    """What to divide a sample by, given its reference. It is one rule for all samples, so that none outweighs another.
+
+    Squares then neither overflow nor vanish, and scores masked with -1e9 or the like count at the other values' size.
+    """
+    peak = max(float(_finite_sizes(array).max(initial=0)) for array in reference)
     if peak < _LEAST_MASK_CONSTANT:
-        return want, have
-    masked = sizes >= 0.9 * peak
-    if sizes[~masked].max(initial=0) > peak / 50:
-        return want, have
-    # Where nothing else is left, the sample must not outweigh those that have real scores.
-    rest = math.sqrt(np.mean(sizes[~masked] ** 2)) if not masked.all() else 1.0 if not np.ptp(sizes) else peak
-    scale = np.where(masked, (rest or 1.0) / peak, 1.0)
-    return want * scale, have * scale
+        return lambda _: peak or 1.0
+    least_masked = peak / _SUMMED_MASKS
+    highest, count, varied = 0.0, 0, False
+    for sizes in map(_finite_sizes, reference):
+        others = sizes[sizes < least_masked]
+        highest, count = max(highest, float(others.max(initial=0))), count + others.size
+        varied = varied or bool((sizes[sizes >= least_masked] != peak).any())
+    is_sparse = varied and not highest  # zeros among large values that differ are data, not a mask
+    if not count or is_sparse or highest > peak / _MASK_GAP:
+        return lambda _: peak
+    squares = sum(
+        np.sum((sizes[sizes < least_masked] / (highest or 1)) ** 2) for sizes in map(_finite_sizes, reference)
+    )
+    typical = highest * math.sqrt(squares / count) or 1.0
+    return lambda want: np.where(np.abs(want) >= least_masked, peak, typical)
 
 
 def _standard_error(errors: np.ndarray, sizes: np.ndarray) -> float:
