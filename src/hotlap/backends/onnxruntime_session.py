@@ -9,7 +9,7 @@ import numpy as np
 from hotlap.backends.interface import Run, Target
 from hotlap.errors import HotlapError, InputError, brief
 from hotlap.hardware.cpu import is_restricted, physical_cores, usable_cores
-from hotlap.model.signature import Feed, Signature
+from hotlap.model.signature import Feed, Signature, is_native
 from hotlap.runtimes import import_runtime
 
 _FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them
@@ -58,8 +58,7 @@ def _named_sizes(target: Target) -> dict[str, int]:
 
 
 def session_run(session: Any, signature: Signature) -> Run:
-    specs = signature.inputs + signature.outputs
-    if any(spec.is_tensor and spec.dtype.type.__module__ != "numpy" for spec in specs if spec.dtype.kind != "O"):
+    if any(spec.is_tensor and not is_native(spec.dtype) for spec in signature.inputs + signature.outputs):
         return _run_through_ort_values(session, signature)
     # Model has made the checks that the Python wrapper would repeat, at about 3 µs a call.
     return getattr(session, "_sess", session).run
@@ -70,27 +69,35 @@ def _run_through_ort_values(session: Any, signature: Signature) -> Run:
     import onnx
 
     ort = import_runtime("onnxruntime")
-    dtypes = {spec.name: spec.dtype for spec in signature.outputs}
+    packed_outputs = {spec.name for spec in signature.outputs if not is_native(spec.dtype)}
+
+    def is_packed(value: Any) -> bool:
+        return isinstance(value, np.ndarray) and not is_native(value.dtype)
 
     def to_value(array: np.ndarray) -> Any:
         array = np.asarray(array, order="C")
-        if array.dtype.type.__module__ == "numpy":
+        if is_native(array.dtype):
             return ort.OrtValue.ortvalue_from_numpy(array)
         tensor = onnx.numpy_helper.from_array(array)  # packs 4-bit values
         storage = np.zeros(array.shape, f"u{array.itemsize}")
         storage.reshape(-1).view(np.uint8)[: len(tensor.raw_data)] = np.frombuffer(tensor.raw_data, np.uint8)
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(storage, tensor.data_type)
 
-    def to_array(value: Any, dtype: np.dtype) -> np.ndarray:
-        if dtype.type.__module__ == "numpy":
-            return value.numpy()
+    def to_array(value: Any, name: str) -> np.ndarray | None:
+        if not value.has_value():
+            return None
+        if name not in packed_outputs:
+            return value.numpy().copy()  # it may be the caller's input, or a weight
         raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
         tensor = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=raw)
         return onnx.numpy_helper.to_array(tensor).copy()
 
     def run(names: list[str], feed: Feed, options: Any) -> list[Any]:
+        if packed_outputs.isdisjoint(names):  # only this call takes strings, sequences and maps
+            mixed = {name: to_value(value) if is_packed(value) else value for name, value in feed.items()}
+            return session.run(names, mixed, options)
         values = session.run_with_ort_values(names, {name: to_value(array) for name, array in feed.items()}, options)
-        return [to_array(value, dtypes[name]) for name, value in zip(names, values, strict=True)]
+        return [to_array(value, name) for name, value in zip(names, values, strict=True)]
 
     return run
 
@@ -114,5 +121,15 @@ def load_error(target: Target, error: Exception) -> HotlapError:
         return InputError(
             f"{name} uses opset {found[1]}, and {runtime} supports up to {found[2]}. "
             f"Upgrade onnxruntime, or export the model with opset {found[2]} or lower."
+        )
+    if found := re.search(r"(\S+):(\w+)\(-1\) is not a registered", text):
+        return InputError(
+            f"{name} uses the custom operator {found[2]} of domain '{found[1]}', and hotlap loads no operator "
+            "libraries. Export the model with standard operators, or with that one as an ONNX function."
+        )
+    if found := re.search(r"implementation for (\w+)\(([1-6])\)", text):
+        return InputError(
+            f"{name} uses {found[1]} of opset {found[2]}, and {runtime} is complete only from opset 7. "
+            "Raise its opset with onnx.version_converter.convert_version."
         )
     return InputError(f"{runtime} cannot load {name}: {plain_message(error)}")

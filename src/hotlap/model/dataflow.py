@@ -1,7 +1,7 @@
 """What a graph's wiring says about its inputs and outputs, read without running it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx
@@ -9,9 +9,14 @@ from onnx import TensorProto
 
 _FLOATS = {code for name, code in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-_QUANTISES = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits"}
+_QUANTISES = {
+    "QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits",
+    "QLinearConv", "QLinearMatMul",
+}  # fmt: skip
 _READS_SHAPE_ONLY = {"Shape", "Size"}
 _KEEPS_VALUES = {"Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Expand", "Slice"}
+_NARROW_INTEGERS = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+_OVERFLOWS = {"Add", "Sub", "Mul", "Neg", "Abs", "BitShift"}
 _COMPUTES_IN_FLOAT = {"TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", "DequantizeLinear"}
 # For each operator, the inputs whose values (not shapes) decide an output's shape or the path taken.
 _SHAPE_DECIDERS = {
@@ -58,14 +63,14 @@ def read_facts(model: onnx.ModelProto) -> GraphFacts:
     flow = _Flow(model.graph)
     outputs = {value.name for value in model.graph.output}
     inputs = [value.name for value in model.graph.input]
-    from_floats = flow.downstream(flow.float_origins())
+    from_floats = flow.downstream(flow.origins(_FLOATS, _COMPUTES_IN_FLOAT))
     return GraphFacts(
         table_sizes={name: size for name in inputs if (size := flow.table_size(name))},
         from_floats=frozenset(outputs & from_floats),
         random=frozenset(outputs & flow.random_values()),
         has_protected_floats=bool(flow.protected_values() & from_floats & flow.data_values()),
         low_precision=any(node.op_type in _QUANTISES for node in all_nodes(model.graph.node))
-        or any(tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16) for tensor in model.graph.initializer),
+        or bool(flow.origins(_FLOATS - {TensorProto.FLOAT, TensorProto.DOUBLE})),
     )
 
 
@@ -75,11 +80,27 @@ def protected_values(graph: onnx.GraphProto) -> set[str]:
 
 
 def position_table_rows(graph: onnx.GraphProto) -> int | None:
+    """The rows of the smallest constant table that is looked up with an index of the graph's own counting."""
     flow = _Flow(graph)
     counted = flow.downstream(node.output[0] for node in graph.node if node.op_type in ("Range", "CumSum"))
     lookups = [node for node in graph.node if node.op_type == "Gather" and node.input[1] in counted]
     shapes = [flow.table_shape(node.input[0]) for node in lookups]
     return min((shape[0] for shape in shapes if len(shape) > 1), default=None)
+
+
+def data_conditions(graph: onnx.GraphProto) -> dict[str, str]:
+    """The conditions that the inputs' values decide, each with the name of an If that reads it."""
+    data = _Flow(graph).data_values()
+    branches = [node for node in graph.node if node.op_type == "If" and node.input[0] in data]
+    return {node.input[0]: node.name or node.output[0] for node in branches}
+
+
+def may_wrap_around(graph: onnx.GraphProto) -> bool:
+    """Whether an 8- or 16-bit integer input is computed with in its own type, which runtimes overflow differently."""
+    flow = _Flow(graph)
+    narrow = [value.name for value in graph.input if value.type.tensor_type.elem_type in _NARROW_INTEGERS]
+    values = flow.copies_of(narrow, through=_KEEPS_VALUES - {"Cast"})
+    return any(node.op_type in _OVERFLOWS for value in values for node in flow.readers.get(value, ()))
 
 
 class _Flow:
@@ -121,17 +142,19 @@ class _Flow:
     def data_values(self) -> set[str]:
         return self.downstream(value.name for value in self.graph.input if value.name not in self.constant_shapes)
 
-    def float_origins(self) -> list[str]:
-        def makes_floats(node: onnx.NodeProto) -> bool:
-            return node.op_type in _COMPUTES_IN_FLOAT or any(
-                attribute.t.data_type in _FLOATS or (attribute.name == "to" and attribute.i in _FLOATS)
+    def origins(self, types: Container[int], operators: Container[str] = ()) -> list[str]:
+        """Where values of these element types enter the graph, and the results of these operators."""
+
+        def makes_them(node: onnx.NodeProto) -> bool:
+            return node.op_type in operators or any(
+                attribute.t.data_type in types or (attribute.name == "to" and attribute.i in types)
                 for attribute in node.attribute
             )
 
-        origins = [tensor.name for tensor in self.graph.initializer if tensor.data_type in _FLOATS]
-        origins += [value.name for value in self.graph.input if value.type.tensor_type.elem_type in _FLOATS]
+        origins = [tensor.name for tensor in self.graph.initializer if tensor.data_type in types]
+        origins += [value.name for value in self.graph.input if value.type.tensor_type.elem_type in types]
         return origins + [
-            out for node in self.graph.node if any(map(makes_floats, all_nodes([node]))) for out in node.output
+            out for node in self.graph.node if any(map(makes_them, all_nodes([node]))) for out in node.output
         ]
 
     def random_values(self) -> set[str]:
@@ -151,18 +174,26 @@ class _Flow:
         deciders: set[str] = set()
         for node in self.graph.node:
             inner = {other.op_type for graph in subgraphs(node) for other in all_nodes(graph.node)}
-            if node.op_type == "Loop" or inner & {"NonZero", "Unique", "NonMaxSuppression", "Compress"}:
+            if node.op_type == "Loop" or inner & {"NonZero", "Unique", "NonMaxSuppression", "Compress", "Loop"}:
                 deciders |= self._reads(node) | set(node.output)
+            for graph in subgraphs(node):
+                within = _Flow(graph).protected_values()
+                deciders |= within  # the outer values that it reads are among them
+                if within.intersection(value.name for value in graph.input):
+                    deciders |= self._reads(node) | set(node.output)
             deciders.update(node.input[at] for at in _SHAPE_DECIDERS.get(node.op_type, ()) if at < len(node.input))
         return self.upstream(deciders | ({value.name for value in self.graph.output} & self.random_values()))
 
-    def table_size(self, name: str) -> int | None:
-        def same_values(value: str) -> list[str]:
+    def copies_of(self, names: list[str], through: set[str]) -> set[str]:
+        def step(value: str) -> list[str]:
             readers = self.readers.get(value, ())
-            return [node.output[0] for node in readers if node.op_type in _KEEPS_VALUES and node.input[0] == value]
+            return [node.output[0] for node in readers if node.op_type in through and node.input[0] == value]
 
+        return self._reach(names, step)
+
+    def table_size(self, name: str) -> int | None:
         sizes = []
-        for value in self._reach([name], same_values):
+        for value in self.copies_of([name], _KEEPS_VALUES):
             for node in self.readers.get(value, ()):
                 if node.op_type in ("Gather", "GatherElements") and node.input[1] == value:
                     shape = self.table_shape(node.input[0])

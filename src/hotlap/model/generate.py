@@ -118,10 +118,12 @@ def _value(
     first: bool,
 ) -> Any:
     shape, dtype, name = shapes[spec.name], spec.dtype, spec.name.lower()
-    if "map(" in spec.type:
-        raise InputError(f"Input '{spec.name}' is a {spec.type}, whose keys hotlap cannot guess. Give samples.")
+    if "map(" in spec.type or "sparse_" in spec.type:
+        raise InputError(f"Input '{spec.name}' is a {spec.type}, whose contents hotlap cannot guess. Give samples.")
     if not spec.is_tensor:
-        return [np.asarray(rng.standard_normal(shape or (4,))).astype(dtype) for _ in range(2)]
+        item = ValueSpec(spec.name, spec.type[spec.type.index("tensor(") :], spec.shape)
+        item_shapes = {**shapes, spec.name: (4,) if spec.shape is None else shape}
+        return [_value(item, item_shapes, rng, table_size, integer_range, first) for _ in range(2)]
     values: Any
     if dtype.kind == "O":
         values = rng.choice(_WORDS, shape)

@@ -9,7 +9,7 @@ import numpy as np
 from hotlap.errors import InputError
 from hotlap.files import replacing_file
 from hotlap.model.samples import Samples
-from hotlap.model.signature import format_shape
+from hotlap.model.signature import format_shape, is_native
 
 
 def check_results_path(path: Path, samples: Path) -> None:
@@ -67,7 +67,7 @@ def _storable(array: np.ndarray) -> np.ndarray:
     """A .npy file holds objects only by pickling, and has no name for bfloat16 and its kin."""
     if array.dtype.kind == "O":
         return array.astype(str)
-    if array.dtype.type.__module__ != "numpy":
+    if not is_native(array.dtype):
         return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
     return array
 

@@ -23,8 +23,14 @@ def numpy_dtype(element: str) -> np.dtype:
         import ml_dtypes
 
         name = element.replace("e", "_e", 1) if element.startswith("float") else element
-        return np.dtype(getattr(ml_dtypes, name, None) or getattr(ml_dtypes, name + "fn"))
+        spellings = [name + ending for ending in ("", "fn", "fnu")]
+        return np.dtype(next(getattr(ml_dtypes, each) for each in spellings if hasattr(ml_dtypes, each)))
     return np.dtype(_NUMPY_NAMES.get(element, element))
+
+
+def is_native(dtype: np.dtype) -> bool:
+    """Whether NumPy has the type by itself, as it does not bfloat16, float8 or int4."""
+    return dtype.type.__module__ == "numpy"
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError
 
-from hotlap.errors import InputError
+from hotlap.errors import InputError, brief
 from hotlap.files import file_digest, json_digest, replacing_folder
 from hotlap.model import hub
 from hotlap.model.dataflow import GraphFacts, all_nodes, read_facts, subgraphs
@@ -90,9 +90,20 @@ def open_source(model: StrPath) -> OnnxSource:
             raise InputError(f"{path.name} keeps its weights in {name}, which is missing from {path.parent}.")
         if file.stat().st_size < needed:
             raise InputError(f"The weights file {file} is cut off: {file.stat().st_size:,} of {needed:,} bytes.")
-    signature = _read_signature(proto.graph)
+    try:
+        signature, facts = _read_signature(proto.graph), read_facts(proto)
+    except (IndexError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"{path.name} is not a valid ONNX model: {_flaw(path, error)}") from error
     opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-    return OnnxSource(path, tuple(sorted(weights)), signature, read_facts(proto), proto.ir_version, opset)
+    return OnnxSource(path, tuple(sorted(weights)), signature, facts, proto.ir_version, opset)
+
+
+def _flaw(path: Path, symptom: Exception) -> str:
+    try:
+        onnx.checker.check_model(path)
+    except onnx.checker.ValidationError as error:
+        return brief(error)
+    return brief(symptom)
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
@@ -106,6 +117,8 @@ def read_graph(path: Path) -> onnx.ModelProto:
     for mark, kind in _IMPOSTORS.items():
         if start.startswith(mark):
             raise InputError(f"{path} is {kind}.")
+    if start[4:8] == b"ortm":
+        raise InputError(f"{path} is in ONNX Runtime's own format. Give the .onnx file that it was converted from.")
     if not path.stat().st_size:
         raise InputError(f"{path} is empty.")
     if path.stat().st_size >= _PROTOBUF_LIMIT:
@@ -165,11 +178,12 @@ def _spec(value: onnx.ValueInfoProto) -> ValueSpec:
                 return f"{label}({inner})", shape
         if kind.HasField("map_type"):
             return f"map({element(kind.map_type.key_type)},{read(kind.map_type.value_type)[0]})", None
-        tensor = kind.tensor_type
+        sparse = kind.HasField("sparse_tensor_type")
+        tensor = kind.sparse_tensor_type if sparse else kind.tensor_type
         axes = [
             axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
             for axis in tensor.shape.dim
         ]
-        return f"tensor({element(tensor.elem_type)})", axes if tensor.HasField("shape") else None
+        return f"{'sparse_' * sparse}tensor({element(tensor.elem_type)})", axes if tensor.HasField("shape") else None
 
     return ValueSpec(value.name, *read(value.type))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.measure.error import Accuracy, Metric, OutputKind, measure_accuracy
+from hotlap.measure.error import Accuracy, Metric, OutputKind, is_comparable, measure_accuracy
 from hotlap.model.samples import Samples, byte_size
 from hotlap.model.signature import Feed, Shapes, shapes_of
 from hotlap.search.subject import Subject
@@ -60,6 +60,11 @@ class Evidence:
     @property
     def searchable(self) -> Part:
         return self.selection + self.calibration
+
+    @property
+    def has_blind_output(self) -> bool:
+        """Whether an output is empty or not finite on every sample, so that no error in it could show."""
+        return not all(any(map(is_comparable, values)) for values in zip(*self.searchable.reference, strict=True))
 
     def judge(self, part: Part, outputs: list[list[Any]]) -> Accuracy:
         return measure_accuracy(self.output_names, part.reference, outputs, self.kinds, self.metric)

@@ -18,6 +18,8 @@ from hotlap.model.signature import Feed, Signature
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.runtimes import import_runtime
+from hotlap.search.trial import Trial
+from hotlap.search.worker import Worker
 
 if TYPE_CHECKING:
     from hotlap.model.source import OnnxSource
@@ -66,6 +68,11 @@ class Subject(Protocol):
     def vary(self, recipe: Recipe, scene: Scene) -> list[Recipe]: ...
 
     def plan_extra(self) -> dict[str, Any]: ...
+
+    def new_worker(self) -> Worker: ...
+
+    def needless(self, recipe: Recipe, passing: list[Trial]) -> str | None:
+        """Why a recipe is not worth its trial, given those that have passed, the best first."""
 
     # In a worker:
     def survey(self, workshop: "Workshop") -> "Survey": ...
@@ -120,6 +127,12 @@ class OnnxSubject:
 
     def plan_extra(self) -> dict[str, Any]:
         return {}
+
+    def new_worker(self) -> Worker:
+        return Worker()
+
+    def needless(self, recipe: Recipe, passing: list[Trial]) -> str | None:
+        return None
 
     def survey(self, workshop: "Workshop") -> "Survey":
         return workshop.survey()

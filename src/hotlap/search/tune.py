@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends.keywords import device_request
 from hotlap.backends.providers.backend import require
-from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, import_extra
 from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
@@ -63,19 +63,9 @@ def tune(
 
     The result is cached, and `Model.save` keeps it. docs/tuning.md describes the arguments.
     """
+    asked = dict(locals())
     page = None if html is None else destinations.check(html, ".html")
-    remote = Remote.of(on, runner, runner_kind, remote_dir, remote_python, remote_timeout, chipset)
-    where = DeviceRequest(
-        device,
-        provider,
-        options or {},
-        memory,
-        cache_dir,
-        vai_config=vai_config,
-        cache_path=cache_path,
-        compile_cache=compile_cache,
-        pmode=pmode,
-    )
+    remote, where = Remote.among(asked), device_request(asked)
     request = Request(tolerance, goal, batch, shapes, budget, metric, where)
     tuned = tune_to_plan(
         model, samples, request, Progress(), to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
