@@ -1,8 +1,11 @@
 """Cut trailing padding off a call's inputs, inside the graph.
 
 Where the mask hides the padding and no output has a token axis, the answer is the same and the work shrinks with the
-text. Nothing in a graph promises that, so it is kept only if it changes none of the calibration samples' outputs.
+text. Nothing in a graph promises that, so it is kept only if it changes no output on the calibration samples, nor on
+those samples with other masks and with real tokens under the padding.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -33,11 +36,9 @@ def apply(job: Job) -> None:
         and all(name in feed and np.shape(feed[name])[:2] == feed[mask].shape for feed in job.feeds)
     ]
     readers = {inputs[name]: list(inputs[name].uses()) for name in along_tokens}
-    lengths = [
-        _length(editor, inputs[name])
-        for name in along_tokens
-        if name in masks or (len(job.feeds[0][name].shape) == 2 and "mask" in name.lower())
-    ]
+    named_masks = [name for name in along_tokens if job.feeds[0][name].ndim == 2 and "mask" in name.lower()]
+    masks = [name for name in along_tokens if name in masks or name in named_masks]
+    lengths = [_length(editor, inputs[name]) for name in masks]
     length = lengths[0] if len(lengths) == 1 else editor.add("Max", *lengths)
     for value, uses in readers.items():
         cut = editor.add("Slice", value, np.array([0]), length, np.array([1]))
@@ -48,7 +49,8 @@ def apply(job: Job) -> None:
             if not result.is_graph_output():
                 result.shape = None
     most_padded = sorted(job.feeds, key=lambda feed: np.mean(feed[mask]))[:_CHECKED_SAMPLES]
-    if not same_answers(job.model, graphs.save(model, job.folder), most_padded):
+    altered = [*_altered(most_padded[0], masks, along_tokens), *_altered(most_padded[-1], masks, along_tokens)]
+    if not same_answers(job.model, graphs.save(model, job.folder), most_padded + altered):
         raise NotApplicable
 
 
@@ -76,3 +78,15 @@ def _length(editor: graphs.Editor, mask: ir.Value) -> ir.Value:
     ends = editor.with_axes("ReduceMax", attended, [1], keepdims=0)
     ends = editor.add("Where", editor.add("Less", ends, one), width, ends)
     return editor.add("Cast", editor.with_axes("ReduceMax", ends, [0], keepdims=1), to=ir.DataType.INT64)
+
+
+def _altered(feed: Feed, masks: list[str], along_tokens: list[str]) -> Iterator[Feed]:
+    """Real tokens under the padding too, with masks that are as they were, very short, holed, and empty on the left.
+
+    Padding is often harmless only because its id has a zero embedding, or because no sample is short enough.
+    """
+    attended = np.any([feed[name].any(0) for name in masks], axis=0)
+    places, end = np.arange(len(attended)), np.flatnonzero(attended)[-1] + 1
+    filled = {name: np.take(feed[name], places % end, axis=1) for name in along_tokens if name not in masks}
+    for kept in (places < end, places < 1, places < 2, places % 3 != 1, places >= end // 2):
+        yield {**feed, **filled, **{name: feed[name] * kept for name in masks}}

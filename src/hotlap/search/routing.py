@@ -5,7 +5,7 @@ import numpy as np
 from hotlap.backends.recipe import Recipe
 from hotlap.model.reshaped import stacked
 from hotlap.model.samples import has_batch_axis
-from hotlap.model.signature import Feed, ValueSpec, shapes_of
+from hotlap.model.signature import Feed, ValueSpec, is_float, shapes_of
 from hotlap.plans.route import Route
 from hotlap.search.evidence import Evidence
 from hotlap.search.subject import Subject
@@ -49,10 +49,13 @@ def route_for(recipe: Recipe, model: str, subject: Subject, evidence: Evidence, 
         arrays = [feed[spec.name] for feed in feeds if spec.name in shapes_of(feed) and feed[spec.name].size]
         if not arrays:
             continue
-        if spec.dtype.kind == "f" and (recipe.calibrated or (recipe.lossy and recipe.rewrites)):
+        table_rows = subject.table_sizes.get(spec.name)
+        if is_float(spec.dtype) and (recipe.calibrated or (recipe.lossy and recipe.rewrites)):
             _bound_floats(route, spec, arrays)
+        elif spec.dtype.kind in "iu" and recipe.calibrated and not table_rows:  # counts, sound or pixels
+            _bound_quantities(route, spec, arrays)
         elif spec.dtype.kind in "iu" and spec.dtype.itemsize > 2 and lenient:
-            route.bounds[spec.name] = _integer_bounds(arrays, subject.table_sizes.get(spec.name))
+            route.bounds[spec.name] = _integer_bounds(arrays, table_rows)
         if lenient and positions and spec.shape:
             route.longest[spec.name] = [_longest(spec, axis, arrays, positions) for axis in range(len(spec.shape))]
     return route
@@ -75,6 +78,14 @@ def _bound_floats(route: Route, spec: ValueSpec, arrays: list[np.ndarray]) -> No
         rooms = _COLUMN_HEADROOM * np.maximum(highs - lows, np.median(highs - lows))
         if (highs - lows + 2 * rooms).min() < (high - low) / 2:
             route.columns[spec.name] = [(lows - rooms).tolist(), (highs + rooms).tolist()]
+
+
+def _bound_quantities(route: Route, spec: ValueSpec, arrays: list[np.ndarray]) -> None:
+    """Integers that become floats are clipped as floats are. Samples that fill their type leave nothing to check."""
+    low, high = min(0, *(int(array.min()) for array in arrays)), max(1, *(int(array.max()) for array in arrays))
+    room = _HEADROOM * (high - low)
+    if low - room > np.iinfo(spec.dtype).min or high + room < np.iinfo(spec.dtype).max:
+        route.bounds[spec.name] = [low - room, high + room, 0]
 
 
 def _integer_bounds(arrays: list[np.ndarray], table_rows: int | None) -> list[float]:

@@ -6,6 +6,7 @@ from hotlap.model.reshaped import linked_axes, other_sizes, stacked
 from hotlap.model.signature import shapes_of
 from hotlap.plans.route import Route
 from hotlap.search.evidence import Part
+from hotlap.search.routing import common_shapes
 from hotlap.search.session import Session
 from hotlap.search.worker import Worker, WorkerError
 
@@ -20,8 +21,9 @@ class SizeCheck:
         self._feeds = session.evidence.searchable.feeds
         self._axes = linked_axes(session.subject.signature, self._feeds[0])
         self._parts: dict[str, Part] = {}
-        # An axis that varies among the samples is checked with them.
-        single = [axis for axis, places in self._axes.items() if len(self._sizes_seen(*places[0])) == 1]
+        # An axis that varies among the samples is checked with them, unless each of their shapes gets its own build.
+        bucketed = len(common_shapes(session.evidence)) == len(session.evidence.shape_counts)
+        single = [axis for axis, places in self._axes.items() if bucketed or len(self._sizes_seen(*places[0])) == 1]
         self._unproven = single
         if not single:
             return
