@@ -107,7 +107,7 @@ def test_a_sweep_as_csv(cli, model, tmp_path, quickly):
     rows = list(csv.DictReader(io.StringIO(cli(*arguments, "--batch", "1,4", "--threads", "1,2", "--csv").out)))
     assert [(row["batch"], row["threads"]) for row in rows] == [("1", "1"), ("1", "2"), ("4", "1"), ("4", "2")]
     assert float(rows[2]["samples_per_s"]) == pytest.approx(4 * float(rows[2]["throughput_per_s"]), rel=1e-4)
-    assert rows[0]["p99_ms"] == ""
+    assert rows[0]["p99_ms"] == "" and rows[2]["shapes"] == "x [4, 16]"
     assert "Most samples: batch" in cli(*arguments, "--batch", 2, "--batch", 5, "--csv", tmp_path / "out.csv").out
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 3
     assert "Give more rows" in cli(*arguments, "--batch", 11).err
@@ -162,10 +162,12 @@ def baseline(cli, model, tmp_path, quickly):
 
 
 def test_a_baseline(cli, model, baseline):
-    slower = cli("bench", model, "--baseline", baseline(undisturbed_ms=1e-4))
+    slower = cli("bench", model, "--baseline", baseline(undisturbed={"best_ms": 1e-4}))
     assert slower.status == 1 and "regressed" in slower.out and "timing it again" in slower.err
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):  # PowerShell's redirection writes the last two
-        faster = cli("bench", model, "--baseline", baseline(encoding, undisturbed_ms=1e6, model="old.onnx"), "--json")
+        faster = cli(
+            "bench", model, "--baseline", baseline(encoding, undisturbed={"best_ms": 1e6}, model="old.onnx"), "--json"
+        )
         assert faster.status == 0 and faster.json["baseline"]["change"] < 0
 
 
@@ -176,7 +178,7 @@ def test_a_baseline_that_cannot_be_compared(cli, model, baseline, tmp_path):
         ({"machine": {**machine, "cores": 999}}, "usable cores 999"),
         ({"device": "npu:0"}, "measured on npu"),
         ({"threads": 4}, "same --batch, --threads and --rate"),
-        ({"undisturbed_ms": "1"}, "not the output of hotlap bench"),
+        ({"undisturbed": {"best_ms": "1"}}, "not the output of hotlap bench"),
         ({"schema_version": 2}, "newer hotlap"),
     ]:
         done = cli("bench", model, "--baseline", baseline(**changes))

@@ -42,6 +42,12 @@ def test_layers_name_the_damaged_node(cli, model, tmp_path, quickly, prefix):
     )
 
 
+def test_layers_follow_the_sample_that_is_called_the_worst(model, tmp_path, quickly):
+    samples = [np.random.default_rng(seed).standard_normal((1, 16), np.float32) * 0.5**seed for seed in range(6)]
+    result = hotlap.compare(model, graphs.dense(tmp_path / "other.onnx", damage={1: 0.2}), samples, layers=True)
+    assert result.layers["sample"] == result.outputs[0]["worst_sample_index"] != 5
+
+
 def test_layers_mention_an_earlier_small_difference(cli, model, tmp_path, quickly):
     other = graphs.dense(tmp_path / "other.onnx", damage={0: 0.002, 3: 0.2})
     lines = cli("compare", model, other, "--layers", "--tolerance", 0.01).out.splitlines()

@@ -6,25 +6,30 @@ from types import SimpleNamespace
 import pytest
 
 from hotlap.analysis import baseline
-from hotlap.measure.regression import Best, change_since
+from hotlap.measure.regression import Best, Moment, change_since
 from hotlap.measure.yardstick import YARDSTICK, time_yardstick
+
+
+def run(model, yardstick):
+    return Best(model, Moment(yardstick, model))
 
 
 @pytest.mark.parametrize(
     ("before", "runs", "regressed"),
     [
-        pytest.param(Best(10, 1), [Best(13, 1)], True, id="slower"),
-        pytest.param(Best(10, 1), [Best(10.9, 1)], False, id="within the threshold"),
-        pytest.param(Best(10, 1), [Best(15, 1), Best(10.2, 1), Best(14, 1)], False, id="one quiet run"),
-        pytest.param(Best(10, 1), [Best(13, 1.6)], False, id="a slow machine now"),
-        pytest.param(Best(13, 1.6), [Best(13, 1)], True, id="a slow machine then"),
-        pytest.param(Best(13, 1.6), [Best(10, 1)], False, id="a slow machine then, and the same model"),
-        pytest.param(Best(10), [Best(13, 1.6)], True, id="no yardstick"),
+        pytest.param(run(10, 1), [run(13, 1)], True, id="slower"),
+        pytest.param(run(10, 1), [run(10.9, 1)], False, id="within the threshold"),
+        pytest.param(run(10, 1), [run(15, 1), run(10.2, 1), run(14, 1)], False, id="one quiet run"),
+        pytest.param(run(10, 1), [run(13, 1.6)], False, id="a slow machine now"),
+        pytest.param(run(13, 1.6), [run(13, 1)], True, id="a slow machine then"),
+        pytest.param(run(13, 1.6), [run(10, 1)], False, id="a slow machine then, and the same model"),
+        pytest.param(Best(10, Moment(1.6, 15)), [run(10, 1)], False, id="a quiet spell that the yardstick missed"),
+        pytest.param(Best(10), [run(13, 1.6)], True, id="no yardstick"),
         pytest.param(Best(0.002), [Best(0.0026)], False, id="under a microsecond"),
     ],
 )
 def test_a_regression_is_the_models_and_not_the_machines(before, runs, regressed):
-    assert change_since(before, runs, 0.1).regressed is regressed
+    assert change_since(before, Best.among(runs), 0.1).regressed is regressed
 
 
 def judged(monkeypatch, first, later, yardstick=YARDSTICK):
@@ -36,23 +41,22 @@ def judged(monkeypatch, first, later, yardstick=YARDSTICK):
         clock.now += 3
         return next(later)
 
-    earlier = {"undisturbed_ms": 10, "noise": {"yardstick": yardstick, "yardstick_ms": 1}}
-    noise = {"yardstick": YARDSTICK, "yardstick_ms": first.yardstick}
-    result = {"undisturbed_ms": first.model, "noise": noise, "notes": []}
+    earlier = {"undisturbed": {**baseline.stored(run(10, 1)), "yardstick": yardstick}}
+    result = {"undisturbed": baseline.stored(first), "notes": []}
     baseline.hold_to(earlier, result, 0.1, time_again)
     return result["baseline"]["regressed"], result["baseline"]["runs"]
 
 
 def test_timing_goes_on_while_the_verdict_is_in_doubt(monkeypatch):
-    assert judged(monkeypatch, Best(10.5, 1), []) == (False, 1)
-    assert judged(monkeypatch, Best(13, 1), [Best(13, 1)] * 9) == (True, 3)
-    assert judged(monkeypatch, Best(16, 1.5), [*[Best(16, 1.5)] * 4, Best(10, 1)]) == (False, 6)
-    assert judged(monkeypatch, Best(11.5, 1), [Best(11.5, 1)] * 9) == (True, 8)
+    assert judged(monkeypatch, run(10.5, 1), []) == (False, 1)
+    assert judged(monkeypatch, run(13, 1), [run(13, 1)] * 9) == (True, 3)
+    assert judged(monkeypatch, run(16, 1.5), [*[run(16, 1.5)] * 4, run(10, 1)]) == (False, 6)
+    assert judged(monkeypatch, run(11.5, 1), [run(11.5, 1)] * 9) == (True, 8)
 
 
 def test_another_yardstick_excuses_nothing(monkeypatch):
-    assert judged(monkeypatch, Best(13, 1.6), []) == (False, 1)
-    assert judged(monkeypatch, Best(13, 1.6), [Best(13, 1.6)] * 2, "tanh, numpy 1.0") == (True, 3)
+    assert judged(monkeypatch, run(13, 1.6), []) == (False, 1)
+    assert judged(monkeypatch, run(13, 1.6), [run(13, 1.6)] * 2, "tanh, numpy 1.0") == (True, 3)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot be pinned here")

@@ -9,7 +9,7 @@ from typing import Any
 
 from hotlap.analysis.workload import is_number
 from hotlap.errors import InputError, brief
-from hotlap.measure.regression import Best, Change, change_since
+from hotlap.measure.regression import Best, Moment, change_since
 from hotlap.measure.yardstick import YARDSTICK
 from hotlap.model.signature import format_shape
 from hotlap.settings import StrPath
@@ -89,39 +89,46 @@ def read_baseline(file: StrPath) -> Baseline:
 
 
 def _is_result(result: Any) -> bool:
-    return isinstance(result, dict) and _is_time(result.get("undisturbed_ms"))
+    best = result.get("undisturbed") if isinstance(result, dict) else None
+    return isinstance(best, dict) and _is_time(best.get("best_ms"))
 
 
 def _is_time(value: Any) -> bool:
     return is_number(value) and value > 0
 
 
-def _best(result: dict[str, Any]) -> Best:
-    noise = result["noise"] if isinstance(result.get("noise"), dict) else {}
-    usable = noise.get("yardstick") == YARDSTICK and _is_time(noise.get("yardstick_ms"))
-    return Best(result["undisturbed_ms"], noise["yardstick_ms"] if usable else None)
+def stored(best: Best) -> dict[str, Any]:
+    """A result's `undisturbed`, which is all that a later run is compared with."""
+    moment = best.quietest
+    quiet = {"yardstick": YARDSTICK, "yardstick_ms": moment.yardstick, "beside_it_ms": moment.model} if moment else {}
+    return {"best_ms": best.model, **quiet}
+
+
+def _restored(best: dict[str, Any]) -> Best:
+    times = [best.get("yardstick_ms", 0), best.get("beside_it_ms", 0)]
+    usable = best.get("yardstick") == YARDSTICK and all(map(_is_time, times))
+    return Best(best["best_ms"], Moment(*times) if usable else None)
 
 
 def hold_to(
     earlier: dict[str, Any], result: dict[str, Any], threshold: float, time_again: Callable[[], Best] | None = None
 ) -> None:
     """Add the verdict to `result`. A slow model is timed again: a regression lasts, and a busy spell does not."""
-    before, runs, deadline = _best(earlier), [_best(result)], time.monotonic() + _PATIENCE
-
-    def settled(change: Change) -> bool:
-        enough = len(runs) >= _LEAST_RUNS and (change.beyond_doubt or time.monotonic() > deadline)
-        return enough or not change.regressed
-
-    while not settled(change := change_since(before, runs, threshold)) and time_again:
-        runs.append(time_again())
+    before, after = _restored(earlier["undisturbed"]), _restored(result["undisturbed"])
+    runs, deadline = 1, time.monotonic() + _PATIENCE
+    while (change := change_since(before, after, threshold)).regressed and time_again:
+        if runs >= _LEAST_RUNS and (change.beyond_doubt or time.monotonic() > deadline):
+            break
+        runs, after = runs + 1, Best.among([after, time_again()])
+    result["undisturbed"] = stored(after)
     result["baseline"] = {
         "model": earlier.get("model"),
-        "before_ms": change.before,
-        "after_ms": change.after,
+        "before_ms": before.model,
+        "after_ms": after.model,
         "change": change.slowdown,
         "machine_change": change.machine,
         "threshold": threshold,
-        "runs": len(runs),
+        "runs": runs,
         "regressed": change.regressed,
     }
     result["notes"] += _remarks(earlier, result)

@@ -259,7 +259,10 @@ def _divergence(
         found = measure_accuracy(failing, [expected], [actual], dict.fromkeys(failing, "derived")).outputs
         return max((output.least_tolerance for output in found), default=0.0)
 
-    worst = max(range(len(ours.outputs)), key=badness)
+    leading = max((out for out in accuracy.outputs if out.name in failing), key=lambda out: out.least_tolerance)
+    plainly_over = leading.fault is None and leading.cosine is not None and leading.error > tolerance
+    # The sample that the report calls the worst, unless a fault or one channel is the cause, which it may not show.
+    worst = leading.worst_sample_index if plainly_over else max(range(len(ours.outputs)), key=badness)
 
     def graph_of(side: _Side) -> tuple[Side, dict[str, str]]:
         feeds: list[Feed] = [side.calls.feeds[worst], *side.calls.feeds]

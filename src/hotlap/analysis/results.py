@@ -7,13 +7,13 @@ from typing import Any
 
 import psutil
 
+from hotlap.analysis.baseline import stored
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
 from hotlap.hardware.detect import chip_for
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
-from hotlap.measure.regression import Best
-from hotlap.measure.yardstick import YARDSTICK
+from hotlap.measure.regression import Best, Moment
 from hotlap.model.signature import shapes_of
 from hotlap.plans.plan import this_machine
 from hotlap.runtimes import installed_version
@@ -46,7 +46,6 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
     seconds = {"mean": latencies.mean, **latencies.percentiles(), "min": latencies.fastest, "max": latencies.slowest}
     # On a schedule the rounds differ by their queues, which is no fault of the machine's.
     noise = {"spread": None if on_schedule else spread(medians), "other_load": lane.contention.share}
-    best = best_of(lane, load)
     result = {
         "model": lane.model.name,
         **facts.get("device_facts", {}),
@@ -70,9 +69,9 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "device_memory_bytes": lane.device_memory,
         "energy": lane.energy,
         "noisy": (noise["spread"] or 0) >= NOISY_SPREAD or (noise["other_load"] or 0) >= NOISY_CONTENTION,
-        "noise": {**noise, "yardstick": YARDSTICK, "yardstick_ms": best.yardstick},
+        "noise": noise,
         "processes": lane.processes,
-        "undisturbed_ms": best.model,
+        "undisturbed": stored(best_of(lane, load)),
         "rounds_ms": [median * 1e3 for median in medians],
         "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
         "notes": [*lane.calls.notes, *facts["notes"]],
@@ -101,7 +100,12 @@ def best_of(lane: Lane, load: Workload) -> Best:
         seconds = min(statistics.median(medians[start:end]) for start, end in itertools.pairwise(edges))
     else:
         seconds = min(min(turn.latencies.fastest, turn.fastest_untimed) for turn in lane.turns)
-    return Best(seconds * 1e3, min((turn.yardstick * 1e3 for turn in lane.turns if turn.yardstick), default=None))
+    moments = [
+        Moment(turn.yardstick * 1e3, max(seconds, turn.latencies.fastest) * 1e3)
+        for turn in lane.turns
+        if turn.yardstick
+    ]
+    return Best(seconds * 1e3, min(moments, default=None))
 
 
 def _versus(first: Lane, lane: Lane, load: Workload) -> dict[str, Any]:

@@ -55,11 +55,9 @@ def bench(
         from contextlib import redirect_stdout
 
         from hotlap.analysis.bench import bench as run_benchmark
-        from hotlap.report.benchmark import verdict
         from hotlap.report.benchmark_csv import benchmark_csv
-        from hotlap.report.benchmark_terminal import show_benchmark, show_warnings
+        from hotlap.report.benchmark_terminal import show_benchmark, show_summary, show_warnings
         from hotlap.report.status import status
-        from hotlap.report.text import plain
 
         sheet = next((name for name in models if csv and name.lower().endswith(".csv")), None)
         if csv and as_json and not sheet:
@@ -91,7 +89,7 @@ def bench(
         if csv and not sheet:
             sys.stdout.buffer.write(benchmark_csv(outcome.document).encode(errors="replace"))
         if as_json or (csv and not sheet):
-            print(plain(verdict(result.results)), file=sys.stderr)
+            show_summary(outcome.document)
         else:
             show_benchmark(outcome.document)
         show_warnings(outcome.document)

@@ -1,40 +1,58 @@
 """Whether a model has become slower, on a machine whose own speed moves between runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-_SENSITIVITY = 0.5
+_SENSITIVITY = 0.55
 """A model's time follows the yardstick's to about this power: 0.35 if bound by memory, and 0.8 if by arithmetic."""
 _LUCK = 0.1  # what one process can gain or lose by its memory layout
 _LEAST_CHANGE_MS = 1e-3
 
 
+@dataclass(frozen=True, order=True)
+class Moment:
+    """The yardstick's time, and the model's just before it."""
+
+    yardstick: float
+    model: float
+
+
 @dataclass(frozen=True)
 class Best:
-    """A run at its quietest, in milliseconds. Other work only ever slows a call, so these move far less than means."""
+    """A run at its best, in milliseconds. Other work only ever slows a call, so these move far less than means."""
 
     model: float
-    yardstick: float | None = None
+    quietest: Moment | None = None
+
+    @classmethod
+    def among(cls, runs: Iterable["Best"]) -> "Best":
+        runs = list(runs)
+        return cls(min(run.model for run in runs), min((run.quietest for run in runs if run.quietest), default=None))
+
+    def at(self, yardstick: float | None) -> float:
+        """What the model would take on a machine that was that quiet, unless it has been seen to do better."""
+        if not (yardstick and self.quietest):
+            return self.model
+        return min(self.model, self.quietest.model * (yardstick / self.quietest.yardstick) ** _SENSITIVITY)
 
 
 @dataclass(frozen=True)
 class Change:
-    before: float
-    after: float
     slowdown: float
     """The share by which the model is slower, once the machine's part is taken out."""
     machine: float | None
-    """The same for the yardstick."""
+    """The share by which the yardstick is slower."""
     regressed: bool
     beyond_doubt: bool
     """It would have regressed even if the machine's change and a process's luck had counted in full."""
 
 
-def change_since(before: Best, runs: Sequence[Best], threshold: float) -> Change:
-    after = min(run.model for run in runs)
-    yardsticks = [run.yardstick for run in runs if run.yardstick]
-    machine = min(yardsticks) / before.yardstick if yardsticks and before.yardstick else None
-    expected = before.model * (machine or 1) ** _SENSITIVITY
-    regressed = after > max(expected * (1 + threshold), expected + _LEAST_CHANGE_MS)
-    beyond_doubt = regressed and after > before.model * max(1, machine or 1) * (1 + threshold + _LUCK)
-    return Change(before.model, after, after / expected - 1, machine and machine - 1, regressed, beyond_doubt)
+def change_since(before: Best, after: Best, threshold: float) -> Change:
+    machine = quietest = None
+    if before.quietest and after.quietest:
+        machine = after.quietest.yardstick / before.quietest.yardstick - 1
+        quietest = min(before.quietest, after.quietest).yardstick
+    then, now = before.at(quietest), after.at(quietest)
+    regressed = now > max(then * (1 + threshold), then + _LEAST_CHANGE_MS)
+    beyond_doubt = regressed and after.model > before.model * (1 + max(0, machine or 0)) * (1 + threshold + _LUCK)
+    return Change(now / then - 1, machine, regressed, beyond_doubt)

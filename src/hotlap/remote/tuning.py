@@ -24,7 +24,7 @@ from hotlap.remote.target import Remote
 from hotlap.remote.wire import read_values, write_values
 from hotlap.remote.workspace import open_workspace
 from hotlap.search.request import Request
-from hotlap.search.run import _reference, search
+from hotlap.search.run import run_reference, search
 from hotlap.search.session import Progress
 from hotlap.search.study import Study
 from hotlap.search.subject import SOURCE_FOLDER, OnnxSubject
@@ -137,7 +137,7 @@ def prepare(given: Given, request: Request, remote: Remote, progress: Progress, 
     with entry.locked(lambda: progress.stage("Waiting for another tune of this model")):
         try:
             subject.stage(entry.folder, on_cpu.device)
-            evidence = _reference(subject, samples, digests, entry, on_cpu, progress)
+            evidence = run_reference(subject, samples, digests, entry, on_cpu, progress)
         finally:
             shutil.rmtree(entry.folder / SOURCE_FOLDER, ignore_errors=True)
     every = evidence.searchable + evidence.held_out

@@ -4,7 +4,6 @@ from typing import Any
 
 from hotlap.measure.latencies import PERCENTILES, calls_needed
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD
-from hotlap.model.signature import format_shape
 from hotlap.report import text
 
 Result = dict[str, Any]
@@ -162,7 +161,6 @@ def remarks(results: list[Result]) -> list[str]:
 
 def facts(result: Result) -> list[tuple[str, str]]:
     """One result, as headings with their values."""
-    shapes = ", ".join(f"{name} {format_shape(shape)}" for name, shape in result["shapes"].items()) or "none"
     calls = f"{result['inferences']:,} from {result['threads']} thread{'s' * (result['threads'] > 1)}"
     if result["rate_per_s"]:
         calls += f", arriving at random at {per_second(result['rate_per_s'])} and timed from when each was due"
@@ -172,7 +170,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     return [
         ("Device", f"{place(result)}, {result['device_name']}{mode}"),
         ("Recipe", result["recipe"]),
-        ("Inputs", shapes + " (generated)" * result["generated_inputs"]),
+        ("Inputs", (text.shapes(result["shapes"]) or "none") + " (generated)" * result["generated_inputs"]),
         ("Calls", f"{calls}, after {result['warmup_runs']:,} to warm up"),
         ("Load", text.duration(result["load_ms"]) or (NOT_AVAILABLE if "target" in result else "loaded already")),
         ("First call", text.duration(result["first_call_ms"]) or NOT_AVAILABLE),
@@ -182,6 +180,12 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Device memory", text.size(result["device_memory_bytes"]) or NOT_AVAILABLE),
         ("Energy", energy(result) + counter),
     ]
+
+
+def common_facts(results: list[Result]) -> list[tuple[str, str]]:
+    """The inputs and the load, where all results had the same."""
+    first, *others = map(facts, results)
+    return [row for row in first if row[0] in ("Inputs", "Calls") and all(row in rows for rows in others)]
 
 
 def columns(results: list[Result]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:

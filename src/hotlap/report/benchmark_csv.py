@@ -26,7 +26,9 @@ def _row(result: Result, machine: dict[str, Any]) -> dict[str, Any]:
 
     low, high = result.get("speedup_interval") or (None, None)
     return {
-        **picked("model", "device", "provider", "recipe", "batch", "threads", "rate_per_s", "inferences"),
+        **picked("model", "device", "provider", "recipe"),
+        "shapes": text.shapes(result["shapes"]),
+        **picked("batch", "threads", "rate_per_s", "inferences"),
         **{f"{name}_ms": value for name, value in result["latency_ms"].items()},
         **picked("throughput_per_s", "samples_per_s", "load_ms", "first_call_ms"),
         **picked("host_memory_bytes", "device_memory_bytes"),
@@ -35,6 +37,7 @@ def _row(result: Result, machine: dict[str, Any]) -> dict[str, Any]:
         "speedup_low": low,
         "speedup_high": high,
         **picked("tie", "max_rate_per_s", "overloaded", "noisy"),
+        "baseline_change": result.get("baseline", {}).get("change"),
         "regressed": result.get("baseline", {}).get("regressed"),
         "device_name": result["device_name"] or machine["cpu"],
     }

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.table import Table
 
-from hotlap.model.signature import ValueSpec, format_shape
+from hotlap.model.signature import ValueSpec
 from hotlap.report import text
 from hotlap.report.benchmark import place
 from hotlap.report.machine import machine_facts
@@ -45,10 +45,6 @@ def _listed(heading: str, lines: list[str]) -> list[tuple[str, str]]:
     return [("" if index else heading, line) for index, line in enumerate(lines)]
 
 
-def _shapes(shapes: dict[str, list[int]]) -> str:
-    return ", ".join(f"{name} {format_shape(shape)}" for name, shape in list(shapes.items())[:_MOST_ROWS])
-
-
 def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows = []
     for part in ("inputs", "outputs"):
@@ -65,7 +61,7 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
         counts = ", ".join(f"{name} {count}" for name, count in operators.items())
         rows.append(("Operators", f"{sum(operators.values()):,}: {counts}"))
     if report["flops"] is not None:
-        at = f" at {_shapes(report['shapes'])}" if report["shapes"] else ""
+        at = f" at {text.shapes(report['shapes'], _MOST_ROWS)}" if report["shapes"] else ""
         rows.append(("FLOPs", f"{_count(report['flops'], 'FLOP')} in products and convolutions{at}"))
     return rows
 
@@ -74,7 +70,7 @@ def _plan_facts(plan: dict[str, Any]) -> list[tuple[str, str]]:
     evidence = plan["evidence"]
     rewrites = f" (rewrites: {', '.join(plan['rewrites'])})" if plan["rewrites"] else ""
     rows = [("Recipe", f"{plan['recipe']} on {plan['device']}{rewrites}")]
-    rows += _listed("Built for", [_shapes(shapes) for shapes in plan["routes"][0]["shapes"]])
+    rows += _listed("Built for", [text.shapes(shapes, _MOST_ROWS) for shapes in plan["routes"][0]["shapes"]])
     rows += _listed("Other inputs", [f"{route['recipe']} on {route['device']}" for route in plan["routes"][1:]])
     if "winner" in evidence:
         search = f"{len(evidence['trials'])} trials in {evidence['seconds']:.0f} s, for {evidence['goal']}"

@@ -5,6 +5,8 @@ import re
 from rich.console import Console
 from rich.table import Table
 
+from hotlap.model.signature import format_shape
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -36,6 +38,10 @@ def fact_table(rows: list[tuple[str, str]]) -> Table:
 def plain(text: object) -> str:
     """Without the control characters that could drive a terminal."""
     return _CONTROL.sub(" ", str(text))
+
+
+def shapes(by_name: dict[str, list[int]], most: int | None = None) -> str:
+    return ", ".join(f"{name} {format_shape(shape)}" for name, shape in list(by_name.items())[:most])
 
 
 def duration(milliseconds: float | None) -> str:

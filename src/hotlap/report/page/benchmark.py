@@ -26,7 +26,7 @@ def benchmark_page(document: dict[str, Any]) -> str:
         figures: list[Markup] = [definitions(words.facts(results[0]))]
     else:
         figures = [table(list(cells), zip(*cells.values(), strict=True)) for cells in words.columns(results)]
-        figures.append(definitions(row for row in words.facts(results[0]) if row[0] in ("Inputs", "Calls")))
+        figures.append(definitions(words.common_facts(results)))
     spreads = [_spread(label, result) for label, result in named if result["histogram_ms"]]
     caption = "Every timed call, on a log scale. The line marks the median."
     return page(
