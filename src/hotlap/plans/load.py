@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends.keywords import device_request
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, import_extra
 from hotlap.model.executorch import is_program
@@ -35,17 +36,7 @@ def load(
     A PyTorch module is exported with `samples`. For a plan that was made from one, `module` is that module: it runs
     the calls that the plan does not cover, and the recipes that cannot be stored without it.
     """
-    request = DeviceRequest(
-        device,
-        provider,
-        options or {},
-        memory,
-        cache_dir,
-        vai_config=vai_config,
-        cache_path=cache_path,
-        compile_cache=compile_cache,
-    )
-    return open_model(model, samples, request, module, to_inputs)
+    return open_model(model, samples, device_request(locals()), module, to_inputs)
 
 
 def open_model(

@@ -50,7 +50,7 @@ def search(subject: Subject, samples: Samples, request: Request, progress: Progr
         study.drop_scratch()
         try:
             notes = subject.stage(study.folder, request.device)
-            evidence = _reference(subject, samples, digests, study, request, progress)
+            evidence = run_reference(subject, samples, digests, study, request, progress)
 
             def on_trial(trial: Trial) -> None:
                 progress.trial(describe_trial(trial, tolerance))
@@ -81,7 +81,7 @@ def _require_energy_counter(request: Request) -> None:
         raise DeviceError(f"The goal 'energy' needs an energy counter for the {device}, and none can be read here.")
 
 
-def _reference(
+def run_reference(
     subject: Subject, samples: Samples, digests: list[str], study: Study, request: Request, progress: Progress
 ) -> Evidence:
     progress.stage("Running the source for reference outputs")
