@@ -1,12 +1,12 @@
-import os
-import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import misbehaving
 import psutil
 import pytest
+from faults.made import survivors
 
 from hotlap.search.worker import Worker, WorkerError
 
@@ -27,25 +27,36 @@ def test_printing_does_not_disturb_the_replies():
         assert worker.call("chatter") == 42
 
 
-def test_no_worker_outlives_its_parent():
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker ends only once native code lets it")
+def test_a_worker_stuck_in_native_code_and_its_compiler_end_with_the_parent():
+    """The parent has a forked child too, which lives on with copies of its pipes."""
     script = """if True:
-        import misbehaving
+        import os, sys
         from hotlap.search.worker import Worker
-        worker = Worker().host(misbehaving.Faults)
-        print(worker.call("pid"), flush=True)
-        worker.call("hang")"""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as parent:
+        worker = Worker().host(__import__, "builtins")
+        worker.call("exec", "import subprocess; subprocess.Popen(['sleep', '600'])", {})
+        if not os.fork():
+            os._exit(len(sys.stdin.read()))
+        print(worker._process.pid, flush=True)
+        worker.call("exec", "import ctypes; ctypes.PyDLL(None).sleep(600)", {})"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
-        parent.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
-    deadline = time.monotonic() + 30
-    while running(worker) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not running(worker)
+        (compiler,) = worker.children()
+        time.sleep(0.2)
+        parent.kill()
+        assert not survivors([worker, compiler])
 
 
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def test_a_worker_ends_when_its_requests_do():
+    with Worker().host(misbehaving.Faults) as worker:
+        process = psutil.Process(worker.call("pid"))
+        worker._process.stdin.close()
+        assert not survivors([process])
+
+
+def test_a_worker_outlives_the_thread_that_started_it():
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(lambda: Worker().host(misbehaving.Faults)).result()
+    with worker:
+        time.sleep(0.1)
+        assert worker.call("chatter") == 42

@@ -86,7 +86,7 @@ def _write_onnx(plan: Plan, route: Route, folder: Path) -> dict[str, Any]:
         if name.is_relative_to(home):
             copy = folder / name.relative_to(home)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(plan.folder / name, copy)
+            shutil.copyfile(main.parent / name.relative_to(home), copy)
     options = route.recipe.options
     shapes = {name: tuple(shape) for name, shape in route.buckets[0].items()} if route.buckets else None
     return {

@@ -7,9 +7,10 @@ from typing import Any
 
 from hotlap.backends.keywords import device_request
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import InputError, import_extra
+from hotlap.errors import InputError, brief, import_extra
 from hotlap.model.executorch import is_program
 from hotlap.model.pytorch import is_module
+from hotlap.plans.manifest import invalid
 from hotlap.plans.model import Model
 from hotlap.plans.opening import open_onnx_plan
 from hotlap.plans.plan import Plan, is_plan, read_plan
@@ -68,6 +69,7 @@ def open_plan(plan: Plan, request: DeviceRequest, module: Any = None) -> Model:
         import_extra("torch", "torch")
         from hotlap.plans.module_opening import open_module_plan
 
+        _check_interface(plan)
         return open_module_plan(plan, request, module)
     if plan.kind == "executorch":
         from hotlap.plans.program_opening import open_program_plan
@@ -78,3 +80,15 @@ def open_plan(plan: Plan, request: DeviceRequest, module: Any = None) -> Model:
     if module is not None:
         raise InputError(f"{plan.folder} was made from an ONNX file, so it takes no module.")
     return open_onnx_plan(plan, request)
+
+
+def _check_interface(plan: Plan) -> None:
+    """Its nested trees are beyond the manifest's own check, so they are read once here."""
+    from hotlap.model.pytorch.interface import Interface
+    from hotlap.plans.module_source import FORMAT_VERSION
+
+    try:
+        if plan.extra["version"] == FORMAT_VERSION:
+            Interface.from_json(plan.extra["interface"], [])
+    except Exception as error:
+        raise invalid(plan.folder, f"extra.interface cannot be read ({brief(error)})") from error

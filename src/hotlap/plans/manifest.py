@@ -58,6 +58,29 @@ _OPTIONS = {
     "onnxruntime": {"threads?": int, **dict.fromkeys(("optimize?", "arena?", "spin?", "prepack?"), bool)},
     "openvino": {"precision?": str, **dict.fromkeys(("threads?", "streams?", "group?"), int)},
     "providers": {"provider": str, "options": _Each(str), "files?": _Each([str]), "made_on": dict},
+    "pytorch": {
+        **dict.fromkeys(("device", "precision"), str),
+        **dict.fromkeys(("autocast", "channels_last", "graphs"), bool),
+        **dict.fromkeys(("linear", "compiler"), (str, None)),
+        "buckets": [[[int]]],
+    },
+}
+_MODULE = {
+    "version": int,
+    "interface": {
+        **dict.fromkeys(("parameters", "output_names", "output_dtypes"), [str]),  # noqa: RUF024 - never changed
+        **dict.fromkeys(("defaults", "result"), dict),
+        "arguments": [[(str, dict)]],
+        "by_position": int,
+        "inputs": [{"name": str, "dtype": str, "shape": [(int, str)]}],
+        "limits": _Each([(int, None)]),
+    },
+    "writes_inputs": bool,
+    "device": str,
+    "gpu": (str, None),
+    "weights": str,
+    "stand_ins": [str],
+    "machine": dict,
 }
 _TYPE = re.compile(r"[a-z_]+\([a-z0-9_(),]+\)")
 
@@ -129,8 +152,16 @@ def _fault(value: Any, form: Any, where: str) -> str | None:
 def _contradiction(document: dict[str, Any]) -> str | None:
     """What is wrong with a document whose every part has the right type."""
     signature, routes, probes = document["signature"], document["routes"], document["probes"]
-    if not routes or not signature["outputs"]:
-        return "it has no routes or no outputs"
+    if not routes:
+        return "it has no routes"
+    if document["kind"] == "module" and document["extra"].get("version") in (
+        1,
+        None,
+    ):  # a later one asks for an upgrade
+        if fault := _fault(document["extra"], _MODULE, ".extra"):
+            return fault
+    elif not signature["outputs"]:
+        return "it has no outputs"
     for spec in (spec for part in ("inputs", "outputs", "defaults") for spec in signature[part]):
         if not _TYPE.fullmatch(spec["type"]):
             return f"'{spec['name']}' cannot have the type {spec['type']!r}"

@@ -34,7 +34,7 @@ def export_program(
     notices = [*notices, *study.notices]
     notices += [f"Output '{name}' is random, so only its shape was checked." for name in sorted(study.random_outputs)]
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         written = Path(scratch) / target.name
         delegation = lower(study, lowering, written)
         if lowering.backend == "enn" and delegation.delegated:
