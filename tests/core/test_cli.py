@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ import pytest
 import toy
 
 import hotlap
+from hotlap.errors import import_extra
+from hotlap.settings import seconds_setting
 
 
 def test_importing_loads_no_runtime():
@@ -19,6 +22,26 @@ def test_the_public_names():
     verbs = {"bench", "compare", "devices", "export", "inspect", "load", "tune"}
     assert set(hotlap.__all__) == verbs | {"Benchmark", "Comparison", "HotlapError", "Model"}
     assert all(callable(getattr(hotlap, name)) for name in hotlap.__all__)
+
+
+def test_a_missing_extra_is_installed_by_its_own_packages():
+    with pytest.raises(hotlap.HotlapError, match=r'hotlap\[hub\] with: .* -m pip install "huggingface-hub>=[\d.]+"$'):
+        import_extra("no_such_module", "hub")
+
+
+@pytest.mark.parametrize("text", ["3m", "1,5", "0", "nan"])
+def test_a_bad_number_of_seconds_names_its_variable(monkeypatch, text):
+    monkeypatch.setenv("HOTLAP_TRIAL_SECONDS", text)
+    with pytest.raises(hotlap.HotlapError, match="HOTLAP_TRIAL_SECONDS must be a number"):
+        seconds_setting("trial_seconds")
+
+
+def test_a_console_that_lacks_a_letter(tmp_path):
+    toy.relu(tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", toy.normal(1, 4))
+    windows = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    done = toy.cli("run", "m.onnx", "--samples", "x.npy", "-o", "結果.npz", cwd=tmp_path, env=windows)
+    assert done.returncode == 0 and "??.npz" in done.stdout and (tmp_path / "結果.npz").is_file()
 
 
 @pytest.mark.parametrize(

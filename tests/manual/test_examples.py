@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toy
-from manual.pages import COMMANDS, PAGES, ROOT, blocks, flags_of, read
+from manual.pages import COMMANDS, PAGES, PROGRAM, ROOT, blocks, flags_of, read
 from typer.testing import CliRunner
 
 import hotlap
@@ -20,6 +20,7 @@ from hotlap.cli.app import app
 
 NEEDS_MORE_THAN_A_CPU = re.compile(r"--on |--device (?!cpu)|kernels collect|a100|\.pte\b|phone\.lap|triton|cuda")
 PLACEHOLDER = re.compile(r"\b[A-Z]{3,}\b")
+OTHER_PROGRAMS_FLAGS = ("--no-deps", "--preload")
 NETS = """
 import torch
 
@@ -74,8 +75,7 @@ def test_examples_fit_the_commands_and_functions(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_flags_in_the_prose_exist(page):
-    known = {"--help", "--version", "--install-completion", "--show-completion", "--no-deps"}  # the last is pip's
-    known = known.union(*map(flags_of, COMMANDS.values()))
+    known = {"--help", *OTHER_PROGRAMS_FLAGS}.union(*map(flags_of, [PROGRAM, *COMMANDS.values()]))
     spans = re.findall(r"`((?:hotlap |--)[^`]*)`", read(page))
     assert not {flag for span in spans for flag in re.findall(r"(?<!\S)--[\w-]+", span)} - known
 

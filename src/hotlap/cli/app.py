@@ -36,7 +36,7 @@ def _root(
     pass
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a console or a pipe on Windows may lack ★, or a file name's letters
-    app(prog_name="hotlap")
+    app(arguments, prog_name="hotlap")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hotlap.cli.app import app
+from hotlap.cli import app
 from hotlap.demo import built_in
 from hotlap.demo.text import passages, tokenize
 from hotlap.errors import HotlapError
@@ -30,7 +30,7 @@ def main() -> None:
     arguments = ["tune", model, "--samples", str(folder / "sentences.npz"), "--tolerance", "0.05"]
     arguments += ["-o", str(folder / f"{name}.lap"), *sys.argv[1:]]
     print("$ hotlap", shlex.join(arguments), file=sys.stderr)
-    app(arguments, prog_name="hotlap")
+    app.main(arguments)
 
 
 if __name__ == "__main__":
