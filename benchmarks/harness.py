@@ -82,8 +82,9 @@ def regressions(folder: Path, size: str) -> bool:
 
 
 def _told(verdict: dict[str, Any]) -> dict[str, Any]:
+    doubt = ", inconclusive" * verdict["inconclusive"]
     times = f"{verdict['before_ms']:.4g} to {verdict['after_ms']:.4g} ms, machine {verdict['machine_change'] or 0:+.0%}"
-    print(f"    {times}: {verdict['change']:+.0%} after {verdict['runs']} timing(s)", file=sys.stderr)
+    print(f"    {times}: {verdict['change']:+.0%} after {verdict['runs']} timing(s){doubt}", file=sys.stderr)
     return verdict
 
 

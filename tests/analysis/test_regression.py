@@ -32,6 +32,18 @@ def test_a_regression_is_the_models_and_not_the_machines(before, runs, regressed
     assert change_since(before, Best.among(runs), 0.1).regressed is regressed
 
 
+def test_other_programs_can_explain_a_long_call_only():
+    def verdict(before, after):
+        change = change_since(before, after, 0.1)
+        return "regressed" if change.regressed else "inconclusive" if change.inconclusive else "passed"
+
+    assert verdict(Best(10), Best(18, other_load=0.5)) == "inconclusive"
+    assert verdict(Best(10), Best(30, other_load=0.5)) == "regressed"
+    assert verdict(Best(10), Best(10, other_load=0.5)) == "passed"
+    assert verdict(Best(18, other_load=0.5), Best(24, other_load=0.5)) == "regressed"
+    assert verdict(Best(0.04), Best(0.052, other_load=0.5)) == "regressed"
+
+
 def judged(monkeypatch, first, later, yardstick=YARDSTICK):
     """Against a baseline of 10 ms, where each further timing takes 3 s."""
     clock, later = SimpleNamespace(now=0), iter(later)

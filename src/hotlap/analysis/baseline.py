@@ -101,13 +101,14 @@ def stored(best: Best) -> dict[str, Any]:
     """A result's `undisturbed`, which is all that a later run is compared with."""
     moment = best.quietest
     quiet = {"yardstick": YARDSTICK, "yardstick_ms": moment.yardstick, "beside_it_ms": moment.model} if moment else {}
-    return {"best_ms": best.model, **quiet}
+    return {"best_ms": best.model, "other_load": best.other_load, **quiet}
 
 
 def _restored(best: dict[str, Any]) -> Best:
     times = [best.get("yardstick_ms", 0), best.get("beside_it_ms", 0)]
     usable = best.get("yardstick") == YARDSTICK and all(map(_is_time, times))
-    return Best(best["best_ms"], Moment(*times) if usable else None)
+    load = best.get("other_load", 0.0)
+    return Best(best["best_ms"], Moment(*times) if usable else None, load if is_number(load) else 0.0)
 
 
 def hold_to(
@@ -116,8 +117,10 @@ def hold_to(
     """Add the verdict to `result`. A slow model is timed again: a regression lasts, and a busy spell does not."""
     before, after = _restored(earlier["undisturbed"]), _restored(result["undisturbed"])
     runs, deadline = 1, time.monotonic() + _PATIENCE
-    while (change := change_since(before, after, threshold)).regressed and time_again:
-        if runs >= _LEAST_RUNS and (change.beyond_doubt or time.monotonic() > deadline):
+    while True:
+        change = change_since(before, after, threshold)
+        enough = runs >= _LEAST_RUNS and (change.beyond_doubt or time.monotonic() > deadline)
+        if enough or not time_again or not (change.regressed or change.inconclusive):
             break
         runs, after = runs + 1, Best.among([after, time_again()])
     result["undisturbed"] = stored(after)
@@ -130,6 +133,7 @@ def hold_to(
         "threshold": threshold,
         "runs": runs,
         "regressed": change.regressed,
+        "inconclusive": change.inconclusive,
     }
     result["notes"] += _remarks(earlier, result)
 

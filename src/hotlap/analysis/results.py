@@ -105,7 +105,7 @@ def best_of(lane: Lane, load: Workload) -> Best:
         for turn in lane.turns
         if turn.yardstick
     ]
-    return Best(seconds * 1e3, min(moments, default=None))
+    return Best(seconds * 1e3, min(moments, default=None), lane.contention.share or 0.0)
 
 
 def _versus(first: Lane, lane: Lane, load: Workload) -> dict[str, Any]:

@@ -3,10 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hotlap.measure.noise import NOISY_CONTENTION
+
 _SENSITIVITY = 0.55
 """A model's time follows the yardstick's to about this power: 0.35 if bound by memory, and 0.8 if by arithmetic."""
 _LUCK = 0.1  # what one process can gain or lose by its memory layout
 _LEAST_CHANGE_MS = 1e-3
+_TIME_SLICE_MS = 1.0  # a shorter call often runs undisturbed, however many programs share its cores
+_MOST_LOAD = 0.95
 
 
 @dataclass(frozen=True, order=True)
@@ -23,11 +27,13 @@ class Best:
 
     model: float
     quietest: Moment | None = None
+    other_load: float = 0.0
 
     @classmethod
     def among(cls, runs: Iterable["Best"]) -> "Best":
         runs = list(runs)
-        return cls(min(run.model for run in runs), min((run.quietest for run in runs if run.quietest), default=None))
+        quietest = min((run.quietest for run in runs if run.quietest), default=None)
+        return cls(min(run.model for run in runs), quietest, min(run.other_load for run in runs))
 
     def at(self, yardstick: float | None) -> float:
         """What the model would take on a machine that was that quiet, unless it has been seen to do better."""
@@ -43,6 +49,8 @@ class Change:
     machine: float | None
     """The share by which the yardstick is slower."""
     regressed: bool
+    inconclusive: bool
+    """It is slower, but no more than other programs' use of the CPU could explain."""
     beyond_doubt: bool
     """It would have regressed even if the machine's change and a process's luck had counted in full."""
 
@@ -53,6 +61,10 @@ def change_since(before: Best, after: Best, threshold: float) -> Change:
         machine = after.quietest.yardstick / before.quietest.yardstick - 1
         quietest = min(before.quietest, after.quietest).yardstick
     then, now = before.at(quietest), after.at(quietest)
-    regressed = now > max(then * (1 + threshold), then + _LEAST_CHANGE_MS)
-    beyond_doubt = regressed and after.model > before.model * (1 + max(0, machine or 0)) * (1 + threshold + _LUCK)
-    return Change(now / then - 1, machine, regressed, beyond_doubt)
+    slower = now > max(then * (1 + threshold), then + _LEAST_CHANGE_MS)
+    crowded = after.other_load >= NOISY_CONTENTION and after.model >= _TIME_SLICE_MS
+    squeeze = (1 - before.other_load) / (1 - min(after.other_load, _MOST_LOAD)) if crowded else 1
+    regressed = slower and now > then * (1 + threshold) * squeeze
+    worst_case = before.model * (1 + max(0, machine or 0)) * (1 + threshold + _LUCK)
+    beyond_doubt = regressed and not crowded and after.model > worst_case
+    return Change(now / then - 1, machine, regressed, slower and not regressed, beyond_doubt)

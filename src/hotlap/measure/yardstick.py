@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +23,7 @@ def time_yardstick(busy_cores: float) -> float | None:
     """
     if busy_cores < _IDLE:
         return None
-    if busy_cores < _ONE_CORE or not hasattr(os, "sched_setaffinity"):
+    if sys.platform != "linux" or busy_cores < _ONE_CORE:
         return _seconds()
     cores = sorted(os.sched_getaffinity(0))
     with ThreadPoolExecutor(1) as visitor:  # a thread of its own, so that the caller's is never pinned
@@ -30,8 +31,9 @@ def time_yardstick(busy_cores: float) -> float | None:
 
 
 def _seconds_on(core: int) -> float:
-    with contextlib.suppress(OSError):  # a sandbox may forbid it
-        os.sched_setaffinity(0, {core})
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(0, {core})
     return _seconds()
 
 

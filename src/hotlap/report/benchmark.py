@@ -134,7 +134,12 @@ def warnings(results: list[Result]) -> list[str]:
             f"Overloaded: calls arrive at {rate}, faster than they are served, so latency grows as the run goes on."
         ]
 
-    lines, causes = labelled(results, [overload(result) for result in results]), []
+    def doubt(result: Result) -> list[str]:
+        if not (change := result.get("baseline", {})).get("inconclusive"):
+            return []
+        return [f"No verdict on the baseline: {_change(change)}, but other work on the CPU could explain that."]
+
+    lines, causes = labelled(results, [overload(result) + doubt(result) for result in results]), []
     spread, other_load = (max(result["noise"][key] or 0 for result in results) for key in ("spread", "other_load"))
     if spread >= NOISY_SPREAD:
         causes.append(f"its rounds differ by {spread:.0%}")
@@ -151,7 +156,7 @@ def remarks(results: list[Result]) -> list[str]:
         withheld = next((name for name in ("p50", "p90", "p95", "p99") if result["latency_ms"][name] is None), None)
         if withheld and not result.get("only_totals"):  # some runners on a device log no single call's time
             lines.append(f"Too few calls for {withheld}, which needs {calls_needed(PERCENTILES[withheld]):,}.")
-        if (change := result.get("baseline")) and not change["regressed"]:
+        if (change := result.get("baseline")) and not (change["regressed"] or change["inconclusive"]):
             within = ", which is under a microsecond" * (change["change"] > change["threshold"])
             lines.append(f"No regression from the baseline: {_change(change)}{within}.")
         return lines + result["notes"]

@@ -18,8 +18,8 @@ def show_devices(document: dict[str, Any]) -> None:
     """Those of this machine, of a target, or of each kind of node in a cluster."""
     console = text.console()
     console.soft_wrap = True  # a wrapped command could not be pasted
-    headings = {kind["name"]: f"{kind['name']}: {kind['nodes']} node(s)" for kind in document.get("fleet", [])}
-    for name, heading in (headings or {None: document.get("target")}).items():
+    headings = [(kind["name"], f"{kind['name']}: {kind['nodes']} node(s)") for kind in document.get("fleet", [])]
+    for name, heading in headings or [(None, document.get("target", ""))]:
         if heading:
             console.print(text.plain(heading), style="cyan")
         _show_machine(console, [device_from_json(each) for each in document["devices"] if each.get("hardware") == name])
