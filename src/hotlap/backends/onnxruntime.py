@@ -38,9 +38,10 @@ def propose(scene: Scene) -> list[Recipe]:
         after = [] if step["name"] == "ort_static" else fusing  # that one quantises the attention too
         add(f"ort {name}", [step, *after], promise, lossy=True, calibrated=calibrated)
 
-    if survey.has_attention:
-        # ONNX Runtime's own tool knows some older exports' attention that `attention_op` does not.
-        add("ort, transformer fusions", fusing or [{"name": "fuse"}], 5 if fusing else 1.1)
+    if fusing:
+        add("ort, transformer fusions", fusing, 5)
+    elif survey.has_attention and {"name": "attention"} not in tidy:  # ONNX Runtime's tool knows some other forms
+        add("ort, transformer fusions", [{"name": "fuse"}], 1.1)
     add(f"ort, {survey.exact_label}", [], 5 if len(tidy) > 1 and not fusing else 1.05)
     if not scene.may_lose_precision:
         return recipes

@@ -110,7 +110,7 @@ def propose(scene: Scene) -> list[Recipe]:
             add("fitted int8 with residuals", 2.9, survey.fitted_int8(NAME, narrow, residuals=True), **fitted)
         if not narrow and survey.share("linear") > 0.3 and whole_graph:
             add("fitted int8 groups", 2.1, survey.fitted_int8(NAME, narrow, default="groups"), **fitted)
-        if whole_graph:
+        if whole_graph and not (narrow and survey.share("conv") < 0.3):  # there its int8 MatMul is slower than fp32
             stock = {"name": "nncf_static", "transformer": survey.has_attention, "narrow": narrow}
             add("nncf static int8", 1.3, stock, lossy=True, calibrated=True)
     return recipes

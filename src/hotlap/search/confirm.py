@@ -24,6 +24,7 @@ from hotlap.search.worker import Worker, WorkerError
 
 _LEAST_SECONDS_SAVED = 1e-6
 _SAFER = 0.75
+_WORKERS = 10  # about as many as a confirmation starts
 _WRAPPER_MATTERS_BELOW = 1e-3
 
 
@@ -49,7 +50,8 @@ def reserve_seconds(session: Session) -> float:
     """About how long the confirmation takes, which the search leaves free."""
     evidence = session.evidence
     checked = len(evidence.searchable) + len(evidence.held_out) + 40
-    return 4 + session.latency * checked + 36 * (2 * max(session.latency, turn_seconds(session.latency)) + 0.05)
+    rounds = 36 * (2 * max(session.latency, turn_seconds(session.latency)) + 0.05)
+    return 2 + _WORKERS * session.start_seconds + session.latency * checked + rounds
 
 
 class Confirmation:

@@ -73,6 +73,8 @@ class Session:
         self.notes = list(evidence.notes)
         self.latency = max(evidence.latency, 1e-6)
         self.started = started
+        self.start_seconds = 0.0
+        """How long the first contestant took to load."""
         self.deadline = self.budget_ends = float("inf")
         self.fallback = subject.baseline
         self.positions: int | None = None
@@ -137,7 +139,10 @@ class Session:
         return Plan(self.study.folder, subject.signature, routes, subject.kind, extra=subject.plan_extra())
 
     def contestant(self, open_handle: Callable[..., Any], *arguments: Any) -> Worker:
-        return new_worker(self.subject).host(Contestant, open_handle, *arguments, timeout=self.time_left())
+        before = time.monotonic()
+        worker = new_worker(self.subject).host(Contestant, open_handle, *arguments, timeout=self.time_left())
+        self.start_seconds = self.start_seconds or time.monotonic() - before
+        return worker
 
     def alone(self, route: Route) -> Worker:
         """A worker for one route. The route backs itself up, so that the source cannot hide its failures."""
