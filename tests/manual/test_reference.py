@@ -1,6 +1,7 @@
 """The reference is the public surface: nothing is added to either, or taken from it, without the other."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import re
@@ -90,9 +91,11 @@ def ask(tmp_path_factory):
     toy.mlp(folder / "m.onnx")
     np.savez(folder / "s.npz", x=toy.normal(8, 32))
 
+    @functools.cache
     def ask(line):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
+            patch.setattr("hotlap.analysis.rounds._PROCESSES", 1)
             patch.setenv("HOTLAP_CACHE", str(folder / "cache"))
             done = CliRunner().invoke(app, [*line.split(), "--json"], catch_exceptions=False)
         document = json.loads(done.stdout)
@@ -108,7 +111,7 @@ def ask(tmp_path_factory):
 @pytest.mark.parametrize(
     ("line", "headings"),
     [
-        ("tune m.onnx --samples s.npz --budget 1", ["The report"]),
+        ("tune m.onnx --samples s.npz --budget 1 -o m.lap", ["The report"]),
         ("run m.lap --samples s.npz -o out.npz", ["run", "Where it ran"]),
         ("bench m.onnx --baseline before.json", ["bench", "Where it ran"]),
         ("bench m.onnx --rate 2000 --max-latency 1000", ["bench", "Where it ran"]),

@@ -3,11 +3,20 @@
 import pytest
 from manual.pages import ROOT
 
+import hotlap
 from hotlap.analysis.baseline import read_baseline
 from hotlap.kernels import Predictor
 from hotlap.kernels.tables.read import read_timings
 
 FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def test_a_plan_from_a_module():
+    """Plans from ONNX files are opened beside the other tests of plans."""
+    torch = pytest.importorskip("torch")
+    model = hotlap.load(FIXTURES / "module" / "version-1.lap")
+    result = model(torch.tensor([[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]]))
+    assert result.tolist() == [[8.5], [-2.5], [6.5]]  # 2·x₀ + 3·x₁ + 0.5
 
 
 def test_a_kernel_model():
