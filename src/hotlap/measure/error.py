@@ -1,60 +1,22 @@
 """How far a model's outputs are from the reference's. docs/accuracy.md states the rules."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
 from hotlap.errors import InputError, brief
-from hotlap.model.signature import as_text, format_shape, is_float
-
-GUARD = 5.0
-"""No single sample or channel may be beyond this many times the tolerance."""
-CHANNEL_FLOOR = 1e-4
-"""A channel smaller than this share of the output's typical size is judged as if it had that size."""
+from hotlap.measure.difference import GUARD as GUARD
+from hotlap.measure.difference import OutputError, compare_output
 
 LEAST_MARGIN = 1.1
 """A lossy recipe must stay this far inside the tolerance on the samples that choose it."""
-
-_LEAST_MASK_CONSTANT = 9e3  # -10000 is the smallest in common use
-_MASK_GAP = 50  # a mask constant is this many times beyond every other value
-_SUMMED_MASKS = 4  # padding and causal masks add up
 
 Metric = str | Callable[[Any, Any], float] | None
 OutputKind = Literal["exact", "derived", "unverifiable"]
 """For integers, booleans and strings: "derived" ones come from floats, so a share of them may differ."""
 Outputs = Sequence[Sequence[Any]]
 """For each call, the list of its outputs."""
-
-
-@dataclass(frozen=True)
-class OutputError:
-    name: str
-    error: float = 0.0
-    worst_sample: float = 0.0
-    worst_sample_index: int = 0
-    worst_channel: float = 0.0
-    uncertainty: float = 0.0
-    """The standard error of `error`, from how much the samples differ."""
-    cosine: float | None = None
-    top1_changed: int | None = None
-    top1_total: int | None = None
-    fault: str | None = None
-    """What makes this output wrong at any tolerance."""
-
-    @property
-    def least_tolerance(self) -> float:
-        return math.inf if self.fault else max(self.error, self.worst_sample / GUARD, self.worst_channel / GUARD)
-
-    def explain(self, tolerance: float) -> str:
-        if self.fault:
-            return f"'{self.name}' {self.fault}"
-        if self.error > tolerance:
-            return f"error {self.error:.2g} in '{self.name}' is over {tolerance:g}"
-        part, error = max(("sample", self.worst_sample), ("channel", self.worst_channel), key=lambda pair: pair[1])
-        return f"one {part} of '{self.name}' is off by {error:.2g}, over {GUARD:g}× the tolerance"
 
 
 @dataclass(frozen=True)
@@ -122,7 +84,7 @@ def measure_accuracy(
     for index, name in enumerate(names):
         kind = (kinds or {}).get(name, "exact")
         pairs = [(expected[index], actual[index]) for expected, actual in zip(reference, outputs, strict=True)]
-        error = None if kind == "unverifiable" else _compare(name, pairs, kind == "derived")
+        error = None if kind == "unverifiable" else compare_output(name, pairs, kind == "derived")
         if error is None:
             unverifiable.append(name)
         else:
@@ -150,163 +112,6 @@ def _apply_metric(metric: Metric, errors: list[OutputError], reference: Outputs,
             "It is given two lists for each call, the reference's outputs and the candidate's, and returns a number."
         ) from error
     return math.inf if any(map(math.isnan, values)) else sum(values) / len(values)
-
-
-def _leaves(value: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """A nested output's arrays, each with a label of its place and keys."""
-    if isinstance(value, dict):
-        keys = sorted(value)
-        yield repr(keys), np.array([[value[key] for key in keys]])
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from ((f"{index}.{label}", array) for label, array in _leaves(item))
-    elif value is not None:
-        yield "", np.asarray(value)
-
-
-def is_comparable(output: Any) -> bool:
-    """Whether a reference's output holds any value that an error could show in."""
-    return any(_finite_sizes(array).size if is_float(array.dtype) else array.size for _, array in _leaves(output))
-
-
-def _compare(name: str, pairs: list[tuple[Any, Any]], derived: bool) -> OutputError | None:
-    """None when the reference holds nothing to compare with."""
-    arrays: list[tuple[np.ndarray, np.ndarray]] = []
-    for expected, actual in pairs:
-        wanted, got = dict(_leaves(expected)), dict(_leaves(actual))
-        if wanted.keys() != got.keys():
-            return OutputError(name, math.inf, fault="has another structure")
-        for label, want in wanted.items():
-            have = got[label]
-            if want.dtype.kind in "OSU" and have.dtype.kind in "OSU":
-                want, have = as_text(want), as_text(have)
-            if want.shape != have.shape:
-                fault = f"has shape {format_shape(have.shape)}, not {format_shape(want.shape)}"
-                return OutputError(name, math.inf, fault=fault)
-            if want.dtype != have.dtype:
-                return OutputError(name, math.inf, fault=f"is {have.dtype.name}, not {want.dtype.name}")
-            arrays.append((want, have))
-    if not any(want.size for want, _ in arrays):
-        return None
-    if is_float(arrays[0][0].dtype):
-        return _compare_floats(name, arrays)
-    differing = sum(int(np.count_nonzero(want != have)) for want, have in arrays)
-    total = sum(want.size for want, _ in arrays)
-    inexact = f"differs in {differing} of {total} values that must be exact" if differing and not derived else None
-    return OutputError(name, differing / total, fault=inexact)
-
-
-def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> OutputError | None:
-    axes = _channel_axes([want.shape for want, _ in arrays])
-    channel_error: dict[int, Any] = dict.fromkeys(axes, 0.0)
-    channel_size: dict[int, Any] = dict.fromkeys(axes, 0.0)
-    rows = []  # per sample: squared error, squared size, number of values
-    cosines: list[float] = []
-    finite_values = changed = answers = 0
-    unit_of = _rescaler([want for want, _ in arrays])
-    for original, candidate in arrays:
-        wide = np.complex128 if original.dtype.kind == "c" else np.float64
-        want, have = original.astype(wide), candidate.astype(wide)
-        finite = np.isfinite(want)
-        if not (np.isfinite(have) == finite).all() or not np.array_equal(want[~finite], have[~finite], equal_nan=True):
-            return OutputError(name, math.inf, fault="has a NaN or infinity that differs from the reference")
-        finite_values += int(finite.sum())
-        classes = 1 if want.ndim >= 4 and 1 < want.shape[1] <= want.shape[-1] else -1  # a channels-first map
-        if want.size and want.ndim and want.shape[classes] > 1 and wide is np.float64:
-            moved = want.argmax(classes) != have.argmax(classes)
-            changed, answers = changed + int(moved.sum()), answers + moved.size
-        want, have = np.where(finite, want, 0), np.where(finite, have, 0)
-        unit = unit_of(want)
-        want, have = want / unit, have / unit
-        error, size = np.abs(have - want) ** 2, np.abs(want) ** 2
-        rows.append((float(error.sum()), float(size.sum()), want.size))
-        if want.size:
-            cosines.append(_cosine(want, have))
-        for axis in axes:
-            others = tuple(other for other in range(want.ndim) if other != axis)
-            channel_error[axis] = channel_error[axis] + error.sum(others)
-            channel_size[axis] = channel_size[axis] + size.sum(others)
-    if not finite_values:
-        return None
-    errors, sizes, counts = np.array(rows).T
-    # The mean square is the typical size. Where the reference is all zero, errors are absolute.
-    typical = sizes.sum() / counts.sum() or 1.0
-    by_sample = np.sqrt(errors / np.maximum(sizes, typical * np.maximum(counts, 1)))
-    worst_channel = 0.0
-    for axis in axes if sizes.sum() else ():
-        floor = CHANNEL_FLOOR**2 * sizes.sum() / len(channel_size[axis])
-        worst = np.sqrt(channel_error[axis] / np.maximum(channel_size[axis], floor)).max()
-        worst_channel = max(worst_channel, float(worst))
-    pooled = math.sqrt(errors.sum() / (sizes.sum() or 1.0))
-    if not math.isfinite(pooled):
-        return OutputError(name, math.inf, fault="is too large to compare")
-    return OutputError(
-        name,
-        error=pooled,
-        worst_sample=float(by_sample.max()),
-        worst_sample_index=int(by_sample.argmax()),
-        worst_channel=worst_channel,
-        uncertainty=_standard_error(errors, sizes),
-        cosine=float(np.mean(cosines)),
-        top1_changed=changed if answers else None,
-        top1_total=answers or None,
-    )
-
-
-def _finite_sizes(array: np.ndarray) -> np.ndarray:
-    sizes = np.abs(array if array.dtype.kind in "fc" else array.astype(np.float32))
-    return sizes[np.isfinite(sizes)].astype(np.float64)
-
-
-def _rescaler(reference: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray | float]:
-    """What to divide a sample by, given its reference. It is one rule for all samples, so that none outweighs another.
-
-    Squares then neither overflow nor vanish, and scores masked with -1e9 or the like count at the other values' size.
-    """
-    peak = max(float(_finite_sizes(array).max(initial=0)) for array in reference)
-    if peak < _LEAST_MASK_CONSTANT:
-        return lambda _: peak or 1.0
-    least_masked = peak / _SUMMED_MASKS
-    highest, count, varied = 0.0, 0, False
-    for sizes in map(_finite_sizes, reference):
-        others = sizes[sizes < least_masked]
-        highest, count = max(highest, float(others.max(initial=0))), count + others.size
-        varied = varied or bool((sizes[sizes >= least_masked] != peak).any())
-    is_sparse = varied and not highest  # zeros among large values that differ are data, not a mask
-    if not count or is_sparse or highest > peak / _MASK_GAP:
-        return lambda _: peak
-    squares = sum(
-        np.sum((sizes[sizes < least_masked] / (highest or 1)) ** 2) for sizes in map(_finite_sizes, reference)
-    )
-    typical = highest * math.sqrt(squares / count) or 1.0
-    return lambda want: np.where(np.abs(want) >= least_masked, peak, typical)
-
-
-def _standard_error(errors: np.ndarray, sizes: np.ndarray) -> float:
-    """Of sqrt(sum(errors) / sum(sizes)), by the delta method."""
-    if len(errors) < 2 or not errors.sum() or not sizes.sum():
-        return 0.0
-    ratio = errors.sum() / sizes.sum()
-    spread = np.std(errors - ratio * sizes, ddof=1) * math.sqrt(len(errors)) / sizes.sum()
-    return float(spread / (2 * math.sqrt(ratio)))
-
-
-def _channel_axes(shapes: list[tuple[int, ...]]) -> list[int]:
-    """Channels lie on the last axis or, in channels-first layouts, on axis 1. Each counts if it keeps one size."""
-    if len({len(shape) for shape in shapes}) > 1 or not shapes[0]:
-        return []
-    last = len(shapes[0]) - 1
-    return [
-        axis for axis in {min(1, last), last} if len({shape[axis] for shape in shapes}) == 1 and shapes[0][axis] > 1
-    ]
-
-
-def _cosine(want: np.ndarray, have: np.ndarray) -> float:
-    """The mean over the last axis's vectors. Two zero vectors agree; one alone does not."""
-    want, have = (np.atleast_1d(array) for array in (want, have))
-    lengths = np.linalg.norm(want, axis=-1) * np.linalg.norm(have, axis=-1)
-    dots = (want.conj() * have).sum(-1).real
-    return float(np.mean(np.where(lengths > 0, dots / np.where(lengths > 0, lengths, 1), (want == have).all(-1))))
 
 
 def looks_like_class_scores(name: str, shape: tuple[int, ...]) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.measure.error import Accuracy, Metric, OutputKind, is_comparable, measure_accuracy
+from hotlap.measure.difference import is_comparable
+from hotlap.measure.error import Accuracy, Metric, OutputKind, measure_accuracy
 from hotlap.model.samples import Samples, byte_size
 from hotlap.model.signature import Feed, Shapes, shapes_of
 from hotlap.search.subject import Subject
