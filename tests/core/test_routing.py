@@ -55,3 +55,11 @@ def test_openvino_does_not_answer_for_more_tokens_than_there_are_positions(tmp_p
     np.testing.assert_array_equal(model(normal(1, 32)), normal(32, 4))
     with pytest.raises(InputError, match="out of data bounds"):
         model(normal(1, 40))
+
+
+def test_openvino_is_kept_from_a_nan_that_it_would_turn_into_a_number(tmp_path):
+    path, rows = toy.mlp(tmp_path / "m.onnx"), normal(20, 32)
+    found = route(path, Recipe("fp32", "openvino"), toy.calls({"x": rows}))
+    assert found.out_of_bounds(changed(rows[:1], 5, 1e30)) is None
+    model = toy.model_with(path, found.recipe, bounds=found.bounds)
+    assert np.isnan(model.run(None, changed(rows[:1], 5, np.nan))[0]).all()

@@ -1,5 +1,6 @@
 """OpenVINO on the CPU."""
 
+import queue
 from typing import Any
 
 import numpy as np
@@ -45,18 +46,24 @@ def compiled_run(compiled: Any, signature: Signature) -> Run:
         raise RuntimeError(f"OpenVINO gives {len(compiled.outputs)} outputs for {len(signature.outputs)}")
     outputs = {spec.name: (index, spec.dtype) for index, spec in enumerate(signature.outputs)}
     # One request serves one caller at a time: sharing it gives wrong answers with no error.
-    idle = [compiled.create_infer_request()]
+    # All are made now, because making one reads the graph's memory unlocked while a running one may reshape it.
+    idle = [
+        compiled.create_infer_request() for _ in range(2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))
+    ]
+    turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore, and cheaper than threading's
+    for _ in idle:
+        turns.put(None)
 
     def run(names: list[str], feed: Feed, _: Any) -> list[Any]:
+        turns.get()
+        request = idle.pop()
         try:
-            request = idle.pop()
-        except IndexError:
-            request = compiled.create_infer_request()
-        results = request.infer([feed[name] for name in inputs], share_outputs=True).to_tuple()
-        # Copies, because the request's next call overwrites its buffers.
-        answer = [np.array(results[outputs[name][0]], outputs[name][1]) for name in names]
-        idle.append(request)
-        return answer
+            results = request.infer([feed[name] for name in inputs], share_outputs=True).to_tuple()
+            # Copies, because the request's next call overwrites its buffers.
+            return [np.array(results[outputs[name][0]], outputs[name][1]) for name in names]
+        finally:
+            idle.append(request)
+            turns.put(None)
 
     return run
 
@@ -69,7 +76,9 @@ def _input_names(model: Any, signature: Signature) -> list[str]:
 def propose(scene: Scene) -> list[Recipe]:
     specs = scene.signature.inputs + scene.signature.outputs
     plain_tensors = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiub" for spec in specs)
-    if not scene.request.allows_cpu or not plain_tensors:
+    # Its integers saturate where ONNX Runtime's wrap, and only samples that run a branch can show what else differs.
+    unproven = scene.survey.may_wrap_around or scene.survey.has_unseen_branch
+    if not scene.request.allows_cpu or not plain_tensors or unproven:
         return []
     survey, cpu, recipes = scene.survey, scene.cpu, []
     fixed = scene.fixes_shapes

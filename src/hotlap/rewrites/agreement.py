@@ -1,6 +1,7 @@
 """Trying an exact rewrite on the samples, where the graph alone cannot prove it."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,22 +12,25 @@ _SAME = 1e-5
 
 
 def same_answers(original: Path, rewritten: Path, feeds: list[Feed]) -> bool:
-    before = graphs.session(original)
-    expected = [before.run(None, feed) for feed in feeds]
-    del before
     try:
-        after = graphs.session(rewritten)
-        pairs = [
-            pair
-            for feed, want in zip(feeds, expected, strict=True)
-            for pair in zip(want, after.run(None, feed), strict=True)
-        ]
+        expected, actual = _outputs(original, feeds), _outputs(rewritten, feeds)
     except Exception:
         return False
-    return all(_agree(want, got) for want, got in pairs)
+    return all(_agree(wanted, given) for wanted, given in zip(expected, actual, strict=True))
 
 
-def _agree(want: object, got: np.ndarray) -> bool:
-    if not isinstance(want, np.ndarray) or want.shape != got.shape or want.dtype.kind not in "fiub":
+def _outputs(path: Path, feeds: list[Feed]) -> list[tuple[Any, ...]]:
+    """For each output, its value in every call."""
+    session = graphs.session(path)
+    return list(zip(*(session.run(None, feed) for feed in feeds), strict=True))
+
+
+def _agree(wanted: tuple[Any, ...], given: tuple[Any, ...]) -> bool:
+    pairs = list(zip(wanted, given, strict=True))
+    if not all(
+        isinstance(want, np.ndarray) and want.shape == got.shape and want.dtype.kind in "fiub" for want, got in pairs
+    ):
         return False
-    return bool(np.linalg.norm(got.astype(float) - want) <= _SAME * np.linalg.norm(want.astype(float)))
+    sizes = [np.linalg.norm(want.astype(float)) for want in wanted]
+    errors = [np.linalg.norm(got.astype(float) - want) for want, got in pairs]
+    return bool(np.all(errors <= _SAME * np.maximum(sizes, np.median(sizes))))  # a score near 0 is no yardstick

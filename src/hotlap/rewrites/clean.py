@@ -4,6 +4,8 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from hotlap.rewrites import graphs
@@ -59,11 +61,22 @@ def _unflatten_softmax(model: ir.Model, path: Path, job: Job) -> None:
 
 
 def _prepare(source: Path, folder: Path) -> Path:
-    """Make every weight a constant, and raise an old opset."""
-    model = graphs.load(source)
+    """Make every weight a dense constant, and raise an old opset."""
+    proto = graphs.skeleton(source)
+    proto.graph.initializer.extend(_dense(sparse, source.parent) for sparse in proto.graph.sparse_initializer)
+    del proto.graph.sparse_initializer[:]
+    model = ir.from_proto(proto)
+    ir.external_data.set_base_dir(model.graph, source.parent)
     graphs.passes.RemoveInitializersFromInputsPass()(model)
     path = graphs.save(model, folder)
     if 7 <= model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET and not model.functions:
         with contextlib.suppress(NotApplicable):  # recipes that need the newer opset then fail their own trials
             path.write_bytes(graphs.raise_opset(graphs.skeleton(path), _LEAST_OPSET).SerializeToString())
     return path
+
+
+def _dense(sparse: onnx.SparseTensorProto, folder: Path) -> onnx.TensorProto:
+    values, places = (onnx.numpy_helper.to_array(part, str(folder)) for part in (sparse.values, sparse.indices))
+    dense = np.zeros(sparse.dims, values.dtype)
+    dense[np.unravel_index(places, dense.shape) if places.ndim == 1 else tuple(places.T)] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)

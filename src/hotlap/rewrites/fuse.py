@@ -14,6 +14,8 @@ def apply(job: Job) -> None:
     options.enable_embed_layer_norm = False
     options.use_raw_attention_mask(True)  # the default keeps only the mask's sum, which is wrong for left padding
     fused = optimizer.optimize_by_fusion(onnx.load(job.model), "bert", 0, 0, options)
+    kept = {value.name for value in fused.model.graph.input}  # it drops unused ones, which callers still give
+    fused.model.graph.input.extend(value for value in graphs.skeleton(job.model).graph.input if value.name not in kept)
     fused.topological_sort()
     model = graphs.ir.from_proto(fused.model)
     model.graph.opset_imports.setdefault(graphs.MICROSOFT, 1)

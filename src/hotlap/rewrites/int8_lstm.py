@@ -6,7 +6,7 @@ import onnx_ir as ir
 from hotlap.rewrites import graphs
 from hotlap.rewrites.int8.rounding import neighbours, round_weights
 from hotlap.rewrites.int8.statistics import Moments
-from hotlap.rewrites.job import Job
+from hotlap.rewrites.job import Job, NotApplicable
 from hotlap.rewrites.layers import find_layers
 
 _MOST_SAMPLES = 128
@@ -16,6 +16,8 @@ _LSTM_INPUTS = 8
 def apply(job: Job, narrow: bool, calibrate: bool) -> None:
     model = graphs.load(job.model)
     nodes = [layer.node for layer in find_layers(model, graphs.protected(job.model)) if layer.kind == "lstm"]
+    if not nodes:
+        raise NotApplicable("no LSTM can be quantised")
     moments = _gather(job, nodes) if calibrate else {}
     editor = graphs.Editor(model, "lstm")
     for node in nodes:

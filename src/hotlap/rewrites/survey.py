@@ -20,6 +20,9 @@ class Survey:
     has_plain_attention: bool = False
     """The `attention_op` rewrite applies."""
     has_protected_floats: bool = False
+    has_unseen_branch: bool = False
+    """An If went the same way on every sample, so nothing vouches for the other way."""
+    may_wrap_around: bool = False
     trims_padding: bool = False
     positions: int | None = None
     """The rows of the smallest constant table that is looked up with a computed index, as a position table is."""

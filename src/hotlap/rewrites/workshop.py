@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.files import json_digest, replacing_folder
-from hotlap.model.dataflow import all_nodes, position_table_rows, read_facts
+from hotlap.model.dataflow import all_nodes, may_wrap_around, position_table_rows, read_facts
 from hotlap.model.signature import Feed, Signature
 from hotlap.rewrites import graphs
+from hotlap.rewrites.branches import one_sided_branches
 from hotlap.rewrites.job import Job, NotApplicable
 from hotlap.rewrites.layers import READING, Unit, find_layers, measure_rows, units_of
 from hotlap.rewrites.survey import Survey
@@ -56,11 +57,15 @@ class Workshop:
 
     def survey(self) -> Survey:
         steps: list[Step] = [{"name": "clean"}]
-        self.make(steps)
-        notes: list[str] = []
+        unseen = one_sided_branches(self.folder / self.make(steps), self.feeds)
+        notes = [
+            f"The samples take only one branch of the If '{name}', so the other is unchecked, and neither lower "
+            "precision nor OpenVINO was tried. Add samples that take it."
+            for name in unseen[:1]
+        ]
         for name in _EXACT:
-            # Made-up padding says nothing about the real calls.
-            if not (name == "trim" and self._generated) and self._applies(steps, name, notes):
+            # Made-up padding says nothing about the real calls, nor one branch about the other.
+            if not (name == "trim" and (self._generated or unseen)) and self._applies(steps, name, notes):
                 steps.append({"name": name})
         path = self.folder / self.make(steps)
         layers = find_layers(graphs.load(path), graphs.protected(path))
@@ -83,6 +88,8 @@ class Workshop:
             has_attention=bool(softmax_outputs - {value.name for value in proto.graph.output}) and work["linear"] > 0,
             has_plain_attention={"name": "attention"} in steps and self._applies(steps, "attention_op", notes),
             has_protected_floats=read_facts(proto).has_protected_floats,
+            has_unseen_branch=bool(unseen),
+            may_wrap_around=may_wrap_around(proto.graph),
             trims_padding={"name": "trim"} in steps,
             positions=position_table_rows(proto.graph),
             notes=notes,

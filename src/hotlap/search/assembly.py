@@ -14,6 +14,7 @@ from hotlap.plans import probes
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
 from hotlap.search.hosted import Prober
+from hotlap.search.routing import ANY_FINITE
 from hotlap.search.session import Session, new_worker
 from hotlap.search.subject import SOURCE_FOLDER
 from hotlap.search.worker import WorkerError
@@ -39,7 +40,7 @@ def with_probes(session: Session, plan: Plan, real_error: float) -> Plan:
         return plan
     for name, (low, high, _) in plan.routes[0].bounds.items():
         for feed in feeds:
-            if name in shapes_of(feed):
+            if name in shapes_of(feed) and high < ANY_FINITE:
                 centre, spread = ((low + high) / 2, (high - low) / 8) if feed[name].dtype.kind == "f" else (0, 1)
                 feed[name] = np.clip(feed[name] * spread + centre, low, high).astype(feed[name].dtype)
     probes.write_probes(plan.folder / probes.FILE, feeds)

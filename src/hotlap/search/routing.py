@@ -15,6 +15,7 @@ _LEAST_BUCKET_SHARE = 0.1
 _HEADROOM, _COLUMN_HEADROOM, _WIDE_HEADROOM = 0.15, 0.75, 1.0  # as shares of the range seen
 _POSITION_OFFSET = 2  # RoBERTa counts positions from 2
 _QUIETEST = 0.25
+ANY_FINITE = float(np.finfo(np.float32).max)
 
 
 def common_shapes(evidence: Evidence) -> list[dict[str, list[int]]]:
@@ -52,6 +53,8 @@ def route_for(recipe: Recipe, model: str, subject: Subject, evidence: Evidence, 
         table_rows = subject.table_sizes.get(spec.name)
         if is_float(spec.dtype) and (recipe.calibrated or (recipe.lossy and recipe.rewrites)):
             _bound_floats(route, spec, arrays)
+        elif is_float(spec.dtype) and recipe.backend == "openvino" and all(np.isfinite(a).all() for a in arrays):
+            route.bounds[spec.name] = [-ANY_FINITE, ANY_FINITE, 0]  # its ReLU turns NaN into 0
         elif spec.dtype.kind in "iu" and recipe.calibrated and not table_rows:  # counts, sound or pixels
             _bound_quantities(route, spec, arrays)
         elif spec.dtype.kind in "iu" and spec.dtype.itemsize > 2 and lenient:

@@ -50,6 +50,7 @@ def read_scene(session: Session) -> Scene:
     evidence, signature = session.evidence, session.subject.signature
     # Rewrites spare what feeds an output that the graph shows to be random; they cannot spare any other.
     surprises = evidence.kinds != session.subject.output_kinds
+    blind = surprises or survey.has_unseen_branch or evidence.has_blind_output
     return Scene(
         survey,
         signature,
@@ -57,8 +58,9 @@ def read_scene(session: Session) -> Scene:
         session.request.device,
         session.request.goal,
         session.latency,
-        may_lose_precision=not evidence.generated and session.tolerance > 0 and not surprises,
-        may_calibrate=bool(evidence.calibration),
+        may_lose_precision=not evidence.generated and session.tolerance > 0 and not blind,
+        # A route cannot hold a sequence's values to the range that was calibrated on.
+        may_calibrate=bool(evidence.calibration) and all(spec.is_tensor for spec in signature.inputs),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(evidence)),
     )
 

@@ -55,7 +55,7 @@ def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rej
     if winner.accuracy.unverifiable:
         notes.append(
             f"Could not check {', '.join(map(repr, winner.accuracy.unverifiable))}: the source's own output is random "
-            "or holds no finite value. Nothing lossy was used on random outputs."
+            "or holds no finite value. Nothing lossy was used on it."
         )
     if rows[baseline_key]["status"] == "inaccurate":
         notes.append(
