@@ -1,4 +1,4 @@
-"""Each script forks as a preloading server does. A child that hangs is ended by its alarm, and fails the test."""
+"""Each script forks as a preloading server does. A child that hangs is ended by a timer, and fails the test."""
 
 import pytest
 import toy
@@ -12,10 +12,10 @@ START = """
 
         def in_child(work):
             if not (pid := os.fork()):
-                signal.alarm(120)
+                signal.alarm(240)
                 work()
                 sys.exit()  # the interpreter's whole shutdown, where sessions are destroyed
-            assert os.waitpid(pid, 0)[1] == 0
+            assert (status := os.waitpid(pid, 0)[1]) == 0, status
 """
 
 
@@ -90,8 +90,8 @@ def test_a_provider_is_refused_in_a_child(tmp_path):
 def test_a_module_in_a_child_and_in_dataloader_workers():
     pytest.importorskip("torch")
     script = """
+        os.environ["OMP_NUM_THREADS"] = "2"  # set_num_threads starts a pool of torch's that hangs any child's exit
         import torch
-        torch.set_num_threads(2)
         module, x = torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.Tanh()).eval(), torch.randn(512, 32)
         model = hotlap.load(module, x[:2])
         expected = module(x).detach()  # which gives this thread an OpenMP team

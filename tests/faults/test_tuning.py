@@ -1,6 +1,7 @@
 """Whole tunes that are killed, share a cache, or find it damaged."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -79,10 +80,10 @@ def test_every_file_of_a_study_damaged(shared, cache):
 def test_killed_at_random_moments_it_loses_no_trial_and_leaves_no_worker(tmp_path, cache):
     path, plan = toy.mlp(tmp_path / "m.onnx"), tmp_path / "m.lap"
     rng, finished, workers_seen = random.Random(int(os.environ.get("HOTLAP_TEST_SEED", "0"))), {}, 0
-    for stage in ("reference", "Trying", "Trying", "Confirming", "Confirming"):
+    for lines in (0, 1, 2, 3, None):  # of progress to wait for; then for the confirmation
         with start(path, "-o", plan) as tune:
-            any(stage in line for line in tune.stderr)
-            time.sleep(rng.uniform(0, 1.5))
+            any("Confirming" in line for line in itertools.islice(tune.stderr, lines))
+            time.sleep(rng.uniform(0, 1))
             with contextlib.suppress(psutil.NoSuchProcess):
                 tune.suspend()
                 workers = tune.children(recursive=True)

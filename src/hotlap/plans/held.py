@@ -87,7 +87,7 @@ class HeldFiles:
 
     def _restore(self, folder: Path, name: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        if name in self._descriptors:
+        if sys.platform != "win32" and name in self._descriptors:
             with replacing_file(target) as scratch, scratch.open("wb") as file:
                 while chunk := os.pread(self._descriptors[name], _CHUNK, file.tell()):  # forks share the position
                     file.write(chunk)

@@ -87,8 +87,11 @@ def _check_interface(plan: Plan) -> None:
     from hotlap.model.pytorch.interface import Interface
     from hotlap.plans.module_source import FORMAT_VERSION
 
+    if plan.extra["version"] != FORMAT_VERSION:
+        return
     try:
-        if plan.extra["version"] == FORMAT_VERSION:
-            Interface.from_json(plan.extra["interface"], [])
+        interface = Interface.from_json(plan.extra["interface"], [])
     except Exception as error:
         raise invalid(plan.folder, f"extra.interface cannot be read ({brief(error)})") from error
+    if [port.name for port in interface.inputs] != plan.signature.input_names:
+        raise invalid(plan.folder, "extra.interface and the signature have different inputs")
