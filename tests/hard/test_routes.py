@@ -9,6 +9,7 @@ from toy import normal
 
 import hotlap
 from hotlap.backends.recipe import Recipe
+from hotlap.model.reshaped import other_sizes
 from hotlap.model.source import open_source
 from hotlap.search.routing import route_for
 from hotlap.search.subject import OnnxSubject
@@ -34,3 +35,9 @@ def test_a_few_shapes_among_the_samples_do_not_vouch_for_all_others(tmp_path):
     path = toy.write(tmp_path / "m.onnx", text, zero=0, three=3)
     model = hotlap.tune(path, [normal(1, 4), normal(2, 4)], budget=0.01)
     assert model(np.ones((3, 4))).tolist() == [[2] * 4] * 3
+
+
+def test_samples_of_several_ranks_can_be_resized(tmp_path):
+    signature = open_source(toy.write(tmp_path / "m.onnx", "(float[] x) => (float[] y) { y = Relu(x) }")).signature
+    ways = other_sizes(signature, [{"x": normal(4, 8)}, {"x": normal(4)}], 2)
+    assert [[feed["x"].shape for feed in changes[0]] for changes in ways.values()] == [[(3, 8)], [(4, 6)]]

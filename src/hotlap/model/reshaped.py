@@ -25,7 +25,7 @@ def other_sizes(signature: Signature, feeds: list[Feed], count: int) -> dict[str
 
     The signature does not say which sizes a model accepts, so the caller keeps the ways that the source can run.
     """
-    feeds = [feed for feed in feeds if shapes_of(feed).keys() == shapes_of(feeds[0]).keys()]
+    feeds = [feed for feed in feeds if _ranks(feed) == _ranks(feeds[0])]
     groups = linked_axes(signature, feeds[0])
     starts = range(min(count, len(feeds)))
     ways: dict[str, list[list[Feed]]] = {}
@@ -43,6 +43,10 @@ def other_sizes(signature: Signature, feeds: list[Feed], count: int) -> dict[str
             for change in dict.fromkeys(changes)
         ]
     return ways
+
+
+def _ranks(feed: Feed) -> dict[str, int]:
+    return {name: len(shape) for name, shape in shapes_of(feed).items()}
 
 
 def _is_sum(label: str) -> bool:
