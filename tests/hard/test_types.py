@@ -33,6 +33,7 @@ def every_number(tmp_path):
     return toy.write(tmp_path / "m.onnx", f"({inputs}) => ({outputs}) {{ {nodes} }}", opset=21)
 
 
+@pytest.mark.slow
 def test_every_number_type_through_tune_load_and_run(every_number, tmp_path):
     rows = np.array([[1, 0, 1], [0, 1, 1], [1, 1, 0]])
     model = hotlap.load(hotlap.tune(every_number, budget=0.01).save(tmp_path / "m.lap"))
@@ -54,9 +55,11 @@ def test_every_type_that_onnx_names_has_a_numpy_type(tmp_path):
         assert feed["x"].dtype == onnx.helper.tensor_dtype_to_np_dtype(number)
 
 
-def test_empty_tensors_of_every_type(every_number):
-    outputs = hotlap.load(every_number)(*[np.zeros((0, 3), int)] * len(NUMBERS))
-    assert {output.shape for output in outputs} == {(0, 3)}
+@pytest.mark.parametrize("rows", [0, 3])
+def test_every_number_type_empty_or_of_odd_size(every_number, rows):
+    given = np.eye(rows, 3, dtype=int)
+    for output in hotlap.load(every_number)(*[given] * len(NUMBERS)):
+        np.testing.assert_array_equal(output.astype(int), given, strict=True)
 
 
 CONTAINERS = """(seq(float[k]) items, optional(float[2]) maybe, map(string, float) counts, string[n] words,
