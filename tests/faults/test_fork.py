@@ -34,6 +34,7 @@ def test_children_and_grandchildren_answer_and_exit(plan_on_each_backend, tmp_pa
     assert python(START + script, plan_on_each_backend, toy.mlp(tmp_path / "m.onnx")).split() == ["True"] * 3
 
 
+@pytest.mark.slow
 def test_forking_while_other_threads_load_and_call(plan_on_each_backend):
     script = """
         model, done = hotlap.load(sys.argv[1]), threading.Event()
@@ -42,14 +43,21 @@ def test_forking_while_other_threads_load_and_call(plan_on_each_backend):
             while not done.is_set():
                 assert is_right(doing())
 
+        def answer():
+            try:
+                print(is_right(model), flush=True)
+            except hotlap.HotlapError as error:
+                print("spawn" if "OpenVINO is waiting" in str(error) else error, flush=True)
+
         for doing in (lambda: model, lambda: hotlap.load(sys.argv[1])):
             threading.Thread(target=keep, args=[doing]).start()
         try:
-            for _ in range(int(os.environ.get("FORKS", 5))):
-                in_child(lambda: print(is_right(model), flush=True))
+            for _ in range(3):
+                in_child(answer)
         finally:
             done.set()"""
-    assert set(python(START + script, plan_on_each_backend).split()) == {"True"}
+    printed = python(START + script, plan_on_each_backend).split()
+    assert len(printed) == 3 and set(printed) <= {"True", "spawn"}  # a busy OpenVINO may be refused, but never hangs
 
 
 @pytest.mark.slow

@@ -71,8 +71,8 @@ def watched_for_lost_threads(build: Callable[[], T]) -> T:
         if idle == _IDLE_POLLS:
             break
     raise DeviceError(
-        "OpenVINO is waiting for threads that this process lost when it was forked. "
-        "Use no other OpenVINO model before the fork, or start the processes with spawn."
+        "OpenVINO is waiting for threads that this process lost when it was forked. Fork while no other "
+        "OpenVINO model is in use, or start the processes with spawn."
     )
 
 
