@@ -94,7 +94,7 @@ class Model:
                 return outputs
         raise InputError(f"The model cannot run on this input: {plain_message(error)}") from error
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inputs by position or name. One output gives one, several a tuple; tensors in give tensors out."""
         feed = self._signature.bind(args, kwargs)
         outputs = self.run(None, feed)
