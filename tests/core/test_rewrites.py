@@ -230,3 +230,15 @@ def test_one_sequences_mask_never_cuts_another(tmp_path, axis):
         return {"doc_mask": np.float32([np.arange(64) < doc]), "query_mask": np.float32([np.arange(64) < query])}
 
     assert error_of(path, [{"name": "trim"}], [feed(30, 10), feed(20, 5), feed(4, 50), feed(9, 9)]) == 0
+
+
+def test_a_layer_that_no_data_reaches_stays_in_float(tmp_path):
+    text = """(float[n, 6, 64] x) => (float[n, 6, 64] y) {
+        size = Shape(x) ones = ConstantOfShape<value=float[1] {1}>(size) queries = MatMul(ones, w1)
+        keys = MatMul(x, w2) y = Add(queries, keys) }"""
+    path = toy.write(tmp_path / "m.onnx", text, w1=normal(64, 64), w2=normal(64, 64, seed=1))
+    shop, steps = toy.workshop(path, [{"x": normal(1, 6, 64, seed=s)} for s in range(20)]), [CLEAN, fitted("openvino")]
+    fixed = ov.Core().read_model(str(tmp_path / shop.make(steps)))
+    assert shop.remarks(steps)["layers"] == {"static": ["keys"]}
+    fixed.reshape([1, 6, 64])
+    assert ov.compile_model(fixed, "CPU")(normal(1, 6, 64))[0].shape == (1, 6, 64)

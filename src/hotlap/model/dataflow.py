@@ -79,6 +79,12 @@ def protected_values(graph: onnx.GraphProto) -> set[str]:
     return _Flow(graph).protected_values()
 
 
+def values_without_data(graph: onnx.GraphProto) -> set[str]:
+    """Computed from constants and the inputs' shapes alone, as a detector's first queries are."""
+    flow = _Flow(graph)
+    return set(flow.writers) - flow.data_values()
+
+
 def position_table_rows(graph: onnx.GraphProto) -> int | None:
     """The rows of the smallest constant table that is looked up with an index of the graph's own counting."""
     flow = _Flow(graph)

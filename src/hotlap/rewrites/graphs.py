@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from hotlap.hardware.cpu import physical_cores
-from hotlap.model.dataflow import protected_values
+from hotlap.model.dataflow import protected_values, values_without_data
 from hotlap.rewrites.job import NotApplicable
 from hotlap.runtimes import import_runtime
 
@@ -51,6 +51,12 @@ def raise_opset(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 def protected(path: Path) -> set[str]:
     return protected_values(skeleton(path).graph)
+
+
+def never_int8(path: Path) -> set[str]:
+    """Protected values, and those that no data reaches: they fold away, and OpenVINO fails on them in int8."""
+    graph = skeleton(path).graph
+    return protected_values(graph) | values_without_data(graph)
 
 
 def protected_nodes(path: Path) -> list[str]:

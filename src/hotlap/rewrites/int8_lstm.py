@@ -15,7 +15,7 @@ _LSTM_INPUTS = 8
 
 def apply(job: Job, narrow: bool, calibrate: bool) -> None:
     model = graphs.load(job.model)
-    nodes = [layer.node for layer in find_layers(model, graphs.protected(job.model)) if layer.kind == "lstm"]
+    nodes = [layer.node for layer in find_layers(model, graphs.never_int8(job.model)) if layer.kind == "lstm"]
     if not nodes:
         raise NotApplicable("no LSTM can be quantised")
     moments = _gather(job, nodes) if calibrate else {}

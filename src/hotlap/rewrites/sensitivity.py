@@ -38,7 +38,7 @@ class Sensitivity:
 
 
 def measure(job: Job, forms: Forms, seconds: float) -> list[Sensitivity]:
-    protected = graphs.protected(job.model)
+    protected = graphs.never_int8(job.model)
 
     def fresh() -> tuple[ir.Model, list[Unit]]:
         model = graphs.load(job.model)

@@ -68,7 +68,7 @@ class Workshop:
             if not (name == "trim" and (self._generated or unseen)) and self._applies(steps, name, notes):
                 steps.append({"name": name})
         path = self.folder / self.make(steps)
-        layers = find_layers(graphs.load(path), graphs.protected(path))
+        layers = find_layers(graphs.load(path), graphs.never_int8(path))
         rows = measure_rows(path, layers, self.feeds[0])
         work: dict[str, float] = defaultdict(float)
         for layer in layers:

@@ -43,7 +43,9 @@ def _outclasses(one: Trial, other: Trial) -> bool:
     """Of two recipes in one family, the one as fast and more exact will also give the better mixes."""
     family = [(trial.recipe.backend, _split(trial.recipe)[1]["name"]) for trial in (one, other)]
     as_fast = one.speed * _WORTH_TRYING >= other.speed
-    return family[0] == family[1] and as_fast and one.needed_tolerance < other.needed_tolerance
+    # ONNX Runtime's static int8 also rounds what lies between the layers, which no mix takes back.
+    comparable = family[0] == family[1] or (family[0], family[1][1]) == (("openvino", "int8"), "ort_static")
+    return comparable and as_fast and one.needed_tolerance < other.needed_tolerance
 
 
 def _is_root(recipe: Recipe) -> bool:

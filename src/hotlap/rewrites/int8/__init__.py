@@ -23,7 +23,7 @@ def apply(
     residual connections int8 too, which is faster and less exact.
     """
     model = graphs.load(job.model)
-    units = units_of(find_layers(model, graphs.protected(job.model)))
+    units = units_of(find_layers(model, graphs.never_int8(job.model)))
     chosen = {unit.name: _possible(unit, (modes or {}).get(unit.name, default), dialect) for unit in units}
     variants = {
         unit.name: static_variant(unit, residuals) if chosen[unit.name] == "static" else "rows"
@@ -61,7 +61,7 @@ def apply(
 
 
 def forms(job: Job, narrow: bool, residuals: bool = False, **_: object) -> Forms:
-    units = units_of(find_layers(graphs.load(job.model), graphs.protected(job.model)))
+    units = units_of(find_layers(graphs.load(job.model), graphs.never_int8(job.model)))
     static = fits_for(job, units, narrow, {unit.name: static_variant(unit, residuals) for unit in units})
     rows = fits_for(job, units, narrow, {unit.name: "rows" for unit in units if unit.kind == "linear"})
 
