@@ -43,7 +43,7 @@ def stopwatch(call, quantiles):
     return triton.testing.do_bench(call, warmup=2.5, rep=10, quantiles=quantiles)
 
 
-def first_call(kernel, m, n, k):
+def first_call(gpu, kernel, m, n, k):
     """Seconds for a first call on this shape, and then the milliseconds of the configuration that it chose."""
     a, b, c = random_matrix(m, k), random_matrix(n, k), random_matrix(m, n)
 
@@ -53,7 +53,7 @@ def first_call(kernel, m, n, k):
     start = time.perf_counter()
     call()
     torch.cuda.synchronize()
-    return time.perf_counter() - start, triton.testing.do_bench(call, return_mode="median")
+    return time.perf_counter() - start, gpu.milliseconds(lambda _: call(), 16)
 
 
 def main(count):
@@ -72,8 +72,10 @@ def main(count):
         ours = kernels.autotune(**shared, explore=EXPLORE, cache_dir=cache)(gemm.gemm_kernel)
         stock = triton.autotune(**shared)(gemm.gemm_kernel)
         for shape in shapes[:EXPLORE]:  # this also compiles every configuration, for both tuners
-            first_call(ours, *shape)
-        pairs = [(first_call(ours, *shape), first_call(stock, *shape)) for shape in shapes[EXPLORE:][:NEW_KEYS]]
+            first_call(gpu, ours, *shape)
+        pairs = [
+            (first_call(gpu, ours, *shape), first_call(gpu, stock, *shape)) for shape in shapes[EXPLORE:][:NEW_KEYS]
+        ]
     for shape, pair in zip(shapes[EXPLORE:], pairs, strict=False):
         print(f"    {shape}:", ", against ".join(f"{seconds:.2f} s for {ms * 1e3:.1f} µs" for seconds, ms in pair))
     saving = statistics.median(theirs[0] / mine[0] for mine, theirs in pairs)

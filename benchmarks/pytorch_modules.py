@@ -54,11 +54,19 @@ def lstm(batch):
 def resnet50(batch):
     import transformers
 
+    def images(count):
+        return torch.randn(count, 3, 224, 224) * (0.25 + torch.rand(count, 1, 1, 1)) + torch.randn(count, 3, 1, 1)
+
+    # Left as initialised, the network is chaotic, and fp16 fails the accuracy check. So the residual branches start
+    # small, the statistics come from a batch, and the images differ in colour and contrast.
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-    with torch.no_grad():  # fresh batch statistics would let the activations grow with each of the 50 layers
-        for _ in range(20):
-            model.train()(torch.randn(4, 3, 224, 224))
-    return model, lambda: (torch.randn(batch, 3, 224, 224),)
+    with torch.no_grad():
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = None
+                layer.weight.fill_(0.2 if name.endswith("layer.2.normalization") else 1)
+        model.train()(images(16))
+    return model, lambda: (images(batch),)
 
 
 def bert(batch):

@@ -108,7 +108,7 @@ def test_a_graph_survives_what_frees_memory_around_it(tuned):
 
 def test_the_callers_modes_do_not_enter_a_recording(tuned):
     module, load = tuned
-    state, inputs = torch.cuda.get_rng_state(), drawn(2)
+    inputs, state = drawn(2), torch.cuda.get_rng_state()
     with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16):
         fast = load()
     assert torch.equal(torch.cuda.get_rng_state(), state)

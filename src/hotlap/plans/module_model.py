@@ -19,7 +19,7 @@ from hotlap.model.pytorch.examples import floating_dtype
 from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.isolation import tf32
 from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor
-from hotlap.model.pytorch.trees import Mismatch, Tree, map_tensors, rebuild, tensors_in
+from hotlap.model.pytorch.trees import Mismatch, map_tensors, rebuild, tensors_in
 from hotlap.model.signature import ValueSpec, quoted
 from hotlap.plans.model import Model
 from hotlap.plans.module_router import ModuleRouter, TorchRun, is_plain_eager
@@ -243,10 +243,6 @@ def _callers_device(leaves: Sequence[Any]) -> torch.device | None:
     """None for NumPy arrays."""
     devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
     return next((device for device in devices if device != _CPU), _CPU) if devices else None
-
-
-def _rebuilt(tree: Tree, outputs: Sequence[Any]) -> Any:
-    return rebuild(tree, iter(outputs))
 
 
 def call_without_gradients(module: Any, leaves: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

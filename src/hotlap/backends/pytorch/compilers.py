@@ -10,8 +10,10 @@ import sysconfig
 import tempfile
 import threading
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -69,7 +71,7 @@ def write_package(flat: FlatModule, example: Tensors, path: Path, options: Optio
     from hotlap.model.pytorch.exporters import capture_program, capturing
 
     device = torch.device(options.device)
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    on_device = _compiling_for(device) if device.type == "cuda" else contextlib.nullcontext()
     program = capture_program(flat, example, dynamic=False)
     with on_device, capturing(), tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
         module = program.module(check_guards=False)
@@ -83,6 +85,15 @@ def write_package(flat: FlatModule, example: Tensors, path: Path, options: Optio
         if options.graphs:  # the host's code then runs only to be recorded
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
         package_aoti(str(path), torch._inductor.aot_compile(module, example, options=settings))
+
+
+@contextlib.contextmanager
+def _compiling_for(gpu: torch.device) -> Iterator[None]:
+    from torch._inductor import cpu_vec_isa
+
+    # Inductor would spend half a minute on test builds for the CPU's vector instructions, of no use to a GPU.
+    with torch.cuda.device(gpu), mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", list, create=True):
+        yield
 
 
 def _fuse(module: torch.fx.GraphModule) -> None:

@@ -29,8 +29,9 @@ class Contest:
 
     def winner(self, layer: Layer, dtype: torch.dtype) -> Way | None:
         """None leaves the layer to Inductor."""
+        if not (ways := layer.ways(self._gpu.compute_units)):
+            return None
         if (layer, dtype) not in self._winners:
-            ways = layer.ways(self._gpu.compute_units)
             times = self._times(layer, ways, dtype)
             log.debug("%s: %s", layer, ", ".join(f"{name} {1e3 * ms:.1f} µs" for name, ms in times.items()))
             times["stock"] /= LEAST_GAIN

@@ -17,14 +17,10 @@ Way = Callable[..., torch.Tensor]
 Draw = Callable[[Shape], torch.Tensor]
 _ACTIVATIONS: dict[str, Way] = {"": lambda x: x, "relu": functional.relu, "gelu": functional.gelu}
 
-PRODUCT_TILES = [
-    *(Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3)),
-    *(Tile(256, 64, 64, 8, 3), Tile(128, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
-    *(Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 5), Tile(64, 16, 256, 4, 4)),
-    *(Tile(32, 32, 128, 4, 5), Tile(16, 32, 256, 4, 5), Tile(16, 16, 256, 2, 5)),
-]
-ATTENTION_TILES = [Tile(128, 64, 0, 8, 2), Tile(64, 64, 0, 4, 2), Tile(64, 128, 0, 4, 1), Tile(16, 128, 0, 4, 1)]
-LSTM_TILES = [Tile(16, 0, 0, 4, 0), Tile(16, 0, 0, 8, 0), Tile(16, 0, 0, 16, 0)]
+# Each costs a second or two of compiling. Larger tiles lose to cuDNN, so only small layers get a contest of these.
+_CONVOLUTION_TILES = [Tile(64, 64, 64, 4, 3), Tile(64, 32, 128, 4, 5), Tile(32, 32, 128, 4, 5), Tile(16, 32, 256, 4, 5)]
+_MOST_WAVES = 2
+_ATTENTION_TILES = [Tile(64, 64, 0, 4, 2), Tile(16, 128, 0, 4, 1)]
 
 
 class Layer(Protocol):
@@ -42,15 +38,6 @@ class Layer(Protocol):
 
     def ways(self, units: int) -> dict[str, Way]:
         """Those worth timing on a GPU with this many multiprocessors."""
-
-
-def _tiles(m: int, n: int, units: int) -> list[Tile]:
-    def blocks(tile: Tile) -> int:
-        return -(-m // tile.rows) * -(-n // tile.columns)
-
-    fitting = [tile for tile in PRODUCT_TILES if tile.columns < 2 * n and tile.rows < max(2 * m, 17)]
-    enough = min(units // 6, max(map(blocks, fitting)))
-    return [t for t in fitting if blocks(t) >= enough and (t.depth == 64 or blocks(t) < 6 * units)]
 
 
 def _named(function: Way, tiles: list[Tile], **settings: Any) -> dict[str, Way]:
@@ -84,9 +71,11 @@ class Convolution:
         return out.add_(shortcut) if self.adds else _ACTIVATIONS[self.activation](out)
 
     def ways(self, units: int) -> dict[str, Way]:
-        n = self.weight[0]
-        settings = {"stride": self.stride, "padding": self.padding, "activation": self.activation}
-        found = _named(launches.convolution, _tiles(math.prod(self.output) // n, n, units), **settings)
+        n, depth = self.weight[:2]
+        m, most_blocks = math.prod(self.output) // n, _MOST_WAVES * units
+        tiles = [t for t in _CONVOLUTION_TILES if -(-m // t.rows) * -(-n // t.columns) <= most_blocks]
+        settings = {"stride": self.stride, "padding": self.padding, "rectifies": self.activation == "relu"}
+        found = _named(launches.convolution, [] if depth % 16 else tiles, **settings)
         if self.activation == "relu" and min(self.input[1:]) > 1:
             found["cudnn"] = self._cudnn
         return found
@@ -115,9 +104,7 @@ class Linear:
     stock = exact
 
     def ways(self, units: int) -> dict[str, Way]:
-        tiles = _tiles(math.prod(self.input[:-1]), self.weight[0], units)
-        found = _named(launches.linear, tiles, activation=self.activation)
-        return found | ({"cublas": self._cublas} if self.activation else {})
+        return {"cublas": self._cublas}
 
     def _cublas(self, x: Any, weight: Any, bias: Any) -> torch.Tensor:
         # Its GELU is the tanh formula, which is off by about as much as fp16 rounds.
@@ -153,7 +140,7 @@ class Attention:
 
     def ways(self, units: int) -> dict[str, Way]:
         settings = {"causal": self.causal, "scale": self.scale, "rows_first": self.rows_first}
-        return _named(launches.attention, ATTENTION_TILES, **settings)
+        return _named(launches.attention, _ATTENTION_TILES, **settings)
 
 
 @dataclass(frozen=True)
@@ -183,4 +170,4 @@ class Lstm:
     stock = exact
 
     def ways(self, units: int) -> dict[str, Way]:
-        return _named(launches.lstm, LSTM_TILES, batch_first=self.batch_first)
+        return {f"triton {parts}": partial(launches.lstm, parts, batch_first=self.batch_first) for parts in (4, 8)}

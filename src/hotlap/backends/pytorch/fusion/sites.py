@@ -92,7 +92,7 @@ def _convolution(module: GraphModule, node: Node) -> _Site | None:
         chain.append(norm)
     if (addition := only_user(chain[-1], "add.Tensor")) and (shortcut := _shortcut(addition, chain[-1])):
         chain.append(addition)
-    activation = _take_activation(chain)
+    activation = _take_activation(chain, "relu.default")
     stride, padding = ((given[key][0], given[key][-1]) for key in ("stride", "padding"))
     layer = Convolution(
         shape(given["input"]), shape(given["weight"]), shape(node), stride, padding, bool(shortcut), activation
@@ -112,9 +112,8 @@ def _shortcut(addition: Node, own: Node) -> Node | None:
     return other if alike and given["alpha"] == 1 and not writes_other else None
 
 
-def _take_activation(chain: list[Node]) -> str:
-    step = only_user(chain[-1], "relu.default", "gelu.default")
-    if step is None or arguments(step).get("approximate", "none") != "none":
+def _take_activation(chain: list[Node], *names: str) -> str:
+    if (step := only_user(chain[-1], *names)) is None:
         return ""
     chain.append(step)
     return name_of(step).partition(".")[0]
@@ -126,9 +125,9 @@ def _linear(module: GraphModule, node: Node) -> _Site | None:
     if not found or found[0].ndim != 2 or any(size % 16 for size in found[0].shape):
         return None
     bias = found[0].new_zeros(len(found[0])) if found[1] is None else found[1]
-    if bias.shape != found[0].shape[:1]:
+    if bias.shape != found[0].shape[:1] or not (activation := _take_activation(chain, "relu.default", "gelu.default")):
         return None
-    layer = Linear(shape(given["input"]), shape(given["weight"]), _take_activation(chain))
+    layer = Linear(shape(given["input"]), shape(given["weight"]), activation)
     return _Site(layer, chain, [given["input"], given["weight"], bias])
 
 

@@ -5,19 +5,18 @@ import triton.language as tl
 
 # Triton compiles again for each pattern of arguments that are 1 or a multiple of 16. These gain nothing from it.
 _ANY_VALUE = ["m", "height", "width", "out_height", "out_width", "span_y", "span_x", "step_y", "step_x"]
-_ANY_VALUE += ["pad_y", "pad_x", "pitch", "adds", "rectifies"]
+_ANY_VALUE += ["pad_y", "pad_x", "adds", "rectifies"]
 
 
 @triton.jit(do_not_specialize=_ANY_VALUE)
-def product_kernel(  # type: ignore[no-untyped-def]
+def convolution_kernel(  # type: ignore[no-untyped-def]
     x, weight, bias, shortcut, out, m, n, depth, adds, rectifies,
-    height, width, out_height, out_width, span_y, span_x, step_y, step_x, pad_y, pad_x, pitch,
-    SLIDES: tl.constexpr, GELU: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+    height, width, out_height, out_width, span_y, span_x, step_y, step_x, pad_y, pad_x,
+    SLIDES: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
 ):  # fmt: skip
     """out[m, n] = activation(windows of x * weight[n] + bias + shortcut), with channels last.
 
-    Each tap of a window is `depth` values in a row, and pixels lie 8 * `pitch` values apart. Without SLIDES, x is a
-    plain matrix.
+    `depth` is the number of input channels. Without SLIDES, each window is one pixel, and x is a plain matrix.
     """
     tiles_n = tl.cdiv(n, TN)
     rows = tl.program_id(0) // tiles_n * TM + tl.arange(0, TM)
@@ -33,7 +32,7 @@ def product_kernel(  # type: ignore[no-untyped-def]
         for _ in range(span_y * span_x * (depth // TK)):
             inside = (rows < m) & (top + down >= 0) & (top + down < height)
             inside &= (left + across >= 0) & (left + across < width)
-            start = (corner + down * width + across) * pitch * 8 + done * TK
+            start = (corner + down * width + across) * depth + done * TK
             window = tl.load(x + start[:, None] + along[None, :], inside[:, None], 0.0)
             total = tl.dot(window, tl.load(weight, cols[None, :] < n, 0.0), total)
             weight += TK
@@ -53,8 +52,6 @@ def product_kernel(  # type: ignore[no-untyped-def]
     total += tl.load(bias + cols, cols < n, 0.0).to(tl.float32)[None, :]
     if adds != 0:
         total += tl.load(shortcut + at, wanted, 0.0).to(tl.float32)
-    if GELU:
-        total *= 0.5 + 0.5 * tl.erf(total * 0.7071067811865476)
     total = tl.where((total < 0) & (rectifies != 0), 0.0, total)  # unlike a maximum, this keeps a NaN
     tl.store(out + at, total.to(out.dtype.element_ty), wanted)
 
@@ -106,35 +103,46 @@ def _tanh(x):  # type: ignore[no-untyped-def]
     return tl.where(tl.abs(x) < 0.01, x, 2 * tl.sigmoid(2 * x) - 1)
 
 
-@triton.jit(do_not_specialize=["batch", "steps", "step_rows", "batch_rows"])
-def lstm_kernel(  # type: ignore[no-untyped-def]
-    gates, weight, first_h, first_c, out, last_h, last_c, batch, steps, step_rows, batch_rows,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TM: tl.constexpr,
-):  # fmt: skip
-    """All steps of one layer, with its weights held on the chip. `gates` is the input's share, biases included.
+@triton.jit
+def _recurrent_share(weight, h):  # type: ignore[no-untyped-def]
+    # In float32 the weights would not fit the registers, so the first few terms are summed in their own type.
+    return tl.sum(tl.sum(weight * h, 0).to(tl.float32), 1)
 
-    The second axis of the grid is the direction. A step of a sequence is row step * step_rows + sequence * batch_rows.
+
+@triton.jit(do_not_specialize=["steps", "step_rows", "batch_rows"])
+def lstm_kernel(  # type: ignore[no-untyped-def]
+    gates, weight, first_h, first_c, out, last_h, last_c, steps, step_rows, batch_rows,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    """All steps of one sequence through one layer, whose weights stay in registers.
+
+    The grid is sequences by directions. `gates` is the input's share, biases included, and a step of a sequence is its
+    row step * step_rows + sequence * batch_rows.
     """
-    side, sides = tl.program_id(1), tl.num_programs(1)
-    rows, units = tl.program_id(0) * TM + tl.arange(0, TM), tl.arange(0, WIDTH)
-    real = (rows[:, None] < batch) & (units[None, :] < HIDDEN)
-    square = (units[:, None] < HIDDEN) & (units[None, :] < HIDDEN)
-    weight += (side * 4 * HIDDEN + units[None, :]) * HIDDEN + units[:, None]
+    sequence, side, sides = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    units = tl.arange(0, WIDTH)
+    real = units < HIDDEN
+    # Cut into parts, a row of weights is spread over fewer threads, which have less to exchange.
+    sources = tl.arange(0, PARTS)[:, None, None] * (WIDTH // PARTS) + tl.arange(0, WIDTH // PARTS)[None, None, :]
+    square = real[None, :, None] & (sources < HIDDEN)
+    weight += (side * 4 * HIDDEN + units[None, :, None]) * HIDDEN + sources
     to_input, to_forget = tl.load(weight, square, 0.0), tl.load(weight + HIDDEN * HIDDEN, square, 0.0)
     to_cell = tl.load(weight + 2 * HIDDEN * HIDDEN, square, 0.0)
     to_output = tl.load(weight + 3 * HIDDEN * HIDDEN, square, 0.0)
-    state = (side * batch + rows[:, None]) * HIDDEN + units[None, :]
-    h, c = tl.load(first_h + state, real, 0.0), tl.load(first_c + state, real, 0.0).to(tl.float32)
-    for done in tl.range(steps, num_stages=3):
-        step = tl.where(side == 0, done, steps - 1 - done)
-        place = (step * step_rows + rows[:, None] * batch_rows) * sides + side
-        given = gates + place * 4 * HIDDEN + units[None, :]
-        admitted = tl.dot(h, to_input) + tl.load(given, real, 0.0)
-        kept = tl.dot(h, to_forget) + tl.load(given + HIDDEN, real, 0.0)
-        offered = tl.dot(h, to_cell) + tl.load(given + 2 * HIDDEN, real, 0.0)
-        shown = tl.dot(h, to_output) + tl.load(given + 3 * HIDDEN, real, 0.0)
-        c = tl.sigmoid(kept) * c + tl.sigmoid(admitted) * _tanh(offered)
-        h = (tl.sigmoid(shown) * _tanh(c)).to(out.dtype.element_ty)
-        tl.store(out + place * HIDDEN + units[None, :], h, real)
-    tl.store(last_h + state, h, real)
-    tl.store(last_c + state, c.to(last_c.dtype.element_ty), real)
+    state = (side * tl.num_programs(0) + sequence) * HIDDEN
+    h, c = tl.zeros((WIDTH,), out.dtype.element_ty), tl.load(first_c + state + units, real, 0.0).to(tl.float32)
+    last = tl.load(first_h + state + sources, sources < HIDDEN, 0.0)
+    for done in range(steps):
+        place = (tl.where(side == 0, done, steps - 1 - done) * step_rows + sequence * batch_rows) * sides + side
+        given = gates + place * 4 * HIDDEN + units
+        admitted, kept = tl.load(given, real, 0.0), tl.load(given + HIDDEN, real, 0.0)
+        offered, shown = tl.load(given + 2 * HIDDEN, real, 0.0), tl.load(given + 3 * HIDDEN, real, 0.0)
+        c *= tl.sigmoid(_recurrent_share(to_forget, last) + kept)
+        c += tl.sigmoid(_recurrent_share(to_input, last) + admitted) * _tanh(_recurrent_share(to_cell, last) + offered)
+        h = (tl.sigmoid(_recurrent_share(to_output, last) + shown) * _tanh(c)).to(out.dtype.element_ty)
+        tl.store(out + place * HIDDEN + units, h, real)
+        # Every thread needs other threads' results. Reshaping them instead makes Triton scatter the weights.
+        tl.debug_barrier()
+        last = tl.load(out + place * HIDDEN + sources, sources < HIDDEN, 0.0)
+    tl.store(last_h + state + units, h, real)
+    tl.store(last_c + state + units, c.to(last_c.dtype.element_ty), real)
