@@ -24,7 +24,7 @@ def range_of(samples: Sequence[torch.Tensor]) -> Range:
 
 def within_ranges(function: Function, ranges: Sequence[Range | None], device: torch.device) -> Function:
     """The model is launched first, and the check runs beside it. So a call waits for its inputs, not for its result."""
-    watched = [(index, *limits) for index, limits in enumerate(ranges) if limits is not None]
+    watched = [(index, limits[0], limits[1]) for index, limits in enumerate(ranges) if limits is not None]
     if not watched:
         return function
     beside = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None

@@ -80,7 +80,7 @@ def _on_gpu(traits: Traits) -> Iterator[tuple[Options, float]]:
     yield replace(fp16, autocast=True), 2.2
     if traits.native_bf16:
         yield replace(fp16, precision="bf16"), 2.1
-    if traits.has_triton_linear:
+    if traits.has_triton_linear and traits.has_wide_linear:
         yield replace(fp16, linear="triton"), 2.05
     if traits.has_fp8 and traits.has_wide_linear and traits.tolerance >= FP8_LEAST_TOLERANCE:
         yield _compiled(replace(fp16, linear="fp8"), traits), 4.0 * compiling

@@ -1,5 +1,6 @@
 """Choosing a module's calls: from samples in Python or in files, from shapes, or from a program's own example."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from hotlap.errors import InputError, brief
 from hotlap.model import sample_files
-from hotlap.model.generate import parse_shapes
+from hotlap.model.generate import MAX_CALL_BYTES, parse_shapes
 from hotlap.model.pytorch.examples import (
     MAX_SAMPLES,
     call_by_name,
@@ -42,6 +43,9 @@ def read_inputs(
     """With samples, `shapes` adds one more call: the first sample, cut or repeated to those shapes."""
     module = opened.module
     sizes = _parse(shapes)
+    rows = batch if samples is None else None
+    if 4 * sum(math.prod((rows, *shape[1:]) if rows else shape) for shape in sizes.values()) > MAX_CALL_BYTES:
+        raise InputError(f"One call at these shapes needs over {MAX_CALL_BYTES >> 30} GiB, which is the limit.")
     if isinstance(samples, str | os.PathLike):
         inputs = _from_files(module, Path(samples).expanduser(), sizes, batch, limit)
     elif samples is not None:

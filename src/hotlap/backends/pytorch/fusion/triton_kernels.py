@@ -104,9 +104,22 @@ def _tanh(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _recurrent_share(weight, h):  # type: ignore[no-untyped-def]
-    # In float32 the weights would not fit the registers, so the first few terms are summed in their own type.
-    return tl.sum(tl.sum(weight * h, 0).to(tl.float32), 1)
+def _in_parts(pointers, wanted, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Rows of HIDDEN values, cut into parts. A row is then spread over fewer threads, which have less to exchange."""
+    parts = ()
+    for part in tl.static_range(PARTS):
+        along = part * (WIDTH // PARTS) + tl.arange(0, WIDTH // PARTS)[None, :]
+        parts += (tl.load(pointers + along, (along < HIDDEN) & wanted, 0.0),)  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def _gate(weight, h, given, PARTS: tl.constexpr):  # type: ignore[no-untyped-def]
+    # In float32 the weights would not fit the registers, so the parts are summed in their own type.
+    total = weight[0] * h[0]
+    for part in tl.static_range(1, PARTS):
+        total += weight[part] * h[part]
+    return tl.sum(total.to(tl.float32), 1) + given
 
 
 @triton.jit(do_not_specialize=["steps", "step_rows", "batch_rows"])
@@ -122,27 +135,25 @@ def lstm_kernel(  # type: ignore[no-untyped-def]
     sequence, side, sides = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     units = tl.arange(0, WIDTH)
     real = units < HIDDEN
-    # Cut into parts, a row of weights is spread over fewer threads, which have less to exchange.
-    sources = tl.arange(0, PARTS)[:, None, None] * (WIDTH // PARTS) + tl.arange(0, WIDTH // PARTS)[None, None, :]
-    square = real[None, :, None] & (sources < HIDDEN)
-    weight += (side * 4 * HIDDEN + units[None, :, None]) * HIDDEN + sources
-    to_input, to_forget = tl.load(weight, square, 0.0), tl.load(weight + HIDDEN * HIDDEN, square, 0.0)
-    to_cell = tl.load(weight + 2 * HIDDEN * HIDDEN, square, 0.0)
-    to_output = tl.load(weight + 3 * HIDDEN * HIDDEN, square, 0.0)
+    weight += (side * 4 * HIDDEN + units[:, None]) * HIDDEN
+    to_input = _in_parts(weight, real[:, None], HIDDEN, WIDTH, PARTS)
+    to_forget = _in_parts(weight + HIDDEN * HIDDEN, real[:, None], HIDDEN, WIDTH, PARTS)
+    to_cell = _in_parts(weight + 2 * HIDDEN * HIDDEN, real[:, None], HIDDEN, WIDTH, PARTS)
+    to_output = _in_parts(weight + 3 * HIDDEN * HIDDEN, real[:, None], HIDDEN, WIDTH, PARTS)
     state = (side * tl.num_programs(0) + sequence) * HIDDEN
     h, c = tl.zeros((WIDTH,), out.dtype.element_ty), tl.load(first_c + state + units, real, 0.0).to(tl.float32)
-    last = tl.load(first_h + state + sources, sources < HIDDEN, 0.0)
+    latest = first_h + state
     for done in range(steps):
         place = (tl.where(side == 0, done, steps - 1 - done) * step_rows + sequence * batch_rows) * sides + side
         given = gates + place * 4 * HIDDEN + units
         admitted, kept = tl.load(given, real, 0.0), tl.load(given + HIDDEN, real, 0.0)
         offered, shown = tl.load(given + 2 * HIDDEN, real, 0.0), tl.load(given + 3 * HIDDEN, real, 0.0)
-        c *= tl.sigmoid(_recurrent_share(to_forget, last) + kept)
-        c += tl.sigmoid(_recurrent_share(to_input, last) + admitted) * _tanh(_recurrent_share(to_cell, last) + offered)
-        h = (tl.sigmoid(_recurrent_share(to_output, last) + shown) * _tanh(c)).to(out.dtype.element_ty)
-        tl.store(out + place * HIDDEN + units, h, real)
-        # Every thread needs other threads' results. Reshaping them instead makes Triton scatter the weights.
-        tl.debug_barrier()
-        last = tl.load(out + place * HIDDEN + sources, sources < HIDDEN, 0.0)
+        last = _in_parts(latest, True, HIDDEN, WIDTH, PARTS)
+        c *= tl.sigmoid(_gate(to_forget, last, kept, PARTS))
+        c += tl.sigmoid(_gate(to_input, last, admitted, PARTS)) * _tanh(_gate(to_cell, last, offered, PARTS))
+        h = (tl.sigmoid(_gate(to_output, last, shown, PARTS)) * _tanh(c)).to(out.dtype.element_ty)
+        latest = out + place * HIDDEN
+        tl.store(latest + units, h, real)
+        tl.debug_barrier()  # every thread reads all of it back; a reshape would make Triton scatter the weights
     tl.store(last_h + state + units, h, real)
     tl.store(last_c + state + units, c.to(last_c.dtype.element_ty), real)
