@@ -143,7 +143,8 @@ def test_line_endings_and_a_byte_order_mark_are_no_damage(tuned, copy):
 
 def test_damaged_weights_and_files_outside_are_refused(copy):
     plan = read_plan(copy)
-    (copy / plan.routes[0].model).with_name("model.data").write_bytes(b"0")
+    graph = copy / plan.routes[0].model
+    next(weights for weights in graph.parent.iterdir() if weights != graph).write_bytes(b"0")
     with pytest.raises(InputError, match="has changed"):
         hotlap.load(copy)
     replace(plan, files={**plan.files, "../other.onnx": ""}).write_manifest()

@@ -1,6 +1,7 @@
 """A disk that is full or read-only, and a writer that is killed."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -93,6 +94,7 @@ def test_a_cache_that_fills_in_a_search_spoils_no_trial(disk, tmp_path):
     assert mount("-o", "remount,size=64m", disk)
     report = hotlap.tune(path, cache_dir=disk, device="cpu").report
     assert report["resumed_trials"] and {trial["status"] for trial in report["trials"]} <= {"ok", "skipped"}
+    gc.collect()  # a Model holds its files open, and a disk with deleted files open cannot be made read-only
     assert mount("-o", "remount,ro", disk)
     assert hotlap.tune(path, cache_dir=disk, device="cpu").report["cached"] == report["complete"]
     with pytest.raises(hotlap.HotlapError, match=r"cannot be written .* HOTLAP_CACHE"):

@@ -82,7 +82,7 @@ def protected_values(graph: onnx.GraphProto) -> set[str]:
 def values_without_data(graph: onnx.GraphProto) -> set[str]:
     """Computed from constants and the inputs' shapes alone, as a detector's first queries are."""
     flow = _Flow(graph)
-    return set(flow.writers) - flow.data_values()
+    return set(flow.writers) - flow.data_values() - {""}  # the name of an omitted output
 
 
 def position_table_rows(graph: onnx.GraphProto) -> int | None:

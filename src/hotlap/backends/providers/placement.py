@@ -1,6 +1,7 @@
 """Which nodes ran where, and whether the device took a real share of the work."""
 
 import json
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from hotlap.backends.providers.provider import CPU_PROVIDER, NoRealShare
 
 # Below this share of the model's work, no device could make it more than 1.1 times as fast.
 LEAST_SHARE = 0.1
-_RUNS, _ENOUGH_S = 3, 2.0
+_RUNS, _ENOUGH_S = 6, 2.0
 
 _COPIES = frozenset({"MemcpyToHost", "MemcpyFromHost"})
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})  # their time is their bodies', which are listed too
@@ -77,7 +78,7 @@ class Placement:
 
 
 def profile(session: Any, run: Callable[[], object]) -> list[Kernel]:
-    """Run a session that was created with profiling on, end the profiling, and return its last run's kernels."""
+    """Run a session that was created with profiling on, end the profiling, and return its fastest run's kernels."""
     deadline = time.monotonic() + _ENOUGH_S
     try:
         for count in range(_RUNS):  # the first run compiles and allocates
@@ -86,11 +87,14 @@ def profile(session: Any, run: Callable[[], object]) -> list[Kernel]:
     finally:
         path = session.end_profiling()
     events = json.loads(Path(path).read_text(encoding="utf-8", errors="replace"), strict=False) if path else []
-    last_start = max((event["ts"] for event in events if event.get("name") == "model_run"), default=0)
+    # In any other, one node may have waited for a core, and seem to be most of the work.
+    runs = [(event["dur"], event["ts"]) for event in events if event.get("name") == "model_run"]
+    length, start = min(runs[1:] or runs, default=(math.inf, 0))
     return [
         Kernel(event["name"].removesuffix("_kernel_time"), about["op_name"], about["provider"], event["dur"])
         for event in events
-        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time") and event["ts"] >= last_start
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time")
+        if start <= event["ts"] <= start + length
         if (about := event["args"])["op_name"] not in _CONTROL_FLOW
     ]
 
