@@ -29,7 +29,7 @@ class Faults:
 
 def propose(scene):
     faults = os.environ["TEST_FAULTS"].split()
-    return [Recipe(fault, "misbehaving", options={"fault": fault}, promise=9) for fault in faults]
+    return [Recipe(fault, "misbehaving", options={"fault": fault}, lossy=fault == "borderline", promise=9) for fault in faults]
 
 
 def vary(recipe, scene):
@@ -37,7 +37,7 @@ def vary(recipe, scene):
 
 
 def build(target, recipe):
-    """The last two answer from memory, and so win any race that their wrong answers let them into."""
+    """The wrong ones answer from memory, and so win any race that their wrong answers let them into."""
     fault = recipe.options["fault"]
     if hasattr(Faults, fault):
         getattr(Faults(), fault)()
@@ -47,7 +47,7 @@ def build(target, recipe):
         x = feed["x"]
         if x.tobytes() not in answers:
             wrong = len(x) > 1 if fault == "one_size" else x[0, 0] == float(os.environ["TEST_POISON"])
-            answers[x.tobytes()] = [output + wrong for output in right(names, feed, options)]
+            answers[x.tobytes()] = [output + wrong * float(os.environ.get("TEST_OFFSET", 1)) for output in right(names, feed, options)]
         return answers[x.tobytes()]
 
     return Runner(run)

@@ -6,7 +6,7 @@ from analysis import graphs
 
 from hotlap.analysis import hosted, rounds
 from hotlap.cli.app import app
-from hotlap.search.hosted import InProcess
+from hotlap.search.in_process import InProcess
 
 
 @pytest.fixture

@@ -144,6 +144,20 @@ def test_a_winner_that_fails_on_held_out_samples_is_dropped(misbehaving, monkeyp
     assert toy.error(toy.reference(path, feeds), [model.run(None, feed) for feed in feeds]) < 1e-4
 
 
+@pytest.mark.slow
+def test_a_lossy_winner_whose_error_sits_in_one_held_out_sample_is_dropped(misbehaving, monkeypatch):
+    path, feeds = misbehaving
+    order = list(range(len(feeds)))
+    random.Random(0).shuffle(order)
+    held_out = np.array(toy.reference(path, [feeds[at] for at in order[::3]]))
+    offset = 0.009 * np.linalg.norm(held_out) / np.sqrt(held_out[0].size)  # just within the tolerance there
+    monkeypatch.setenv("TEST_POISON", repr(float(feeds[order[0]]["x"][0, 0])))
+    monkeypatch.setenv("TEST_OFFSET", repr(float(offset)))
+    monkeypatch.setenv("TEST_FAULTS", "borderline")
+    found = trials(hotlap.tune(path, feeds, tolerance=0.01).report)["borderline"]
+    assert found["status"] == "inaccurate" and "varies so much by sample" in found["reason"]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 @pytest.mark.parametrize("how", ["SIGINT", pytest.param("SIGKILL", marks=pytest.mark.slow)])
 def test_an_interrupted_search_is_never_served_as_finished_and_resumes(tmp_path, how):

@@ -25,7 +25,7 @@ from hotlap.plans.model import Model
 from hotlap.plans.route import Route
 from hotlap.report.placement import device_facts
 from hotlap.runtimes import import_runtime
-from hotlap.search.hosted import InProcess
+from hotlap.search.in_process import InProcess
 from hotlap.search.subject import Handle
 from hotlap.search.worker import Worker, WorkerError
 

@@ -42,10 +42,16 @@ class Accuracy:
         return max(output.least_tolerance for output in self.outputs)
 
     @property
+    def upper_error(self) -> float:
+        """Two standard errors above the error, which is far above it when a few samples hold most of it."""
+        if self.metric_value is not None:
+            return self.metric_value
+        return max((output.error + 2 * output.uncertainty for output in self.outputs), default=0.0)
+
+    @property
     def safe_tolerance(self) -> float:
         """The smallest tolerance that other samples like these should pass too."""
-        likely = [] if self.metric_value is not None else [out.error + 2 * out.uncertainty for out in self.outputs]
-        return max([self.least_tolerance * LEAST_MARGIN, *likely])
+        return max(self.least_tolerance * LEAST_MARGIN, self.upper_error)
 
     def passes(self, tolerance: float) -> bool:
         return self.least_tolerance <= tolerance

@@ -27,7 +27,8 @@ from hotlap.remote.transport import Disconnected, RanOutOfTime
 from hotlap.remote.tuning import Given
 from hotlap.remote.workspace import DiskFull, Workspace, open_workspace
 from hotlap.search.evidence import Evidence, Part, gather_evidence
-from hotlap.search.hosted import Contestant, InProcess
+from hotlap.search.hosted import Contestant
+from hotlap.search.in_process import InProcess
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
 from hotlap.search.session import Progress, fatal
 from hotlap.search.summary import describe_trial

@@ -133,7 +133,7 @@ class Confirmation:
         session.close()
         plan = assemble(session, [*routes, *general], last.recipe, self._scratch)
         with self._open(plan) as worker:
-            accuracy = self._check(worker)
+            accuracy = self._check(worker, trial.recipe.lossy)
             lanes = self._time(plan, trial, worker)
         winner, today = lanes[0], lanes[1]
         speedup = Ratio(1, 1, 1) if self._is_baseline(trial) else winner.speedup_over(today)
@@ -189,18 +189,22 @@ class Confirmation:
     def _open(self, plan: Plan) -> Worker:
         return self._session.contestant(open_saved, self._session.subject, plan.folder, self._session.request.device)
 
-    def _check(self, worker: Worker) -> Accuracy:
+    def _check(self, worker: Worker, lossy: bool) -> Accuracy:
         """Every sample must pass. The figure that is reported is the held-out samples'."""
         session, evidence = self._session, self._session.evidence
-        results = []
+        results, outputs = [], []
         for label, part in (("the held-out samples", evidence.held_out), ("all samples", evidence.searchable)):
             if part:
-                outputs = worker.call(
-                    "outputs", part.feeds, timeout=session.time_limit + 3 * len(part) * session.latency
-                )
-                results.append(evidence.judge(part, outputs))
+                limit = session.time_limit + 3 * len(part) * session.latency
+                outputs += worker.call("outputs", part.feeds, timeout=limit)
+                results.append(evidence.judge(part, outputs[-len(part) :]))
                 if not results[-1].passes(session.tolerance):
                     raise Rejected("inaccurate", f"on {label}, {results[-1].explain(session.tolerance)}")
+        if lossy and evidence.held_out:
+            # A classifier's error sits in its few borderline inputs, of which the trials may have met none.
+            unfitted = evidence.held_out + evidence.selection
+            if (upper := evidence.judge(unfitted, outputs[: len(unfitted)]).upper_error) > session.tolerance:
+                raise Rejected("inaccurate", f"the error varies so much by sample that it may be {upper:.2g} on others")
         return results[0]
 
     def _time(self, plan: Plan, trial: Trial, first: Worker) -> list[Lane]:

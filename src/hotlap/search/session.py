@@ -13,7 +13,8 @@ from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.search.evidence import Evidence, Part
-from hotlap.search.hosted import Builder, Contestant, InProcess
+from hotlap.search.hosted import Builder, Contestant
+from hotlap.search.in_process import InProcess
 from hotlap.search.race import Lane, race
 from hotlap.search.request import Request
 from hotlap.search.routing import route_for, under_load
