@@ -1,6 +1,7 @@
 """Putting the best trials in their final order."""
 
 import contextlib
+from dataclasses import replace
 
 from hotlap.measure.ratio import LEAST_GAIN
 from hotlap.search.race import Lane
@@ -16,7 +17,10 @@ _FINAL_ROUNDS = 9
 def rank_finalists(session: Session) -> list[Trial]:
     """The passing trials, best first, the closest having been timed against each other in fresh processes."""
     ranked = [trial for trial in session.passing() if keeps_pace(session, trial)]
-    close = [t for t in ranked[:_FINALISTS] if session.cost(t) <= _FINALIST_REACH * session.cost(ranked[0])]
+    baseline = session.trials[session.subject.baseline.key]
+    entrants = [trial for trial in ranked if trial is not baseline][:_FINALISTS] + [baseline] * (baseline in ranked)
+    close = [t for t in entrants if session.cost(t) <= _FINALIST_REACH * session.cost(ranked[0])]
+    rest = [trial for trial in ranked if trial not in close]
     if len(close) < 2 or session.request.goal in ("memory", "energy"):
         return ranked
     session.progress.stage(f"Racing {len(close)} finalists")
@@ -28,6 +32,9 @@ def rank_finalists(session: Session) -> list[Trial]:
             session.race(lanes, _FINAL_ROUNDS)
     except (OutOfTime, WorkerError):
         return ranked
+    if close[-1] is baseline:
+        # All trials were timed against one process of the baseline, whose luck can hide a gain of several percent.
+        close = [replace(t, speedup=lane.speedup_over(lanes[-1])) for t, lane in zip(close, lanes, strict=True)]
     fastest = max(lanes, key=lambda lane: lane.speedup_over(lanes[0]).value)
 
     def order(pair: tuple[Trial, Lane]) -> tuple[bool, bool, int, float]:
@@ -37,7 +44,7 @@ def rank_finalists(session: Session) -> list[Trial]:
         # Among ties, the more precise and the plainer recipe is the safer choice.
         return not tied, tied and trial.recipe.lossy, len(trial.recipe.options) if tied else 0, -ratio.value
 
-    return [trial for trial, _ in sorted(zip(close, lanes, strict=True), key=order)] + ranked[len(close) :]
+    return [trial for trial, _ in sorted(zip(close, lanes, strict=True), key=order)] + rest
 
 
 def keeps_pace(session: Session, trial: Trial) -> bool:
