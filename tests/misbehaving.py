@@ -29,7 +29,10 @@ class Faults:
 
 def propose(scene):
     faults = os.environ["TEST_FAULTS"].split()
-    return [Recipe(fault, "misbehaving", options={"fault": fault}, lossy=fault == "borderline", promise=9) for fault in faults]
+    return [
+        Recipe(fault, "misbehaving", options={"fault": fault}, lossy=fault == "borderline", promise=9)
+        for fault in faults
+    ]
 
 
 def vary(recipe, scene):
@@ -47,7 +50,9 @@ def build(target, recipe):
         x = feed["x"]
         if x.tobytes() not in answers:
             wrong = len(x) > 1 if fault == "one_size" else x[0, 0] == float(os.environ["TEST_POISON"])
-            answers[x.tobytes()] = [output + wrong * float(os.environ.get("TEST_OFFSET", 1)) for output in right(names, feed, options)]
+            answers[x.tobytes()] = [
+                output + wrong * float(os.environ.get("TEST_OFFSET", 1)) for output in right(names, feed, options)
+            ]
         return answers[x.tobytes()]
 
     return Runner(run)
