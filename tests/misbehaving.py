@@ -50,9 +50,8 @@ def build(target, recipe):
         x = feed["x"]
         if x.tobytes() not in answers:
             wrong = len(x) > 1 if fault == "one_size" else x[0, 0] == float(os.environ["TEST_POISON"])
-            answers[x.tobytes()] = [
-                output + wrong * float(os.environ.get("TEST_OFFSET", 1)) for output in right(names, feed, options)
-            ]
+            offset = float(os.environ.get("TEST_OFFSET", 1)) if wrong else 0
+            answers[x.tobytes()] = [output + offset for output in right(names, feed, options)]
         return answers[x.tobytes()]
 
     return Runner(run)
