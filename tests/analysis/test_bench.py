@@ -161,6 +161,12 @@ def baseline(cli, model, tmp_path, quickly):
     return write
 
 
+def test_a_baseline_that_has_only_undisturbed_ms(cli, model, baseline):
+    assert min(baseline.report.pop("undisturbed_ms")) >= 0.9 * baseline.report.pop("undisturbed")["best_ms"]
+    done = cli("bench", model, "--baseline", baseline(undisturbed_ms=[3e6, 1e6, 2e6]), "--json")
+    assert done.status == 0 and done.json["baseline"]["before_ms"] == 1e6
+
+
 def test_a_baseline(cli, model, baseline):
     slower = cli("bench", model, "--baseline", baseline(undisturbed={"best_ms": 1e-4}))
     assert slower.status == 1 and "regressed" in slower.out and "timing it again" in slower.err

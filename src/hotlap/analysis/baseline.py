@@ -83,9 +83,18 @@ def read_baseline(file: StrPath) -> Baseline:
     if is_number(version := document.get("schema_version", 0)) and version > SCHEMA_VERSION:
         raise InputError(f"The baseline {path} has schema version {version}, which needs a newer hotlap.")
     results = document.get("results", [document])
+    for result in results if isinstance(results, list) else ():
+        _fill_in_best(result)
     if not (isinstance(document.get("machine"), dict) and isinstance(results, list) and all(map(_is_result, results))):
         raise InputError(f"The baseline {path} is not the output of hotlap bench. {_HOW_TO_MAKE}")
     return Baseline(str(path), document["machine"], results)
+
+
+def _fill_in_best(result: Any) -> None:
+    """A file may have `undisturbed_ms` alone. Its least time then stands in, with no yardstick."""
+    times = result.get("undisturbed_ms") if isinstance(result, dict) else None
+    if isinstance(times, list) and times and all(map(_is_time, times)):
+        result.setdefault("undisturbed", {"best_ms": min(times)})
 
 
 def _is_result(result: Any) -> bool:

@@ -11,6 +11,7 @@ from hotlap.analysis.baseline import stored
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
 from hotlap.hardware.detect import chip_for
+from hotlap.measure.latencies import Latencies
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
 from hotlap.measure.regression import Best, Moment
@@ -71,6 +72,7 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "noisy": (noise["spread"] or 0) >= NOISY_SPREAD or (noise["other_load"] or 0) >= NOISY_CONTENTION,
         "noise": noise,
         "processes": lane.processes,
+        "undisturbed_ms": _undisturbed_ms(lane, load),
         "undisturbed": stored(best_of(lane, load)),
         "rounds_ms": [median * 1e3 for median in medians],
         "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
@@ -89,6 +91,19 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         result["max_rate_per_s"] = found and found.rate
         result["rates_tried"] = [{"rate_per_s": t.rate, "held": t.held} for t in lane.rate_trials]
     return result
+
+
+def _undisturbed_ms(lane: Lane, load: Workload) -> list[float]:
+    """For each third of the run, which is usually a process, a time that other work on the machine hardly moves.
+
+    Other work only slows a call, so that is the 10th percentile. Where calls wait for each other, it is the median.
+    """
+    if load.rate:
+        return [median * 1e3 for median in lane.medians]
+    parts = [Latencies() for _ in range(min(_PARTS, len(lane.turns)))]
+    for number, turn in enumerate(lane.turns):
+        parts[number * len(parts) // len(lane.turns)].merge(turn.latencies)
+    return [part.quantile(0.1 if load.threads == 1 else 0.5) * 1e3 for part in parts]
 
 
 def best_of(lane: Lane, load: Workload) -> Best:
