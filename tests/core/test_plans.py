@@ -127,7 +127,7 @@ def test_a_route_that_fails_its_probes_gives_way_to_the_source(tuned, copy, capl
     [
         (lambda text: text[:500], "cut off"),
         (lambda text: text.replace('"tolerance": 0.05', '"tolerance": 0.5'), "edited"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "Upgrade hotlap"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 99'), "Upgrade hotlap"),
     ],
 )
 def test_a_damaged_manifest_is_refused(copy, damage, message):

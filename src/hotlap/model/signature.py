@@ -1,7 +1,7 @@
 """What a model takes and returns, and making a caller's values fit it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from hotlap.errors import InputError
 Feed = dict[str, Any]
 """One call's inputs by name: arrays, or lists and dicts for ONNX sequences and maps."""
 Shapes = dict[str, tuple[int, ...]]
+CHECKS_OUTPUT = "hotlap_checks_passed"
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _ML_DTYPES_PREFIXES = ("bfloat16", "float8", "float6", "float4", "int4", "uint4", "int2", "uint2")
@@ -151,6 +152,10 @@ class Signature:
     @property
     def is_dynamic(self) -> bool:
         return any(spec.shape is None or not all(isinstance(axis, int) for axis in spec.shape) for spec in self.inputs)
+
+    def with_checks(self) -> "Signature":
+        """As the `checks` rewrite leaves it: the last output is 1 for a call that the model can vouch for, else 0."""
+        return replace(self, outputs=(*self.outputs, ValueSpec(CHECKS_OUTPUT, "tensor(float)", [])))
 
     def coerce(self, feed: Mapping[str, Any]) -> Feed:
         """A valid feed, in the inputs' order."""

@@ -10,7 +10,7 @@ from hotlap.errors import InputError, brief
 from hotlap.files import json_digest, write_json
 
 FORMAT = "hotlap-plan"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "plan.json"
 MAX_BYTES = 256 << 20
 
@@ -42,7 +42,13 @@ _ROUTE = {
     "bounds": _Each([_NUMBER]),
     "columns": _Each([[_NUMBER]]),
     "with_nan": [str],
+    "shortest": _Each([(int, None)]),
+    "with_zeros": [str],
+    "batch_axes": _Each(int),
+    "switches": _Each({"width": int, "seen": [str]}),
+    "checks": bool,
 }
+_ADDED_TO_ROUTES_IN_2 = {"shortest": {}, "with_zeros": [], "batch_axes": {}, "switches": {}, "checks": False}
 _PLAN = {
     "format_version": int,
     "kind": str,
@@ -119,6 +125,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if document.pop("checksum", None) != json_digest(document):
         raise InputError(f"{folder / MANIFEST} was edited or damaged, so its checks no longer hold. Tune again.")
+    if version == 1 and isinstance(routes := document.get("routes"), list):
+        document["routes"] = [{**_ADDED_TO_ROUTES_IN_2, **each} if isinstance(each, dict) else each for each in routes]
     if fault := _fault(document, _PLAN, "") or _contradiction(document):
         raise invalid(folder, fault)
     return document
@@ -172,11 +180,16 @@ def _contradiction(document: dict[str, Any]) -> str | None:
         where, recipe = f"routes[{index}]", route["recipe"]
         if fault := _fault(recipe["options"], _OPTIONS.get(recipe["backend"], dict), f".{where}.recipe.options"):
             return fault
-        limits = (*route["buckets"], *(route[part] for part in ("sizes", "longest", "bounds", "columns", "with_nan")))
+        limits = (
+            *route["buckets"],
+            *(route[part] for part in _ROUTE.keys() - {"recipe", "model", "buckets", "checks"}),
+        )
         if strangers := {name for limit in limits for name in limit} - inputs:
             return f"{where} limits '{min(strangers)}', which is no input"
         if any(len(bounds) != 3 for bounds in route["bounds"].values()):
             return f"each of {where}.bounds must be three numbers"
+        if any(switch["width"] < 1 for switch in route["switches"].values()):
+            return f"each of {where}.switches must have a width above 0"
         if any(len(rows) != 2 or len(rows[0]) != len(rows[1]) for rows in route["columns"].values()):
             return f"each of {where}.columns must be two lists of one length"
     return None

@@ -1,6 +1,8 @@
 """The object that `tune` and `load` return."""
 
+import copy
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -30,7 +32,7 @@ class Model:
         self._default_names = {spec.name for spec in self._signature.defaults}
         self._known: dict[tuple[Any, ...], Run] = {}
         device = router.plan.routes[0].recipe.device
-        self.report: dict[str, Any] = {"device": device, **router.plan.report, **router.start().details}
+        self.report: dict[str, Any] = {"device": device, **copy.deepcopy(router.plan.report), **router.start().details}
         """How the model was chosen and checked. The keys are provisional."""
         forks.notify_after_fork(self)
 
@@ -63,11 +65,12 @@ class Model:
             raise InputError(f"Ask for a list of the outputs {quoted(self._output_names)}, not {output_names!r}.")
         feed = self._signature.coerce(input_feed)
         # Only the source still has its initializers to override.
-        run = self._router.source() if self._default_names & feed.keys() else self._router.choose(shapes_of(feed))
+        first = len(self._router.calls) - 1 if self._default_names & feed.keys() else 0
+        run = self._router.choose(shapes_of(feed), first)
         try:
             outputs = run(names, feed, options)
         except Exception as error:
-            return self._run_source_instead(run, error, names, feed, options)
+            return self._run_source_instead(error, names, feed, options)
         self._remember(input_feed, feed, run)
         return outputs
 
@@ -78,19 +81,18 @@ class Model:
                 self._known = {}
             self._known[tuple(part for name in given for part in (name, feed[name].dtype, feed[name].shape))] = run
 
-    def _run_source_instead(
-        self, failed: Run, error: Exception, names: list[str], feed: Feed, options: Any
-    ) -> list[Any]:
+    def _run_source_instead(self, error: Exception, names: list[str], feed: Feed, options: Any) -> list[Any]:
         if isinstance(error, HotlapError):
             raise error
-        source = self._router.source()
-        if failed is not source:
+        # A plan with no files of its own is a trial's, whose failures the source must not hide.
+        if (last := len(self._router.calls) - 1) and self._router.plan.files:
             try:
-                outputs = source(names, feed, options)
+                outputs = self._router.source()(names, feed, options)
             except Exception as source_error:
                 error = source_error
             else:
                 self._router.warn_once(f"The tuned path failed ({plain_message(error)}), so the source answered.")
+                self._router.count(last)
                 return outputs
         raise InputError(f"The model cannot run on this input: {plain_message(error)}") from error
 
@@ -105,10 +107,18 @@ class Model:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def get_inputs(self) -> list[ValueSpec]:
-        return list(self._signature.inputs)
+        return copy.deepcopy(list(self._signature.inputs))  # callers edit shapes to make a warm-up input
 
     def get_outputs(self) -> list[ValueSpec]:
-        return list(self._signature.outputs)
+        return copy.deepcopy(list(self._signature.outputs))
+
+    @property
+    def calls(self) -> dict[str, int]:
+        """How many calls each route has answered, by its recipe's name. The first is the fast route."""
+        counts: Counter[str] = Counter()
+        for route, count in zip(self._router.plan.routes, self._router.calls, strict=True):
+            counts[route.recipe.name] += count
+        return dict(counts)
 
     def save(self, path: StrPath) -> Path:
         """Write the plan as a self-contained folder. Only an earlier plan is ever replaced."""

@@ -20,7 +20,7 @@ from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.isolation import tf32
 from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor
 from hotlap.model.pytorch.trees import Mismatch, map_tensors, rebuild, tensors_in
-from hotlap.model.signature import ValueSpec, quoted
+from hotlap.model.signature import Shapes, ValueSpec, quoted
 from hotlap.plans.model import Model
 from hotlap.plans.module_router import ModuleRouter, TorchRun, is_plain_eager
 from hotlap.plans.module_source import eager_options, without_module
@@ -64,6 +64,7 @@ class TunedModule(torch.nn.Module, Model):
             if plain := len(args) == self._plain_count and not kwargs:
                 for attempt in self._shortcuts:
                     if (result := attempt(args[0])) is not None:
+                        self._router.calls[0] += 1
                         return result
             try:
                 leaves = args if plain else self._interface.arguments.flatten(args, kwargs)
@@ -89,7 +90,7 @@ class TunedModule(torch.nn.Module, Model):
             if len(self._paths) >= _REMEMBERED_SHAPES:
                 self._paths.clear()
             shapes = {port.name: tuple(leaf.shape) for port, leaf in zip(self._interface.inputs, leaves, strict=True)}
-            path = self._paths[key] = self._path(self._router.choose(shapes), leaves)
+            path = self._paths[key] = self._routed_path(shapes, leaves)
         if any(map(operator.is_not, leaves, given)):
             args, kwargs = self._interface.arguments.unflatten(leaves)
         return path(leaves, args, kwargs)
@@ -101,14 +102,44 @@ class TunedModule(torch.nn.Module, Model):
             return ValueSpec(spec.name, spec.type, None).coerce(leaf)
         return leaf
 
-    def _path(self, run: Run, like: Sequence[Any], is_last: bool = False) -> _Path:
-        """The shortest way from inputs like these, through this route, to the result."""
+    def _routed_path(self, shapes: Shapes, like: Sequence[Any], first: int = 0) -> _Path:
+        router = self._router
+        index = router.route_for(shapes, first)
+        route, run = router.plan.routes[index], router.bare_run(index, shapes)
+        if not isinstance(run, TorchRun) and (route.guarded_inputs or route.checks):
+            return self._path(router.choose(shapes, first), like, None)
+        path, names = self._path(run, like, index), self._signature.input_names
+        if not route.guarded_inputs:
+            return path
+        places, otherwise = {name: names.index(name) for name in route.guarded_inputs}, []
+
+        def within_limits(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if not router.refuses(index, {name: to_array(leaves[at]) for name, at in places.items()}):
+                return path(leaves, args, kwargs)
+            if not otherwise:
+                otherwise.append(self._routed_path(shapes, leaves, index + 1))
+            return otherwise[0](leaves, args, kwargs)
+
+        return within_limits
+
+    def _source_path(self, like: Sequence[Any]) -> _Path:
+        return self._path(self._router.source(), like, len(self._router.calls) - 1, is_last=True)
+
+    def _path(self, run: Run, like: Sequence[Any], index: int | None, is_last: bool = False) -> _Path:
+        """The shortest way from inputs like these to the result. `index` is the route, unless `run` counts itself."""
+        count = (lambda: None) if index is None else partial(self._router.count, index)
         home, all_tensors = _callers_device(like), all(isinstance(leaf, torch.Tensor) for leaf in like)
         if isinstance(run, TorchRun) and is_plain_eager(run.recipe) and self._source.has_module:
             options = Options.of(run.recipe)
-            if all_tensors and home == torch.device(options.device):
-                return partial(call_without_gradients, self._source.module_on(home))
-            return lambda leaves, args, kwargs: self._eagerly(args, kwargs, options)
+            module = self._source.module_on(home) if all_tensors and home == torch.device(options.device) else None
+
+            def in_eager_mode(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                count()
+                if module is None:
+                    return self._eagerly(args, kwargs, options)
+                return call_without_gradients(module, leaves, args, kwargs)
+
+            return in_eager_mode
         tree, inputs, outputs = self._interface.result, self._signature.input_names, self._signature.output_names
         single, from_numpy = tree.kind == "tensor", torch.from_numpy
 
@@ -118,6 +149,7 @@ class TunedModule(torch.nn.Module, Model):
                 for name, leaf in zip(inputs, leaves):  # noqa: B905 - the keyword alone costs 0.3 µs
                     feed[name] = leaf.detach().numpy() if leaf.requires_grad else leaf.numpy()
                 arrays = run(outputs, feed, None)
+                count()
                 return from_numpy(arrays[0]) if single else rebuild(tree, map(from_numpy, arrays))
             except Exception as error:
                 failure = error
@@ -125,7 +157,7 @@ class TunedModule(torch.nn.Module, Model):
 
         numpy_has_types = "bfloat16" not in (*map(dtype_name, like), *self._interface.output_dtypes)
         if all_tensors and home == _CPU and numpy_has_types and not isinstance(run, TorchRun):
-            if single and self._plain_count == 1 and not is_last and len(self._shortcuts) < _MOST_SHORTCUTS:
+            if single and self._plain_count == 1 and index == 0 and len(self._shortcuts) < _MOST_SHORTCUTS:
                 self._shortcuts += filter(None, [shortcut(run, inputs[0], outputs[0], like[0])])
             return through_onnx_on_cpu
         function = run.function_for(like) if isinstance(run, TorchRun) else None
@@ -141,12 +173,13 @@ class TunedModule(torch.nn.Module, Model):
                     results = call_without_gradients(function, (), tuple(map(to_tensor, leaves)), {})
                 else:
                     results = run(outputs, dict(zip(inputs, map(to_array, leaves), strict=True)), None)
+                count()
                 return rebuild(tree, map(deliver, results))
             except Exception as error:
                 failure = error
             result = self._after(failure, is_last, leaves, args, kwargs)
             if function and not isinstance(failure, Mismatch):  # a failed compilation would be repeated at each call
-                instead.append(self._path(self._router.source(), leaves, is_last=True))
+                instead.append(self._source_path(leaves))
             return result
 
         return through_any_route
@@ -160,7 +193,7 @@ class TunedModule(torch.nn.Module, Model):
         elif is_last or isinstance(failure, HotlapError):
             raise failure
         # If the input is at fault, this raises the module's own error.
-        result = self._path(self._router.source(), leaves, is_last=True)(leaves, args, kwargs)
+        result = self._source_path(leaves)(leaves, args, kwargs)
         self._router.warn_once(f"The tuned path could not take a call ({brief(failure)}), so the source answered.")
         return result
 
@@ -171,6 +204,7 @@ class TunedModule(torch.nn.Module, Model):
                 "module: hotlap.load(plan, module=your_module)."
             ) from None
         result = self._eagerly(args, kwargs, self._eager)
+        self._router.count(len(self._router.calls) - 1, str(mismatch))
         if not is_plain_eager(self._router.plan.routes[0].recipe) and not self._told_of_eager:
             self._told_of_eager = True
             log.warning("A call is outside what was tuned (%s). Such calls run in eager mode.", mismatch)

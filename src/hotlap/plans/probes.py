@@ -51,7 +51,7 @@ def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
     feeds, outputs = read_probes(plan), []
     for alone in (plan.routes[-1], route):
         # Listed twice, so that it is built for its buckets, and no other route can answer for it.
-        model = _open(replace(plan, routes=[replace(alone, sizes={}, bounds={}, longest={}), alone]), request)
+        model = _open(replace(plan, routes=[alone.unlimited(), alone]), request)
         outputs.append([model.run(None, feed) for feed in feeds])
     accuracy = measure_accuracy(plan.signature.output_names, outputs[0], outputs[1], plan.probes["kinds"])
     return accuracy.error if math.isfinite(accuracy.least_tolerance) else math.inf

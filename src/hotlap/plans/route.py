@@ -1,5 +1,7 @@
 """A route: a recipe, and the inputs on which it was shown to be right."""
 
+import hashlib
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.backends.recipe import Recipe
+from hotlap.model.samples import feed_digest
 from hotlap.model.signature import Feed, Shapes
 
 
@@ -20,13 +23,22 @@ class Route:
     sizes: dict[str, list[list[int] | None]] = field(default_factory=dict)
     """For each input and axis, the only sizes allowed, or None for any."""
     bounds: dict[str, list[float]] = field(default_factory=dict)
-    """For each input: the lowest and highest value allowed, and the least peak magnitude."""
+    """For each input: the lowest and highest value allowed, and the least peak magnitude of a row of the batch."""
     columns: dict[str, list[list[float]]] = field(default_factory=dict)
     """For an input whose features differ in scale: the lowest and the highest values allowed along its last axis."""
     with_nan: list[str] = field(default_factory=list)
     """Inputs in whose samples NaN stands for a missing value."""
     longest: dict[str, list[int | None]] = field(default_factory=dict)
     """For each input and axis, the largest size allowed, or None for any."""
+    shortest: dict[str, list[int | None]] = field(default_factory=dict)
+    with_zeros: list[str] = field(default_factory=list)
+    """Inputs in which a row of zeros is allowed, whatever the least peak."""
+    batch_axes: dict[str, int] = field(default_factory=dict)
+    """Where an input's batch is not its axis 0."""
+    switches: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For an input that the samples set in few ways: the `width` of one setting, and the digests of those `seen`."""
+    checks: bool = False
+    """The model has one more output, which says whether it can vouch for this call: see rewrites/checks.py."""
 
     def takes(self, shapes: Shapes) -> bool:
         for name, axes in self.sizes.items():
@@ -36,14 +48,24 @@ class Route:
             if not all(size in allowed if allowed else size > 0 for size, allowed in zip(shape, axes, strict=True)):
                 return False
         return all(
-            size <= (limit or size)
-            for name, limits in self.longest.items()
+            limit is None or within(size, limit)
+            for part, within in ((self.longest, int.__le__), (self.shortest, int.__ge__))
+            for name, limits in part.items()
             for size, limit in zip(shapes.get(name, ()), limits, strict=False)
         )
 
     def bucket(self, shapes: Shapes) -> int | None:
         listed = {name: list(shape) for name, shape in shapes.items()}
         return self.buckets.index(listed) if listed in self.buckets else None
+
+    def unlimited(self) -> "Route":
+        """The same builds, open to every call."""
+        return Route(self.recipe, self.model, self.buckets, checks=self.checks)
+
+    @property
+    def guarded_inputs(self) -> set[str]:
+        """Those whose values `out_of_bounds` reads."""
+        return {*self.bounds, *self.switches}
 
     def out_of_bounds(self, feed: Feed) -> str | None:
         """The name of an input whose values this route cannot vouch for."""
@@ -53,16 +75,35 @@ class Route:
                 continue
             least, most = (np.fmin, np.fmax) if name in self.with_nan else (np.minimum, np.maximum)
             low, high = float(least.reduce(array, None)), float(most.reduce(array, None))
-            if not (lowest <= low and high <= highest and max(-low, high) >= least_peak):  # NaN fails these
+            if not (lowest <= low and high <= highest):  # NaN fails these
+                return name
+            if least_peak and self._has_quiet_row(name, array, max(-low, high), least_peak):
                 return name
             limits = self._column_limits.get(name)
             if limits is not None and ((array < limits[0]) | (array > limits[1])).any():
                 return name
+        for name, switch in self.switches.items():
+            accepted = self._accepted[name]
+            for setting in settings_of(feed.get(name), switch["width"]) - accepted:
+                if setting_digest(setting) not in switch["seen"]:
+                    return name
+                accepted.add(setting)
         return None
+
+    def _has_quiet_row(self, name: str, array: np.ndarray, peak: float, least_peak: float) -> bool:
+        axis, zeros_allowed = self.batch_axes.get(name, 0), name in self.with_zeros
+        if array.ndim < 2 or array.shape[axis] == 1:
+            return peak < least_peak and not (zeros_allowed and peak == 0)
+        peaks = row_peaks(array, axis)
+        return bool(((peaks[peaks != 0] if zeros_allowed else peaks) < least_peak).any())
 
     @cached_property
     def _column_limits(self) -> dict[str, np.ndarray]:
         return {name: np.array(limits, np.float32) for name, limits in self.columns.items()}
+
+    @cached_property
+    def _accepted(self) -> dict[str, set[Hashable]]:
+        return {name: set() for name in self.switches}
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -70,3 +111,26 @@ class Route:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Route":
         return cls(**{**document, "recipe": Recipe(**document["recipe"])})
+
+
+def row_peaks(array: np.ndarray, batch_axis: int) -> np.ndarray:
+    """The largest magnitude in each row of a batch, leaving out NaN. A vector is one row."""
+    others = tuple(axis for axis in range(array.ndim) if axis != batch_axis or array.ndim == 1)
+    return np.atleast_1d(np.fmax(np.fmax.reduce(array, others), -np.fmin.reduce(array, others)))
+
+
+def settings_of(value: Any, width: int) -> set[Hashable]:
+    """The distinct runs of `width` values in an array. Anything else is one setting, and so is a missing input."""
+    if not isinstance(value, np.ndarray):
+        return {feed_digest({"": value})}
+    if value.dtype.kind == "O":
+        return set(value.ravel().tolist())
+    raw, step = value.tobytes(), width * value.itemsize
+    if raw[step:] == raw[:-step]:
+        return {raw[:step]}
+    return {raw[start : start + step] for start in range(0, len(raw), step)}
+
+
+def setting_digest(setting: Hashable) -> str:
+    """A plan keeps this in place of the setting, which is part of a sample."""
+    return hashlib.sha256(repr(setting).encode()).hexdigest()[:16]

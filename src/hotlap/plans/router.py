@@ -10,12 +10,14 @@ from hotlap.backends import get_backend
 from hotlap.backends.interface import Run, Runner, Target
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError, brief
-from hotlap.model.signature import Feed, Shapes
+from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
 from hotlap.plans import confinement, forks
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 
 log = logging.getLogger("hotlap")
+
+_MISSES_OF_A_WARM_UP = 8
 
 
 class Router:
@@ -26,7 +28,10 @@ class Router:
         self._runners: dict[tuple[int, int | None], Runner] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._inherited = False
+        self._inherited = self._told_of_misses = False
+        self.calls = [0] * len(plan.routes)
+        """How many each route has answered."""
+        self._cause = "it cannot take them"
         forks.notify_after_fork(self)
 
     def _after_fork(self) -> None:
@@ -43,26 +48,58 @@ class Router:
     def source(self) -> Run:
         return self._runner(len(self.plan.routes) - 1, None).run
 
-    def choose(self, shapes: Shapes, first: int = 0) -> Run:
+    def route_for(self, shapes: Shapes, first: int = 0) -> int:
+        """The first route from `first` on that takes these shapes."""
         routes = self.plan.routes
-        index = next((at for at in range(first, len(routes) - 1) if routes[at].takes(shapes)), None)
-        device = routes[-1 if index is None else index].recipe.device
-        if device != routes[0].recipe.device:
+        index = next((at for at in range(first, len(routes) - 1) if routes[at].takes(shapes)), len(routes) - 1)
+        if (device := routes[index].recipe.device) != routes[0].recipe.device:
             self.warn_once(f"Some calls run on {device}: {routes[0].recipe.device} was not shown to be right for them.")
-        if index is None:
-            return self.source()
-        route = routes[index]
-        run = self._runner(index, route.bucket(shapes)).run
-        if not route.bounds:
-            return run
+        if index and not first:
+            self._cause = "their shapes were not checked on it"
+        return index
 
-        def run_within_bounds(names: list[str], feed: Feed, options: Any) -> list[Any]:
-            if stray := route.out_of_bounds(feed):
-                self.warn_once(f"Input '{stray}' has values unlike the samples', so such calls take a slower path.")
-                return self.choose(shapes, index + 1)(names, feed, options)
-            return run(names, feed, options)
+    def bare_run(self, index: int, shapes: Shapes) -> Run:
+        """A route's own call, which neither looks at values nor counts."""
+        return self._runner(index, self.plan.routes[index].bucket(shapes)).run
 
-        return run_within_bounds
+    def choose(self, shapes: Shapes, first: int = 0) -> Run:
+        """The call for these shapes. It counts itself, and hands on the values that its route cannot vouch for."""
+        index = self.route_for(shapes, first)
+        route, run, count = self.plan.routes[index], self.bare_run(index, shapes), self.count
+        guarded, checks = bool(route.guarded_inputs), route.checks
+        is_last = index == len(self.plan.routes) - 1
+
+        def counted(names: list[str], feed: Feed, options: Any) -> list[Any]:
+            outputs = run(names, feed, options)
+            count(index)
+            return outputs
+
+        def within_limits(names: list[str], feed: Feed, options: Any) -> list[Any]:
+            if not (guarded and self.refuses(index, feed)):
+                outputs = run([*names, CHECKS_OUTPUT] if checks else names, feed, options)
+                if not checks or outputs.pop():
+                    count(index)
+                    return outputs
+                self._cause = "they reach an index, a value or a branch that it was not shown to handle"
+            return self.choose(shapes, index + 1)(names, feed, options)
+
+        return within_limits if (guarded or checks) and not is_last else counted
+
+    def refuses(self, index: int, feed: Feed) -> bool:
+        if (stray := self.plan.routes[index].out_of_bounds(feed)) is not None:
+            self._cause = f"input '{stray}' has values unlike the samples'"
+        return stray is not None
+
+    def count(self, index: int, cause: str | None = None) -> None:
+        """Record that a route answered a call."""
+        calls = self.calls
+        calls[index] += 1
+        if index and not self._told_of_misses and (missed := sum(calls[1:])) > max(calls[0], _MISSES_OF_A_WARM_UP):
+            self._told_of_misses = True
+            log.warning(
+                f"Most calls ({missed} of {missed + calls[0]}) miss the fast route, '{self.plan.routes[0].recipe.name}'"
+                f": {cause or self._cause}. They are right, and slower than reported. Tune with samples like them."
+            )
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < 20:
@@ -85,9 +122,10 @@ class Router:
                 raise DeviceError(f"'{recipe.name}' cannot be used in a forked process. {forks.ADVICE}")
             confinement.check_options(self.plan.folder, recipe, self.request.choice.options)
         shapes = None if bucket is None else {name: tuple(size) for name, size in route.buckets[bucket].items()}
+        signature = self.plan.signature.with_checks() if route.checks else self.plan.signature
 
         def build(path: Path) -> Runner:
-            target = Target(path, self.plan.signature, shapes, self.request)
+            target = Target(path, signature, shapes, self.request)
             if recipe.backend == "openvino":
                 return forks.watched_for_lost_threads(lambda: backend.build(target, recipe))
             return backend.build(target, recipe)

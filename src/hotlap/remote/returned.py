@@ -29,6 +29,10 @@ class ReturnedModel(Model):
     def _here(self) -> Model:
         return open_plan(self._router.plan, self._router.request)
 
+    @property
+    def calls(self) -> dict[str, int]:
+        return self._here.calls
+
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
