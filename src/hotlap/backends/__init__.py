@@ -20,6 +20,11 @@ def backend_names() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *(entry.name for entry in entry_points(group="hotlap.backends"))]))
 
 
+def backend_versions() -> dict[str, str | None]:
+    """Of the backends that other packages add."""
+    return {entry.name: entry.dist.version if entry.dist else None for entry in entry_points(group="hotlap.backends")}
+
+
 def get_backend(name: str) -> "Backend":
     if name in _BUILT_IN:
         return cast("Backend", importlib.import_module(_BUILT_IN[name]))

@@ -51,6 +51,8 @@ class Scene:
     """And enough of them to fit anything to."""
     has_common_shapes: bool
     """Most calls have one of a few shapes, and the model's own are dynamic."""
+    is_strict: bool = False
+    """The tolerance must hold on inputs unlike the samples too, which int8 seldom manages."""
 
     @property
     def fixes_shapes(self) -> bool:
@@ -64,7 +66,10 @@ class Scene:
 
 
 class Backend(Protocol):
-    """A module with these three functions."""
+    """A module with these three functions.
+
+    It may also have `refusal(recipe, scene)`, which gives the reason why a recipe must not be tried, or None.
+    """
 
     def build(self, target: Target, recipe: Recipe) -> Runner:
         """Raise DeviceError when the runtime or device is missing; any other error is a failed trial."""

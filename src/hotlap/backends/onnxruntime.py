@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU. It computes in the types that the graph names, so precision is set by rewrites alone."""
 
+from dataclasses import replace
 from typing import Any
 
 from hotlap.backends.interface import Runner, Scene, Target
@@ -24,9 +25,13 @@ def build(target: Target, recipe: Recipe) -> Runner:
 
 
 def propose(scene: Scene) -> list[Recipe]:
-    if not scene.request.allows_cpu or not scene.survey.rewritable:
+    if not scene.request.allows_cpu:
         return []
-    survey, cpu, recipes = scene.survey, scene.cpu, []
+    survey, cpu = scene.survey, scene.cpu
+    # Waking other threads takes longer than a tiny model does, so this is what most often wins for one.
+    recipes = [replace(each, promise=6) for each in thread_variations(BASELINE, scene)[-1:] if scene.is_brief]
+    if not survey.rewritable:
+        return recipes
     tidy = survey.exact_rewrites
     fusing: list[Step] = [{"name": "attention_op"}] if survey.has_plain_attention else []
     fixed = scene.fixes_shapes and not scene.is_brief and scene.goal != "memory"
@@ -46,10 +51,13 @@ def propose(scene: Scene) -> list[Recipe]:
     if not scene.may_lose_precision:
         return recipes
     narrow = not cpu.has_int8_dot_product
-    convolutions = survey.share("conv") > 0.5 and not scene.may_calibrate  # static int8 serves them far better
-    if survey.share("linear", "lstm") > 0.1 or convolutions:
-        step: Step = {"name": "ort_dynamic", "narrow": narrow, "convolutions": convolutions}
-        int8("dynamic int8", step, 1.5, calibrated=False)
+    if survey.share("linear", "nested", "gru") > 0.1:
+        few_rows, fitted = survey.memory_bound, scene.may_calibrate and survey.share("linear") > 0.5
+        if few_rows or survey.share("nested", "gru"):
+            blocks: Step = {"name": "int8_dynamic", "narrow": narrow, "blocks": True}
+            int8("dynamic int8 in blocks", blocks, 3.2, calibrated=False)
+        rows: Step = {"name": "int8_dynamic", "narrow": narrow, "blocks": False}
+        int8("dynamic int8", rows, 1.5 if fitted else 2.4, calibrated=False)
     if survey.share("lstm") > 0.1:
         lstm: Step = {"name": "int8_lstm", "narrow": narrow, "calibrate": scene.may_calibrate}
         int8("int8 LSTM", lstm, 2.6, calibrated=scene.may_calibrate)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from hotlap.backends.interface import Run, Runner, Scene, Target
+from hotlap.backends.openvino_operators import unproven
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.threads import caller_counts, thread_variations
+from hotlap.errors import DeviceError
 from hotlap.hardware.cpu import physical_cores, usable_cores
 from hotlap.model.signature import Feed, Signature
-from hotlap.runtimes import import_runtime
+from hotlap.runtimes import import_runtime, installed_version
 
 NAME = "openvino"
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
@@ -73,12 +75,16 @@ def _input_names(model: Any, signature: Signature) -> list[str]:
     return [next(name for name in signature.input_names if name in port.get_names()) for port in model.inputs]
 
 
+def refusal(recipe: Recipe, scene: Scene) -> str | None:
+    if installed_version("openvino") is None:
+        raise DeviceError("openvino is not installed. Try: pip install openvino")
+    return unproven(scene.survey)
+
+
 def propose(scene: Scene) -> list[Recipe]:
     specs = scene.signature.inputs + scene.signature.outputs
     plain_tensors = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiub" for spec in specs)
-    # Its integers saturate where ONNX Runtime's wrap, and only samples that run a branch can show what else differs.
-    unproven = scene.survey.may_wrap_around or scene.survey.has_unseen_branch
-    if not scene.request.allows_cpu or not plain_tensors or unproven:
+    if not scene.request.allows_cpu or not plain_tensors:
         return []
     survey, cpu, recipes = scene.survey, scene.cpu, []
     fixed = scene.fixes_shapes
@@ -99,7 +105,7 @@ def propose(scene: Scene) -> list[Recipe]:
         # fp16 is safe only within the ranges that were seen; bf16 has fp32's.
         add(
             _HALF_NAMES[precision],
-            2.2,
+            3.5 if scene.is_strict else 2.2,
             half,
             options={"precision": precision},
             lossy=True,

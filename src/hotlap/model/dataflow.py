@@ -15,8 +15,7 @@ _QUANTISES = {
 }  # fmt: skip
 _READS_SHAPE_ONLY = {"Shape", "Size"}
 _KEEPS_VALUES = {"Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Expand", "Slice"}
-_NARROW_INTEGERS = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
-_OVERFLOWS = {"Add", "Sub", "Mul", "Neg", "Abs", "BitShift"}
+LAYERS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Einsum"}
 _COMPUTES_IN_FLOAT = {"TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", "DequantizeLinear"}
 # For each operator, the inputs whose values (not shapes) decide an output's shape or the path taken.
 _SHAPE_DECIDERS = {
@@ -75,7 +74,7 @@ def read_facts(model: onnx.ModelProto) -> GraphFacts:
 
 
 def protected_values(graph: onnx.GraphProto) -> set[str]:
-    """Values that must not lose precision: they decide a shape, or feed an output that cannot be checked."""
+    """Values that must stay exact: they decide a shape or an index, or feed an output that cannot be checked."""
     return _Flow(graph).protected_values()
 
 
@@ -83,30 +82,6 @@ def values_without_data(graph: onnx.GraphProto) -> set[str]:
     """Computed from constants and the inputs' shapes alone, as a detector's first queries are."""
     flow = _Flow(graph)
     return set(flow.writers) - flow.data_values() - {""}  # the name of an omitted output
-
-
-def position_table_rows(graph: onnx.GraphProto) -> int | None:
-    """The rows of the smallest constant table that is looked up with an index of the graph's own counting."""
-    flow = _Flow(graph)
-    counted = flow.downstream(node.output[0] for node in graph.node if node.op_type in ("Range", "CumSum"))
-    lookups = [node for node in graph.node if node.op_type == "Gather" and node.input[1] in counted]
-    shapes = [flow.table_shape(node.input[0]) for node in lookups]
-    return min((shape[0] for shape in shapes if len(shape) > 1), default=None)
-
-
-def data_conditions(graph: onnx.GraphProto) -> dict[str, str]:
-    """The conditions that the inputs' values decide, each with the name of an If that reads it."""
-    data = _Flow(graph).data_values()
-    branches = [node for node in graph.node if node.op_type == "If" and node.input[0] in data]
-    return {node.input[0]: node.name or node.output[0] for node in branches}
-
-
-def may_wrap_around(graph: onnx.GraphProto) -> bool:
-    """Whether an 8- or 16-bit integer input is computed with in its own type, which runtimes overflow differently."""
-    flow = _Flow(graph)
-    narrow = [value.name for value in graph.input if value.type.tensor_type.elem_type in _NARROW_INTEGERS]
-    values = flow.copies_of(narrow, through=_KEEPS_VALUES - {"Cast"})
-    return any(node.op_type in _OVERFLOWS for value in values for node in flow.readers.get(value, ()))
 
 
 class _Flow:
@@ -188,6 +163,9 @@ class _Flow:
                 if within.intersection(value.name for value in graph.input):
                     deciders |= self._reads(node) | set(node.output)
             deciders.update(node.input[at] for at in _SHAPE_DECIDERS.get(node.op_type, ()) if at < len(node.input))
+        # An id that arrives as a float must reach its table whole. One that layers computed is a result.
+        computed = self.downstream(node.output[0] for node in self.graph.node if node.op_type in LAYERS)
+        deciders.update({node.input[1] for node in self.graph.node if node.op_type.startswith("Gather")} - computed)
         return self.upstream(deciders | ({value.name for value in self.graph.output} & self.random_values()))
 
     def copies_of(self, names: list[str], through: set[str]) -> set[str]:

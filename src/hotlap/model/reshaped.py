@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from hotlap.model.samples import has_batch_axis
+from hotlap.model.samples import batch_axis, has_batch_axis
 from hotlap.model.signature import Feed, Signature, shapes_of
 
 _Place = tuple[str, int]  # an input's name and one of its axes
@@ -20,29 +20,32 @@ def stacked(feeds: list[Feed], start: int, count: int) -> Feed:
     return {name: np.concatenate([alike[at % len(alike)][name] for at in range(count)]) for name in feeds[start]}
 
 
-def other_sizes(signature: Signature, feeds: list[Feed], count: int) -> dict[str, list[list[Feed]]]:
-    """For each dynamic axis, several ways to change its size, each as up to `count` calls.
+def is_batch(signature: Signature, places: list[_Place]) -> bool:
+    specs = {spec.name: spec for spec in signature.inputs}
+    return all(
+        axis == batch_axis(specs[name]) and (axis or has_batch_axis(specs[name])) and len(specs[name].shape or "..") > 1
+        for name, axis in places[:1]
+    )
 
-    The signature does not say which sizes a model accepts, so the caller keeps the ways that the source can run.
+
+def at_size(signature: Signature, feeds: list[Feed], axis: str, size: int, count: int) -> list[list[Feed]]:
+    """Ways to give a dynamic axis this size, each as up to `count` calls.
+
+    The signature does not say which sizes a model accepts, so the caller keeps a way that the source can run.
     """
     feeds = [feed for feed in feeds if _ranks(feed) == _ranks(feeds[0])]
     groups = linked_axes(signature, feeds[0])
-    starts = range(min(count, len(feeds)))
-    ways: dict[str, list[list[Feed]]] = {}
-    for label, places in groups.items():
-        if can_stack(signature) and {axis for _, axis in places} == {0} and len(places) == len(feeds[0]):
-            ways[label] = [[stacked(feeds, start, 2) for start in starts]]
-            continue
-        # An axis such as "past + current" moves with its terms.
-        sums = [place for other, more in groups.items() if other != label and _is_sum(other) for place in more]
-        size = feeds[0][places[0][0]].shape[places[0][1]]
-        changes = [change for change in (-(size // 4), -(size // 2), size // 4, 1, size) if change]
-        ways[label] = [
-            [_resized(feeds[start], moved, change) for start in starts]
-            for moved in ([places, places + sums] if sums else [places])
-            for change in dict.fromkeys(changes)
-        ]
-    return ways
+    places, starts = groups[axis], range(min(count, len(feeds)))
+    name, position = places[0]
+    if can_stack(signature) and {at for _, at in places} == {0} and len(places) == len(feeds[0]):
+        joined = [stacked(feeds, start, -(-size // max(1, len(feeds[start][name])))) for start in starts]
+        return [[{each: array[:size] for each, array in feed.items()} for feed in joined]]
+    # An axis such as "past + current" moves with its terms.
+    sums = [place for other, more in groups.items() if other != axis and _is_sum(other) for place in more]
+    return [
+        [_resized(feeds[start], moved, size - feeds[start][name].shape[position]) for start in starts]
+        for moved in ([places, places + sums] if sums else [places])
+    ]
 
 
 def _ranks(feed: Feed) -> dict[str, int]:

@@ -3,17 +3,20 @@
 import hashlib
 import itertools
 import os
+import random
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from hotlap.errors import InputError
 from hotlap.model import sample_files
 from hotlap.model.signature import Feed, Signature, ValueSpec, as_array, format_shape
+
+T = TypeVar("T")
 
 MAX_EXAMPLES = 10_000
 """How much of an iterable is read; it may be endless."""
@@ -32,24 +35,35 @@ class Samples:
 
 
 def read_samples(
-    samples: Any, signature: Signature, *, batch: int | None = None, to_inputs: Callable[[Any], Any] | None = None
+    samples: Any,
+    signature: Signature,
+    *,
+    batch: int | None = None,
+    to_inputs: Callable[[Any], Any] | None = None,
+    most: int | None = None,
 ) -> Samples:
-    """Read any of the documented forms. Every feed that comes back is valid for the signature."""
+    """Read any of the documented forms. Every feed that comes back is valid for the signature.
+
+    Of an array, a list or a folder with more than `most` calls, that many are picked at random.
+    """
     if isinstance(samples, str | os.PathLike):
         path = Path(samples).expanduser()
         if not path.is_dir():
-            return _cut(sample_files.read_call(path, signature), signature, batch)
-        calls = sample_files.calls_in_folder(path)
-        return Samples([_valid(signature, sample_files.read_call(call, signature), call.name) for call in calls])
+            return _cut(sample_files.read_call(path, signature), signature, batch, most)
+        calls, notes = _pick(sample_files.calls_in_folder(path), most)
+        feeds = [_valid(signature, sample_files.read_call(call, signature), call.name) for call in calls]
+        return Samples(feeds, notes=notes)
     if isinstance(samples, np.lib.npyio.NpzFile):
-        return _cut(sample_files.name_arrays(dict(samples), signature), signature, batch)
+        return _cut(sample_files.name_arrays(dict(samples), signature), signature, batch, most)
     if _is_one_example(samples):
         feed = _name(to_inputs(samples) if to_inputs else samples, signature)
         if batch is not None or _is_stack(feed, signature):
-            return _cut({name: as_array(value, name) for name, value in feed.items()}, signature, batch)
+            return _cut({name: as_array(value, name) for name, value in feed.items()}, signature, batch, most)
         return Samples([_copied(_valid(signature, feed, "The sample"))])
     feeds, size = [], 0
-    for index, example in enumerate(itertools.islice(samples, MAX_EXAMPLES)):
+    numbers, notes = _pick(range(len(samples)), most) if isinstance(samples, list) else ([], [])
+    examples = [(at, samples[at]) for at in numbers] if notes else enumerate(itertools.islice(samples, MAX_EXAMPLES))
+    for index, example in examples:
         feed = _valid(signature, _name(to_inputs(example) if to_inputs else example, signature), f"Sample {index}")
         feeds.append(_copied(feed))
         size += byte_size(feed)
@@ -58,7 +72,17 @@ def read_samples(
     if not feeds:
         raise InputError("The samples are empty. Give at least one example, or none to have inputs generated.")
     stopped = len(feeds) == MAX_EXAMPLES or size > sample_files.MAX_BYTES
-    return Samples(feeds, notes=[f"Only the first {len(feeds):,} examples were read."] if stopped else [])
+    return Samples(
+        feeds, notes=[f"Only the first {len(feeds):,} examples were read."] if stopped and not notes else notes
+    )
+
+
+def _pick(calls: Sequence[T], most: int | None) -> tuple[Sequence[T], list[str]]:
+    """Some of the calls in their order, and a note if that is not all."""
+    if most is None or len(calls) <= most:
+        return calls, []
+    picked = sorted(random.Random(0).sample(range(len(calls)), most))
+    return [calls[at] for at in picked], [f"Read {most:,} of the {len(calls):,} samples, picked at random."]
 
 
 def check_batch(batch: Any) -> None:
@@ -129,7 +153,7 @@ def _is_stack(arrays: Feed, signature: Signature) -> bool:
     )
 
 
-def _cut(arrays: Feed, signature: Signature, batch: int | None) -> Samples:
+def _cut(arrays: Feed, signature: Signature, batch: int | None, most: int | None) -> Samples:
     """Split a single file's arrays into calls."""
     signature.check_names(list(arrays))
     specs = [spec for spec in signature.inputs + signature.defaults if spec.name in arrays]
@@ -147,9 +171,9 @@ def _cut(arrays: Feed, signature: Signature, batch: int | None) -> Samples:
     if extra_axes == {0, 1}:
         raise InputError(f"Some sample arrays are stacks of calls and some are not. {_OTHER_FORMS}")
     if extra_axes == {1}:
-        count = _common_length(arrays)
-        calls = ({name: array[index] for name, array in arrays.items()} for index in range(count))
-        return Samples([_valid(signature, call, "The samples") for call in calls])
+        indices, notes = _pick(range(_common_length(arrays)), most)
+        calls = ({name: array[index] for name, array in arrays.items()} for index in indices)
+        return Samples([_valid(signature, call, "The samples") for call in calls], notes=notes)
     one_call = all(spec.shape is not None and all(isinstance(axis, int) for axis in spec.shape[:1]) for spec in specs)
     if one_call and batch is None and all(spec.fits(arrays[spec.name].shape) for spec in specs):
         return Samples([_valid(signature, arrays, "The samples")], "rows")
@@ -157,8 +181,9 @@ def _cut(arrays: Feed, signature: Signature, batch: int | None) -> Samples:
     count = _common_length(arrays)
     if count % rows and any(spec.shape and isinstance(spec.shape[0], int) for spec in specs):
         raise InputError(f"The model takes exactly {rows} rows a call, which does not divide the samples' {count}.")
-    calls = ({name: array[start : start + rows] for name, array in arrays.items()} for start in range(0, count, rows))
-    return Samples([_valid(signature, call, "The samples") for call in calls], "rows")
+    starts, notes = _pick(range(0, count, rows), most)
+    calls = ({name: array[start : start + rows] for name, array in arrays.items()} for start in starts)
+    return Samples([_valid(signature, call, "The samples") for call in calls], "rows", notes)
 
 
 def _common_length(arrays: Feed) -> int:
@@ -182,6 +207,11 @@ def _rows_per_call(specs: list[ValueSpec], batch: int | None) -> int:
     if fixed and batch not in (None, *fixed):
         raise InputError(f"The batch is {batch}, but the model's is fixed at {min(fixed)}.")
     return batch or min(fixed, default=1)
+
+
+def batch_axis(spec: ValueSpec) -> int:
+    """The axis that is named as the batch, or else the first."""
+    return next((at for at, axis in enumerate(spec.shape or ()) if "batch" in str(axis).lower()), 0)
 
 
 def has_batch_axis(spec: ValueSpec) -> bool:

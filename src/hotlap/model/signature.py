@@ -13,6 +13,8 @@ Feed = dict[str, Any]
 """One call's inputs by name: arrays, or lists and dicts for ONNX sequences and maps."""
 Shapes = dict[str, tuple[int, ...]]
 CHECKS_OUTPUT = "hotlap_checks_passed"
+EXACT_INTEGERS = 2**24
+"""float32 holds every integer up to here, and other runtimes divide integers in float32."""
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _ML_DTYPES_PREFIXES = ("bfloat16", "float8", "float6", "float4", "int4", "uint4", "int2", "uint2")

@@ -111,7 +111,7 @@ class TunedModule(torch.nn.Module, Model):
         path, names = self._path(run, like, index), self._signature.input_names
         if not route.guarded_inputs:
             return path
-        places, otherwise = {name: names.index(name) for name in route.guarded_inputs}, []
+        places, otherwise = {name: names.index(name) for name in route.guarded_inputs}, list[_Path]()
 
         def within_limits(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not router.refuses(index, {name: to_array(leaves[at]) for name, at in places.items()}):

@@ -31,8 +31,7 @@ from hotlap.search.hosted import Contestant
 from hotlap.search.in_process import InProcess
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
 from hotlap.search.session import Progress, fatal
-from hotlap.search.summary import describe_trial
-from hotlap.search.trial import Trial
+from hotlap.search.trial import Trial, describe_trial
 from hotlap.search.worker import WorkerError
 from hotlap.settings import cache_root
 

@@ -1,4 +1,4 @@
-"""A search's progress on stderr: a live display on a terminal, plain lines elsewhere."""
+"""A search's progress on stderr: a live display on a terminal or in a notebook, and plain lines elsewhere."""
 
 import time
 from typing import Any
@@ -16,8 +16,11 @@ _RECENT_TRIALS = 8
 
 
 class TerminalProgress(Progress):
-    def __init__(self) -> None:
+    def __init__(self, *, only_live: bool = False) -> None:
+        """With `only_live`, nothing is written to a pipe or a file: a library's caller did not ask for a log."""
         self._screen = text.console(stderr=True)
+        self._is_live = self._screen.is_terminal or self._screen.is_jupyter
+        self._writes_lines = not (self._is_live or only_live)
         self._started = time.monotonic()
         self._stage, self._budget = "", 0.0
         self._trials: list[dict[str, Any]] = []
@@ -26,12 +29,12 @@ class TerminalProgress(Progress):
         self._live = Live(console=self._screen, get_renderable=self._render, transient=True, refresh_per_second=2)
 
     def __enter__(self) -> "TerminalProgress":
-        if self._screen.is_terminal:
+        if self._is_live:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._screen.is_terminal:
+        if self._is_live:
             self._live.stop()
 
     def stage(self, message: str) -> None:
@@ -50,7 +53,7 @@ class TerminalProgress(Progress):
         self._say(text.plain(f"{trial['recipe']}: {', '.join(filter(None, parts))}"))
 
     def _say(self, line: str) -> None:
-        if not self._screen.is_terminal:
+        if self._writes_lines:
             self._screen.print(f"[{time.monotonic() - self._started:4.0f} s] {line}", soft_wrap=True)
 
     def _render(self) -> RenderableType:

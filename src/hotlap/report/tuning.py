@@ -69,6 +69,8 @@ def verdict(report: dict[str, Any]) -> str:
         evidence = f"{samples['selection']} {'generated input' if samples['generated'] else 'sample'}"
         evidence += "s" * (samples["selection"] != 1)
     measure = f"{report['metric']} error" if report["metric"] else "error"
+    if unlike := report.get("unlike_error"):
+        evidence += f" and {text.error(unlike)} on inputs unlike them"
     accuracy = f"{measure} {text.error(report['error'])} on {evidence} (tolerance {report['tolerance']:g})"
     cached = " [cached]" if report.get("cached") else ""
     if report["baseline_won"]:
@@ -87,6 +89,8 @@ def verdict(report: dict[str, Any]) -> str:
 
 def details(report: dict[str, Any]) -> list[str]:
     lines = []
+    if (share := report.get("fast_route_share", 1)) < 1:
+        lines.append(f"{share:.0%} of the held-out calls take the fast route. The speed-up includes the others.")
     if load := report.get("throughput"):
         lines.append(
             f"Call it in batches of {load['batch']} from {load['callers']} thread(s) for {load['samples_per_s']:,.0f} "

@@ -1,4 +1,8 @@
-"""Attention in the plain form that runtimes fuse, with one scale, constant reshapes and no pass to look for NaN."""
+"""Attention in the plain form that runtimes fuse, with one scale, constant reshapes and no pass to look for NaN.
+
+The source's own reshapes stay, beside constant ones that only name the heads. One sample cannot show what they do at
+other sizes: attention in windows looks like any other on a text that fits one window.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -31,9 +35,8 @@ def apply(job: Job) -> None:
 
 
 def _ends(block: Block) -> list[ir.Value]:
-    nodes = (block.split_heads() or []) + (block.joined_heads() or [])
     values = [block.query, block.key, block.value, block.mask, block.result]
-    return [value for value in (*values, *(v for node in nodes for v in (node.inputs[0], node.outputs[0]))) if value]
+    return [value for value in (*values, *(node.outputs[0] for node in block.split_heads() or ())) if value]
 
 
 def _products(model: ir.Model) -> int:
@@ -55,14 +58,17 @@ class _Rebuilder:
         if block.scale != 1:
             scores = add("Mul", scores, np.float32(block.scale))
         result = add("MatMul", add("Softmax", add("Add", scores, mask) if mask else scores, axis=-1), value)
-        joined = self._joined(block)
+        joined = block.joined_heads()
         # After the join, the multiplication leaves the runtimes' pattern whole.
         if visible and block.mask and not (joined and self._is_shared_by_heads(block.mask)):
             result, visible = add("Mul", result, visible), None
         if not joined:
             return block.result, result
-        result = add("Reshape", add("Transpose", result, perm=HEADS_FIRST), np.array([0, 0, self._shapes[joined][2]]))
-        return joined, add("Mul", result, self.editor.with_axes("Squeeze", visible, [1])) if visible else result
+        _, heads, _, width = self._shapes[block.result]
+        result = add("Reshape", add("Transpose", result, perm=HEADS_FIRST), np.array([0, 0, heads * width]))
+        if visible:
+            result = add("Mul", result, self.editor.with_axes("Squeeze", visible, [1]))
+        return joined[0].outputs[0], add("Reshape", result, np.array([0, 0, heads, width]))
 
     def _is_shared_by_heads(self, mask: ir.Value) -> bool:
         return len(self._shapes[mask]) == 4 and self._shapes[mask][1] == 1
@@ -82,24 +88,8 @@ class _Rebuilder:
         operands = []
         orders = (HEADS_FIRST, HEADS_FIRST_TRANSPOSED, HEADS_FIRST)
         for reshape, order in zip(block.split_heads() or (), orders, strict=False):
-            rows = reshape.inputs[0]
-            assert rows
-            before, after = self._shapes[rows], self._shapes[reshape.outputs[0]]
-            if len(before) == 3 and before[:2] == after[:2]:
-                split = self.editor.add("Reshape", rows, np.array([0, 0, *after[2:]]))
-                operands.append(self.editor.add("Transpose", split, perm=order))
-        return operands if len(operands) == 3 else [block.query, block.key, block.value]
-
-    def _joined(self, block: Block) -> ir.Value | None:
-        """The result as [batch, rows, features], if the graph goes on to make that."""
-        nodes = block.joined_heads()
-        if not nodes:
-            return None
-        batch, heads, rows, width = shape = self._shapes[block.result]
-        transposed, joined = nodes[-2].inputs[0], nodes[-1].outputs[0]
-        assert transposed
-        return (
-            joined
-            if (self._shapes[transposed], self._shapes[joined]) == (shape, (batch, rows, heads * width))
-            else None
-        )
+            split = self.editor.add(
+                "Reshape", reshape.outputs[0], np.array([0, 0, *self._shapes[reshape.outputs[0]][2:]])
+            )
+            operands.append(self.editor.add("Transpose", split, perm=order))
+        return operands or [block.query, block.key, block.value]

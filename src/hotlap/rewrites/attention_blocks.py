@@ -29,17 +29,51 @@ class Block:
         reshapes = [writer(_before_transposes(operand, order), "Reshape") for operand, order in layouts]
         return [node for node in reshapes if node] if all(reshapes) else None
 
-    def joined_heads(self) -> list[ir.Node] | None:
-        """The nodes that join the result's heads again: perhaps a Reshape, then a Transpose and a Reshape."""
-        nodes, value = [], self.result
-        for op, needed in (("Reshape", False), ("Transpose", True), ("Reshape", True)):
-            readers = [node for node in value.consumers() if node.op_type != "Shape"]
-            if len(readers) == 1 and readers[0].op_type == op and readers[0].inputs[0] is value:
-                nodes.append(readers[0])
-                value = readers[0].outputs[0]
-            elif needed:
-                return None
-        return nodes if tuple(graphs.attribute(nodes[-2], "perm", ())) == HEADS_FIRST else None
+    def joined_heads(self) -> tuple[ir.Node, ir.Node] | None:
+        """The Transpose and the Reshape that join the result's heads again."""
+        transpose = _next(self.result)
+        if transpose and transpose.op_type == "Reshape" and self._keeps_the_shape(transpose.inputs[1]):
+            transpose = _next(transpose.outputs[0])
+        if not transpose or tuple(graphs.attribute(transpose, "perm", ())) != HEADS_FIRST:
+            return None
+        reshape = _next(transpose.outputs[0])
+        return (transpose, reshape) if reshape and reshape.op_type == "Reshape" else None
+
+    def _keeps_the_shape(self, target: ir.Value | None) -> bool:
+        """Whether a Reshape of the result changes nothing, at any size. Transformers writes one for grouped heads."""
+        own = [(self.result, 0), (self.result, 1), _origin(self.query, 2), _origin(self.value, 3)]
+        fixed = list(self.result.shape or ())
+        sizes = _entries(target)
+        return len(sizes) == 4 and all(
+            size in (0, -1, own[axis], *fixed[axis : axis + 1]) and size is not None for axis, size in enumerate(sizes)
+        )
+
+
+def _next(value: ir.Value) -> ir.Node | None:
+    readers = [node for node in value.consumers() if node.op_type != "Shape"]
+    return readers[0] if len(readers) == 1 and readers[0].inputs[0] is value else None
+
+
+def _entries(sizes: ir.Value | None) -> list[int | tuple[ir.Value, int] | None]:
+    """Each entry of a shape: a constant, the tensor and axis whose size it is, or None. Tensors have four axes here."""
+    if (array := graphs.constant(sizes)) is not None:
+        return array.ravel().tolist()
+    if node := writer(sizes, "Concat") or writer(sizes, "Unsqueeze"):
+        return [entry for part in node.inputs[: None if node.op_type == "Concat" else 1] for entry in _entries(part)]
+    if (node := writer(sizes, "Shape")) and node.inputs[0]:
+        axes = range(4)[graphs.attribute(node, "start", 0) : graphs.attribute(node, "end")]
+        return [_origin(node.inputs[0], axis) for axis in axes]
+    if (node := writer(sizes, "Gather")) and (picks := graphs.constant(node.inputs[1])) is not None:
+        whole = _entries(node.inputs[0])
+        return [whole[at] if -len(whole) <= at < len(whole) else None for at in picks.ravel().tolist()]
+    return [None]
+
+
+def _origin(value: ir.Value, axis: int) -> tuple[ir.Value, int]:
+    """The same axis before any transposes."""
+    while (node := writer(value, "Transpose")) and node.inputs[0] and len(graphs.attribute(node, "perm", ())) == 4:
+        value, axis = node.inputs[0], graphs.attribute(node, "perm")[axis]
+    return value, axis
 
 
 def find_blocks(model: ir.Model) -> list[Block]:

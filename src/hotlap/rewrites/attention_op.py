@@ -44,13 +44,20 @@ def _as_operator(
     editor: graphs.Editor, block: Block, masks: dict[ir.Value, ir.Value]
 ) -> tuple[ir.Value, ir.Value] | None:
     splits, joins = block.split_heads(), block.joined_heads()
-    if not splits or not joins or len(joins) != 2 or block.zeroes_nan or block.scale < 0:
+    if not splits or not joins or block.zeroes_nan or block.scale < 0:
         return None
     shapes = [graphs.constant(node.inputs[1]) for node in (*splits, joins[-1])]
     sizes = [shape.tolist() for shape in shapes if shape is not None and shape[:2].tolist() == [0, 0]]
-    if [len(size) for size in sizes] != [4, 4, 4, 3] or len({size[2] for size in sizes[:3]}) > 1 or sizes[0][2] < 1:
+    if (
+        [len(size) for size in sizes] != [4, 4, 4, 3]
+        or len({size[2] for size in sizes[:3]}) > 1
+        or min(min(size[2:]) for size in sizes) < 1
+    ):
         return None
-    inputs = [node.inputs[0] for node in splits]
+    inputs = [
+        editor.add("Reshape", node.inputs[0], np.array([0, 0, size[2] * size[3]]))
+        for node, size in zip(splits, sizes, strict=False)
+    ]
     if block.mask:
         if block.mask not in masks:
             # ONNX Runtime zeroes a row that holds only the lowest float, where Softmax spreads it evenly.

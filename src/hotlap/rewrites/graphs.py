@@ -1,7 +1,8 @@
 """Loading, editing, saving and running graphs, for the rewrites."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,13 @@ SMALL_TENSOR = 1024
 def load(path: Path) -> ir.Model:
     """External weights are read only when something asks for their values."""
     return ir.load(path)
+
+
+def with_types(path: Path) -> ir.Model:
+    """The model with each value's type and shape, as far as inference finds them. Its weights are external."""
+    model = ir.from_proto(onnx.shape_inference.infer_shapes(skeleton(path)))
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model
 
 
 def save(model: ir.Model, folder: Path) -> Path:
@@ -65,6 +73,20 @@ def protected_nodes(path: Path) -> list[str]:
     return [node.name for node in graph.node if values.intersection(node.output)]
 
 
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+
+
+def with_branches(graph: ir.Graph) -> list[ir.Graph]:
+    """The graph and the branches of its Ifs, at any depth. The bodies of loops are left out."""
+    ifs = [node for node in graph if node.op_type == "If"]
+    return [graph, *(inner for node in ifs for branch in subgraphs(node) for inner in with_branches(branch))]
+
+
+def outside_loops(graph: ir.Graph) -> Iterator[ir.Node]:
+    return itertools.chain.from_iterable(with_branches(graph))
+
+
 def constant(value: ir.Value | None) -> np.ndarray | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
@@ -95,8 +117,25 @@ class Editor:
     def __init__(self, model: ir.Model, prefix: str) -> None:
         self.model, self.graph = model, model.graph
         self.opset = model.graph.opset_imports.get("", 0)
-        taken = {value.name for node in self.graph for value in node.outputs} | set(self.graph.initializers)
+        taken = {value.name for node in self.graph.all_nodes() for value in node.outputs}
+        taken.update(name for graph in model.graphs() for name in graph.initializers)
         self._names = (name for number in itertools.count() if (name := f"{prefix}_{number}") not in taken)
+
+    def within(self, graph: ir.Graph) -> "Editor":
+        """An editor for one of the model's subgraphs."""
+        inner = copy.copy(self)
+        inner.graph = graph
+        return inner
+
+    def subgraph(self, inputs: int) -> "Editor":
+        values = [ir.Value(name=next(self._names)) for _ in range(inputs)]
+        return self.within(ir.Graph(values, [], nodes=[], name=next(self._names)))
+
+    def add_output(self, node: ir.Node) -> ir.Value:
+        """One more output for a node, such as an If whose branches have each been given one."""
+        node.resize_outputs(len(node.outputs) + 1)
+        node.outputs[-1].name = next(self._names)
+        return node.outputs[-1]
 
     def constant(self, array: Any, dtype: Any = None) -> ir.Value:
         tensor = ir.Tensor(np.asarray(array, dtype, order="C"), name=next(self._names))
@@ -110,7 +149,7 @@ class Editor:
         for value in node.outputs:
             value.name = next(self._names)
         if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
+            self.model.graph.opset_imports.setdefault(domain, 1)
         self.graph.append(node)
         return node
 
@@ -130,10 +169,12 @@ class Editor:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def session(path: Path, extra_outputs: Iterable[str] = (), *, optimize: bool = True) -> Any:
-    """An ONNX Runtime session that can also return the named inner values."""
+def session(
+    path: Path, extra_outputs: Iterable[str] = (), *, optimize: bool = True, edited: ir.Model | None = None
+) -> Any:
+    """An ONNX Runtime session that can also return the named inner values. `edited` was loaded from `path`."""
     ort = import_runtime("onnxruntime")
-    proto = skeleton(path)
+    proto = skeleton(path) if edited is None else ir.to_proto(edited)
     present = {value.name for value in proto.graph.output}
     proto.graph.output.extend(
         onnx.ValueInfoProto(name=name) for name in dict.fromkeys(extra_outputs) if name not in present

@@ -11,6 +11,7 @@ from hotlap.model.signature import Feed
 from hotlap.rewrites import graphs
 
 _LEAST_WEIGHTS = 256
+_RECURRENT = ("lstm", "gru")
 READING = 14
 """Fetching a weight from memory takes about as long as this many multiply-adds."""
 
@@ -18,7 +19,7 @@ READING = 14
 @dataclass(frozen=True)
 class Layer:
     kind: str
-    """linear, conv or lstm."""
+    """linear, conv, lstm or gru."""
     node: ir.Node
     name: str
     source: ir.Value
@@ -28,7 +29,7 @@ class Layer:
 
     @property
     def weights(self) -> np.ndarray:
-        """As stored for a conv or LSTM; [inputs, outputs] for a linear layer."""
+        """As stored for a convolution or a recurrent layer; [inputs, outputs] for a linear layer."""
         stored = graphs.constant(self.node.inputs[1])
         assert stored is not None
         if self.node.op_type != "Gemm":
@@ -47,7 +48,7 @@ class Layer:
 
     def work(self, rows: float) -> float:
         """The time that so many rows take, in multiply-adds."""
-        recurrent = math.prod(_shape(self.node.inputs[2])) if self.kind == "lstm" else 0
+        recurrent = math.prod(_shape(self.node.inputs[2])) if self.kind in _RECURRENT else 0
         return (rows + READING) * (math.prod(self.weight_shape) + recurrent)
 
 
@@ -74,7 +75,7 @@ class Unit:
 def units_of(layers: list[Layer]) -> list[Unit]:
     units: dict[ir.Value, Unit] = {}
     for layer in layers:
-        if layer.kind != "lstm":
+        if layer.kind not in _RECURRENT:
             unit = units.setdefault(layer.source, Unit([]))
             # A tensor read both as rows and as an image has no one channel axis: its first kind of reader gets it.
             if not unit.layers or unit.kind == layer.kind:
@@ -87,10 +88,10 @@ def _shape(value: ir.Value | None) -> tuple[int, ...]:
     return () if tensor is None or tensor.dtype != ir.DataType.FLOAT else tuple(tensor.shape.numpy())
 
 
-def find_layers(model: ir.Model, protected: set[str]) -> list[Layer]:
-    """In the graph's order, leaving out those whose results are protected."""
+def find_layers(model: ir.Model, protected: set[str], branch: ir.Graph | None = None) -> list[Layer]:
+    """In the order of the main graph, or of `branch`, leaving out those whose results are protected."""
     layers, names = [], set()
-    for node in model.graph:
+    for node in model.graph if branch is None else branch:
         shape = _shape(node.inputs[1]) if node.domain == "" and len(node.inputs) > 1 else ()
         source = node.inputs[0] if node.inputs else None
         if math.prod(shape) < _LEAST_WEIGHTS or source is None or graphs.is_constant(source):
@@ -112,6 +113,8 @@ def find_layers(model: ir.Model, protected: set[str]) -> list[Layer]:
             kind = "conv"
         elif node.op_type == "LSTM" and _shape(node.inputs[2]) and not graphs.attribute(node, "layout", 0):
             kind, bias = "lstm", None
+        elif node.op_type == "GRU" and _is_plain_gru(node):
+            kind, bias = "gru", None
         else:
             continue
         name = node.name or str(result.name)
@@ -120,6 +123,12 @@ def find_layers(model: ir.Model, protected: set[str]) -> list[Layer]:
         names.add(name)
         layers.append(Layer(kind, node, name, source, result, bias))
     return layers
+
+
+def _is_plain_gru(node: ir.Node) -> bool:
+    recurrent, bias, lengths = [*node.inputs, None, None][2:5]
+    unusual = any(graphs.attribute(node, name) for name in ("layout", "clip", "activations"))
+    return bool(_shape(recurrent)) and (bias is None or bool(_shape(bias))) and lengths is None and not unusual
 
 
 def measure_rows(path: Path, layers: list[Layer], feed: Feed) -> dict[str, float]:

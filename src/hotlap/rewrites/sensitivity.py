@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from hotlap.model.signature import is_float
+from hotlap.model.signature import CHECKS_OUTPUT, is_float
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Unit, find_layers, measure_rows, units_of
@@ -123,7 +123,7 @@ def _injection_model(model: ir.Model, units: list[Unit], folder: Path) -> tuple[
 
 def _float_outputs(model: ir.Model) -> list[ir.Value]:
     """The outputs or, for one such as a label, the nearest floats that it comes from."""
-    found, frontier, seen = [], list(model.graph.outputs), set()
+    found, frontier, seen = [], [v for v in model.graph.outputs if v.name != CHECKS_OUTPUT], set()
     while frontier:
         value = frontier.pop()
         node = value.producer()

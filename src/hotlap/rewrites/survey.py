@@ -10,7 +10,8 @@ class Survey:
     """Rewrites that lose no precision and apply to this graph. Empty when it cannot be rewritten at all."""
     exact_label: str = ""
     work: dict[str, float] = field(default_factory=dict)
-    """The time of one call in multiply-adds, by kind of layer that may be quantised: linear, conv or lstm."""
+    """The time of one call in multiply-adds, by kind of layer that may be quantised: linear, conv, lstm, gru, or
+    nested for a linear layer inside an If, whose rows are not known."""
     slight_units: list[str] = field(default_factory=list)
     """Linear layers with few rows and a negligible share of that work, such as a classifier's last."""
     memory_bound: bool = False
@@ -20,12 +21,13 @@ class Survey:
     has_plain_attention: bool = False
     """The `attention_op` rewrite applies."""
     has_protected_floats: bool = False
-    has_unseen_branch: bool = False
-    """An If went the same way on every sample, so nothing vouches for the other way."""
-    may_wrap_around: bool = False
+    needs_checks: bool = False
+    """The `checks` rewrite finds something to check."""
+    operators: frozenset[str] = frozenset()
+    """With the unusual forms that they are used in, as rewrites/operators.py names them."""
     trims_padding: bool = False
-    positions: int | None = None
-    """The rows of the smallest constant table that is looked up with a computed index, as a position table is."""
+    table_sizes: dict[str, int] = field(default_factory=dict)
+    """For each input that is an index, the rows of its smallest table. `checks` leaves these to the route."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -34,7 +36,9 @@ class Survey:
 
     @property
     def portable_rewrites(self) -> list[dict[str, Any]]:
-        """Those that keep shapes independent of the data, as accelerators need."""
+        """Those that keep shapes independent of the data and half precision as it is, as accelerators need."""
+        if {"name": "widen"} in self.exact_rewrites:
+            return [{"name": "clean"}]
         return [step for step in self.exact_rewrites if step["name"] != "trim"]
 
     def fitted_int8(self, dialect: str, narrow: bool, **settings: Any) -> dict[str, Any]:

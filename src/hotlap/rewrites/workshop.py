@@ -6,19 +6,25 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from hotlap.files import json_digest, replacing_folder
-from hotlap.model.dataflow import all_nodes, may_wrap_around, position_table_rows, read_facts
+from hotlap.model.dataflow import LAYERS, read_facts
 from hotlap.model.signature import Feed, Signature
-from hotlap.rewrites import graphs
-from hotlap.rewrites.branches import one_sided_branches
+from hotlap.rewrites import checks, graphs
+from hotlap.rewrites.branches import Unreached
+from hotlap.rewrites.hazards import Hazards
 from hotlap.rewrites.job import Job, NotApplicable
 from hotlap.rewrites.layers import READING, Unit, find_layers, measure_rows, units_of
+from hotlap.rewrites.operators import operator_forms
 from hotlap.rewrites.survey import Survey
 
 Step = dict[str, Any]
 
 _SLIGHT_SHARE = 0.01
+_NESTED = ("linear", "gru")
 _EXACT = {
+    "widen": "float16 widened",
     "denormals": "denormals zeroed",
     "attention": "attention simplified",
     "hoist": "unused rows dropped",
@@ -27,9 +33,12 @@ _EXACT = {
 
 
 class Workshop:
-    def __init__(self, folder: Path, source: str, signature: Signature, feeds: list[Feed], generated: bool) -> None:
+    def __init__(
+        self, folder: Path, source: str, signature: Signature, feeds: list[Feed], generated: bool, split: int = 0
+    ) -> None:
+        """`split` tells apart the sets of `feeds` that share the folder."""
         self.folder, self.source, self.signature, self.feeds = folder, source, signature, feeds
-        self._generated = generated
+        self._generated, self._split = generated, split
         self._remarks: dict[str, dict[str, Any]] = {}
 
     def make(self, steps: list[Step]) -> str:
@@ -49,51 +58,62 @@ class Workshop:
 
     def job(self, steps: list[Step], folder: Path) -> Job:
         """A job on the model as `steps` leave it."""
-        store = self.folder / "findings" / json_digest(steps)[:12]
+        store = self.folder / "findings" / json_digest([steps, self._split])[:12]
         return Job(self.folder / self.make(steps), folder, self.signature, self.feeds, store)
 
     def remarks(self, steps: list[Step]) -> dict[str, Any]:
         return self._remarks.get(f"model-{json_digest(steps)[:12]}", {})
 
     def survey(self) -> Survey:
-        steps: list[Step] = [{"name": "clean"}]
-        unseen = one_sided_branches(self.folder / self.make(steps), self.feeds)
-        notes = [
-            f"The samples take only one branch of the If '{name}', so the other is unchecked, and neither lower "
-            "precision nor OpenVINO was tried. Add samples that take it."
-            for name in unseen[:1]
-        ]
-        for name in _EXACT:
-            # Made-up padding says nothing about the real calls, nor one branch about the other.
-            if not (name == "trim" and (self._generated or unseen)) and self._applies(steps, name, notes):
+        notes: list[str] = []
+        steps: list[Step] = [{"name": "widen"}] if self._applies([], "widen", notes) else []
+        steps.append({"name": "clean"})
+        has_ifs = any(node.op_type == "If" for node in graphs.skeleton(self.folder / self.make(steps)).graph.node)
+        for name in ("denormals", "attention", "hoist", "trim"):
+            # Made-up padding says nothing about the real calls, nor one branch about another.
+            is_blind = name == "trim" and (self._generated or (has_ifs and self._read(steps)[2]))
+            if not is_blind and self._applies(steps, name, notes):
                 steps.append({"name": name})
         path = self.folder / self.make(steps)
-        layers = find_layers(graphs.load(path), graphs.never_int8(path))
+        model, hazards, unreached = self._read(steps)
+        notes += [
+            f"No sample takes one branch of the If '{name}', so calls that do run as the source does."
+            for name in list(unreached.branches.values())[:1]
+        ]
+        protected = graphs.never_int8(path)
+        layers = find_layers(model, protected)
         rows = measure_rows(path, layers, self.feeds[0])
         work: dict[str, float] = defaultdict(float)
         for layer in layers:
             work[layer.kind] += layer.work(rows[layer.name])
         units = units_of(layers)
-        proto = graphs.skeleton(path)
-        if not layers and any(node.op_type in ("MatMul", "Gemm", "Conv") for node in all_nodes(proto.graph.node)):
-            notes.append("Int8 was not tried: it needs float32 weights, outside If and Loop, that decide no shape.")
-        softmax_outputs = {node.output[0] for node in proto.graph.node if node.op_type == "Softmax"}
+        slight = _slight(units, rows, sum(work.values()))
+        memory_bound = sum(layer.work(0) for layer in layers) > sum(work.values()) / 2
+        for branch in graphs.with_branches(model.graph)[1:]:
+            work["nested"] += sum(x.work(1) for x in find_layers(model, protected, branch) if x.kind in _NESTED)
+        if not any(work.values()) and any(node.op_type in LAYERS for node in model.graph.all_nodes()):
+            notes.append("Int8 was not tried: it needs float weights, outside any loop, that decide no shape.")
+        softmax_outputs = {node.outputs[0] for node in model.graph if node.op_type == "Softmax"}
+        facts = read_facts(graphs.skeleton(path))
         return Survey(
             exact_rewrites=steps,
-            exact_label=", ".join(_EXACT[step["name"]] for step in steps[1:]) or "cleaned graph",
+            exact_label=", ".join(_EXACT[s["name"]] for s in steps if s["name"] in _EXACT) or "cleaned graph",
             work=dict(work),
-            slight_units=_slight(units, rows, sum(work.values())),
-            memory_bound=sum(layer.work(0) for layer in layers) > sum(work.values()) / 2,
+            slight_units=slight,
+            memory_bound=memory_bound,
             has_residual_convolutions=any(unit.feeds_a_sum for unit in units),
-            has_attention=bool(softmax_outputs - {value.name for value in proto.graph.output}) and work["linear"] > 0,
+            has_attention=bool(softmax_outputs - set(model.graph.outputs)) and work["linear"] > 0,
             has_plain_attention={"name": "attention"} in steps and self._applies(steps, "attention_op", notes),
-            has_protected_floats=read_facts(proto).has_protected_floats,
-            has_unseen_branch=bool(unseen),
-            may_wrap_around=may_wrap_around(proto.graph),
+            has_protected_floats=facts.has_protected_floats,
+            needs_checks=bool(hazards.found or unreached),
+            operators=frozenset(operator_forms(model, hazards)),
             trims_padding={"name": "trim"} in steps,
-            positions=position_table_rows(proto.graph),
+            table_sizes=facts.table_sizes,
             notes=notes,
         )
+
+    def _read(self, steps: list[Step]) -> tuple[ir.Model, Hazards, Unreached]:
+        return checks.read(self.folder / self.make(steps), self.feeds)
 
     def _applies(self, steps: list[Step], name: str, notes: list[str]) -> bool:
         try:

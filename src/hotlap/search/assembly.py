@@ -1,5 +1,6 @@
 """Making a self-contained plan from a study's files."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +15,7 @@ from hotlap.plans import probes
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
 from hotlap.search.hosted import Prober
-from hotlap.search.routing import ANY_FINITE
-from hotlap.search.session import Session, new_worker
+from hotlap.search.session import OutOfTime, Session, new_worker
 from hotlap.search.subject import SOURCE_FOLDER
 from hotlap.search.worker import WorkerError
 
@@ -40,7 +40,7 @@ def with_probes(session: Session, plan: Plan, real_error: float) -> Plan:
         return plan
     for name, (low, high, _) in plan.routes[0].bounds.items():
         for feed in feeds:
-            if name in shapes_of(feed) and high < ANY_FINITE:
+            if name in shapes_of(feed) and plan.routes[0].recipe.lossy and math.isfinite(low):
                 centre, spread = ((low + high) / 2, (high - low) / 8) if feed[name].dtype.kind == "f" else (0, 1)
                 feed[name] = np.clip(feed[name] * spread + centre, low, high).astype(feed[name].dtype)
     probes.write_probes(plan.folder / probes.FILE, feeds)
@@ -49,7 +49,8 @@ def with_probes(session: Session, plan: Plan, real_error: float) -> Plan:
     plan = replace(plan, files=files, probes=facts)
     try:
         with new_worker(subject).host(Prober) as worker:
-            errors = worker.call("errors", plan, session.request.device, timeout=session.time_limit)
-    except WorkerError:
+            errors = worker.call("errors", plan, session.request.device, timeout=session.time_left())
+    except (WorkerError, OutOfTime):
+        session.setbacks.add("probes")
         errors = []
     return replace(plan, probes={**facts, "errors": errors})

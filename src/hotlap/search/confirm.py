@@ -2,30 +2,30 @@
 
 import contextlib
 import math
-import time
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from hotlap.errors import CheckError, DeviceError
 from hotlap.measure.error import Accuracy
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
+from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.search.assembly import assemble, with_probes
 from hotlap.search.finalists import keeps_pace
 from hotlap.search.hosted import open_saved
+from hotlap.search.limits import Limited, allowed_on_unlike_inputs, baseline_routes, find_limits
 from hotlap.search.mixed import mix_precisions
 from hotlap.search.race import Lane, turn_seconds
 from hotlap.search.session import OutOfTime, Session
-from hotlap.search.sizes import SizeCheck
-from hotlap.search.trial import Trial
+from hotlap.search.trial import UNLIKE_MARGIN, Trial
 from hotlap.search.worker import Worker, WorkerError
 
 _LEAST_SECONDS_SAVED = 1e-6
 _SAFER = 0.75
-_WORKERS = 10  # about as many as a confirmation starts
+_ROUNDS = 6  # the fewest whose extremes are a 95% interval
 _WRAPPER_MATTERS_BELOW = 1e-3
+_MOST_TIMED = 48
 
 
 @dataclass(frozen=True)
@@ -38,199 +38,258 @@ class Verdict:
     notes: list[str]
     rounds: dict[str, list[float]]
     """Seconds a sample in each fresh round, of the winner and the baseline."""
+    fast_share: float
+    """Of the held-out calls, those that the winner itself answered."""
+    unlike_errors: dict[str, float]
 
 
 class Rejected(Exception):
-    def __init__(self, status: str, reason: str) -> None:
+    def __init__(self, status: str, reason: str, needed: float = 0.0) -> None:
+        """`needed` is the tolerance that would have passed, where that is known."""
         super().__init__(reason)
-        self.status = status
-
-
-def reserve_seconds(session: Session) -> float:
-    """About how long the confirmation takes, which the search leaves free."""
-    evidence = session.evidence
-    checked = len(evidence.searchable) + len(evidence.held_out) + 40
-    rounds = 36 * (2 * max(session.latency, turn_seconds(session.latency)) + 0.05)
-    return 2 + _WORKERS * session.start_seconds + session.latency * checked + rounds
+        self.status, self.needed = status, needed
 
 
 class Confirmation:
-    def __init__(self, session: Session, scratch: Path) -> None:
-        self._session, self._scratch = session, scratch
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._baseline = session.trials[session.subject.baseline.key]
         self._baseline_competes = self._baseline in session.passing()
-        self._narrowed_baseline: tuple[Route, dict[str, str]] | None = None
+        self._general, self._doubts = baseline_routes(session)
         self.rejections: dict[str, Rejected] = {}
 
-    def choose(self, ranked: list[Trial], search_until: float) -> Verdict:
-        """The first of `ranked` that holds up. After one fails on accuracy, only safer ones are considered."""
-        session, ceiling, ties = self._session, math.inf, 0
-        while trial := next((t for t in ranked if self._is_candidate(t, ceiling)), None):
-            if self._baseline_competes and (self._is_baseline(trial) or not self._looks_better(trial) or ties >= 2):
+    # Time
+
+    def _seconds_to_check(self) -> float:
+        evidence = self._session.evidence
+        return self._session.latency * (len(evidence.searchable) + len(evidence.held_out))
+
+    def _seconds_to_race(self) -> float:
+        latency = self._session.latency
+        return _ROUNDS * 2 * (1.2 * max(latency, turn_seconds(latency)) + 0.05) + 2 * latency
+
+    def _seconds_for_the_baseline(self) -> float:
+        return 0.5 + 2 * self._session.open_seconds + self._seconds_to_check()
+
+    def _seconds_to_close(self) -> float:
+        """From a winner's limits to its verdict."""
+        return 0.5 + 4 * self._session.open_seconds + self._seconds_to_check() + self._seconds_to_race()
+
+    def reserve_seconds(self) -> float:
+        """About how long confirming the leader takes, which the search leaves free."""
+        session = self._session
+        leader = next(iter(session.passing()), self._baseline)
+        if self._baseline_competes and not self._is_worth_confirming(leader):
+            return self._seconds_for_the_baseline()
+        stressed = (12 if leader.recipe.lossy else 6) * session.stress.unlike_count(leader.recipe.lossy, final=True)
+        limits = 2 * session.open_seconds + 2 * stressed * session.evidence.latency + session.sizes.seconds + 1
+        return limits + self._seconds_to_close() + self._seconds_to_race() + 2 * session.open_seconds
+
+    # Choosing
+
+    def choose(self, ranked: list[Trial]) -> Verdict:
+        """The best of `ranked` that holds up. After one fails on accuracy, only safer ones are considered."""
+        session, ceiling, ties, confirmed = self._session, math.inf, 0, list[Verdict]()
+        while ties < 2 or not self._baseline_competes:
+            done = {*self.rejections, *(each.winner.recipe.key for each in confirmed)}
+            safe = [t for t in ranked if not t.recipe.lossy or t.needed_tolerance <= ceiling]
+            trial = next((t for t in safe if t.recipe.key not in done), None)
+            if not trial or (self._baseline_competes and not self._is_worth_confirming(trial)):
                 break
+            # A winner that hands many calls on may be slower, as it is really called, than the next in line.
+            if any(each.fast_share == 1 or each.winner.speed * LEAST_GAIN >= trial.speed for each in confirmed):
+                break
+            spare = 0 if confirmed else self._seconds_for_the_baseline()
             try:
-                return self._confirm(trial)
+                with session.until(session.last_moment - spare if self._baseline_competes or confirmed else math.inf):
+                    confirmed.append(self._confirm(trial))
+            except OutOfTime:
+                session.complete = False
+                self.rejections[trial.recipe.key] = Rejected("ok", "the budget left no time to confirm it")
+                break
             except WorkerError as error:
+                session.setbacks.add(f"confirming {trial.recipe.key}")
                 self.rejections[trial.recipe.key] = Rejected(error.status, f"in the confirmation, {error}")
             except Rejected as rejection:
                 self.rejections[trial.recipe.key] = rejection
-                ties += rejection.status == "ok"
+                ties += rejection.status == "ok" and not trial.recipe.lossy
                 if rejection.status == "inaccurate" and trial.recipe.lossy:
-                    ceiling = _SAFER * trial.needed_tolerance
-                    ranked = self._add_safer(ceiling, search_until)
+                    # As much safer as it missed by, where that is known and is not too small a step to tell.
+                    step = min(0.9, session.tolerance / rejection.needed) if rejection.needed else _SAFER
+                    ceiling = max(step, 0.5) * trial.needed_tolerance
+                    ranked = self._add_safer(ceiling)
+        if confirmed:
+            return max(confirmed, key=lambda verdict: verdict.winner.speed)
         if self._baseline_competes:
             load = ranked[0].recipe if session.request.goal == "throughput" and ranked else self._baseline.recipe
             recipe = replace(self._baseline.recipe, batch=load.batch, callers=load.callers)
             try:
-                return self._confirm(replace(self._baseline, recipe=recipe))
+                return self._confirm_baseline(replace(self._baseline, recipe=recipe))
             except Rejected as rejection:
                 self.rejections[self._baseline.recipe.key] = rejection
                 self._baseline_competes, session.fallback = False, session.subject.last_resort
+                self._general, self._doubts = baseline_routes(session)
                 session.attempt(session.fallback)
-                return self.choose([t for t in session.passing() if not t.recipe.lossy], 0)
+                return self.choose([t for t in session.passing() if not t.recipe.lossy])
         raise self._nothing_passed()
 
-    def _is_candidate(self, trial: Trial, ceiling: float) -> bool:
-        return trial.recipe.key not in self.rejections and (not trial.recipe.lossy or trial.needed_tolerance <= ceiling)
+    def _is_worth_confirming(self, trial: Trial) -> bool:
+        is_baseline = replace(trial.recipe, batch=1, callers=1).key == self._baseline.recipe.key
+        return not is_baseline and self._session.cost(trial) * LEAST_GAIN <= self._session.cost(self._baseline)
 
-    def _is_baseline(self, trial: Trial) -> bool:
-        return replace(trial.recipe, batch=1, callers=1).key == self._baseline.recipe.key
-
-    def _looks_better(self, trial: Trial) -> bool:
-        return self._session.cost(trial) * LEAST_GAIN <= self._session.cost(self._baseline)
-
-    def _add_safer(self, tolerance: float, search_until: float) -> list[Trial]:
+    def _add_safer(self, tolerance: float) -> list[Trial]:
         session = self._session
-        session.deadline = search_until
         try:
-            mix_precisions(session, tolerance)
+            with session.until(0 if session.is_interrupted else session.budget_ends - self.reserve_seconds()):
+                mix_precisions(session, tolerance)
         except OutOfTime:
             session.complete = False
-        session.deadline = math.inf
         return [trial for trial in session.passing() if keeps_pace(session, trial)]
 
     def _nothing_passed(self) -> Exception:
         session = self._session
         trials = [trial for trial in session.trials.values() if session.may_win(trial.recipe)]
         reasons = [str(rejection) for rejection in self.rejections.values()]
-        reasons += [
-            t.accuracy.explain(session.tolerance) for t in trials if t.accuracy and not t.passes(session.tolerance)
-        ]
+        reasons += [reason for trial in trials if (reason := trial.explain(session.tolerance))]
         if reasons:
             return CheckError(f"No way to run {session.subject.name} passed its check: {reasons[0]}.")
         cause = next((trial.reason for trial in trials if trial.reason), "no backend offers it")
         return DeviceError(f"Nothing ran on {session.request.device.choice}: {cause}")
 
+    # Confirming
+
+    def _assemble(self, routes: list[Route], trial: Trial) -> Plan:
+        *general, last = self._general
+        folder = self._session.study.folder / f"plan-{trial.recipe.key}.partial"
+        return assemble(self._session, [*routes, *general], last.recipe, folder)
+
+    def _confirm_baseline(self, trial: Trial) -> Verdict:
+        """It runs on in the process that set the pace, which is the same call on the same file."""
+        session = self._session
+        session.progress.stage(f"Confirming {trial.recipe.name}")
+        session.close_builder()
+        worker = session.baseline_lane().worker
+        accuracy, _ = self._check(worker, lossy=False)
+        lane = session.lane(worker, trial.recipe, session.evidence.fresh.feeds[:_MOST_TIMED])
+        session.race([lane], _ROUNDS if session.has_time(self._seconds_to_race()) else 2)
+        winner = replace(trial, accuracy=accuracy, latency=lane.latency, speedup=Ratio(1, 1, 1), energy=lane.energy)
+        plan = with_probes(session, self._assemble([], trial), accuracy.error)
+        return Verdict(
+            plan, winner, True, lane.latency, self._doubts, dict.fromkeys(("winner", "baseline"), lane.seconds), 1, {}
+        )
+
     def _confirm(self, trial: Trial) -> Verdict:
         session = self._session
         session.progress.stage(f"Confirming {trial.recipe.name}")
-        routes: list[Route] = []
-        notes: list[str] = []
-        if not self._is_baseline(trial):
-            routes, notes = self._routes(trial)
-        (*general, last), doubts = self._general_path
-        notes += doubts
+        limited = self._limited(trial)
+        routes = [limited.route, *self._second_route(trial, limited)]
         session.close()
-        plan = assemble(session, [*routes, *general], last.recipe, self._scratch)
+        plan = self._assemble(routes, trial)
         with self._open(plan) as worker:
-            accuracy = self._check(worker, trial.recipe.lossy)
-            lanes = self._time(plan, trial, worker)
-        winner, today = lanes[0], lanes[1]
-        speedup = Ratio(1, 1, 1) if self._is_baseline(trial) else winner.speedup_over(today)
-        if routes and self._baseline_competes:
-            self._require_gain(lanes)
-        confirmed = replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy)
-        rounds = {"winner": winner.seconds, "baseline": today.seconds}
+            accuracy, fast = self._check(worker, trial.recipe.lossy)
+            lanes = self._time(plan, trial, worker, fast)
+        winner, speedup, share = lanes[0], lanes[0].speedup_over(lanes[1]), sum(fast) / len(fast)
+        if self._baseline_competes:
+            self._require_gain(lanes, share)
+        notes = [f"Some sizes of '{axis}' take a slower path: {why}." for axis, why in limited.failures.items()]
         return Verdict(
             with_probes(session, plan, accuracy.error),
-            confirmed,
-            not routes,
+            replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy),
+            False,
             winner.latency * speedup.value,
-            notes,
-            rounds,
+            notes + self._doubts,
+            {"winner": winner.seconds, "baseline": lanes[1].seconds},
+            share,
+            limited.unlike_errors,
         )
 
-    @cached_property
-    def _sizes(self) -> SizeCheck:
-        return SizeCheck(self._session)
-
-    @property
-    def _general_path(self) -> tuple[list[Route], list[str]]:
-        """What takes the calls that the winner does not. Even the baseline can be wrong at other sizes."""
-        session, subject = self._session, self._session.subject
-        route = Route(session.fallback, subject.source_model)
-        if subject.kind == "onnx" and session.fallback == subject.baseline:
-            self._narrowed_baseline = self._narrowed_baseline or self._sizes.narrow(route, only_failures=True)
-            narrowed, limits = self._narrowed_baseline
-            if limits:
-                notes = [f"At other sizes of '{axis}' the baseline is wrong ({why})." for axis, why in limits.items()]
-                return [narrowed, Route(subject.last_resort, subject.source_model)], notes
-        return [route], []
-
-    def _routes(self, trial: Trial) -> tuple[list[Route], list[str]]:
-        """The winner and, for sizes that it gets wrong, the best full-precision recipe that gets them right."""
+    def _limited(self, trial: Trial) -> Limited:
         session = self._session
-        route, limits = self._sizes.narrow(session.route(trial.recipe)[0])
-        routes = [route]
+        route = session.route(trial.recipe)[0]
+        limited = find_limits(session, route, self._seconds_to_close())
+        kind, error = max(limited.unlike_errors.items(), key=lambda pair: pair[1], default=("", 0))
+        if (needed := error * (UNLIKE_MARGIN if trial.recipe.lossy else 1)) > allowed_on_unlike_inputs(session, route):
+            raise Rejected("inaccurate", replace(trial, unlike=(kind, error)).explain_unlike(), needed)
+        return limited
+
+    def _second_route(self, winner: Trial, limited: Limited) -> list[Route]:
+        """For the calls that a lossy winner hands on, the best full-precision recipe."""
+        session, route = self._session, limited.route
         exact = [t for t in session.passing() if not t.recipe.lossy and t.recipe.key not in self.rejections]
-        on_device = [t for t in exact if t.recipe.device == trial.recipe.device and t is not trial]
+        on_device = [t for t in exact if t.recipe.device == winner.recipe.device and t is not winner]
         worthwhile = [t for t in on_device if t.speed > 1.1 or t.recipe.device != session.fallback.device]
-        if trial.recipe.lossy and (limits or route.bounds) and worthwhile:
-            general = replace(session.route(worthwhile[0].recipe)[0], buckets=[])
-            part = session.evidence.held_out + session.evidence.selection
-            part = part.first(max(4, int(1 / session.latency)))
-            with contextlib.suppress(WorkerError), session.alone(general) as worker:
-                outputs = worker.call("outputs", part.feeds, timeout=session.time_limit)
-                if session.evidence.judge(part, outputs).passes(session.tolerance):
-                    routes.append(self._sizes.narrow(general)[0])
-        notes = [f"Other sizes of '{axis}' take a slower, full-precision path: {why}." for axis, why in limits.items()]
-        return routes, notes
+        hands_on = limited.failures or route.guarded_inputs or route.longest
+        if not (winner.recipe.lossy and hands_on and worthwhile and session.has_time(2 * self._seconds_to_close())):
+            return []
+        general = replace(worthwhile[0], recipe=replace(worthwhile[0].recipe, fixed_shapes=False, batch=1, callers=1))
+        with contextlib.suppress(WorkerError, Rejected):
+            return [self._limited(general).route]
+        return []
 
     def _open(self, plan: Plan) -> Worker:
         return self._session.contestant(open_saved, self._session.subject, plan.folder, self._session.request.device)
 
-    def _check(self, worker: Worker, lossy: bool) -> Accuracy:
-        """Every sample must pass. The figure that is reported is the held-out samples'."""
-        session, evidence = self._session, self._session.evidence
-        results, outputs = [], []
-        for label, part in (("the held-out samples", evidence.held_out), ("all samples", evidence.searchable)):
-            if part:
-                limit = session.time_limit + 3 * len(part) * session.latency
-                outputs += worker.call("outputs", part.feeds, timeout=limit)
-                results.append(evidence.judge(part, outputs[-len(part) :]))
-                if not results[-1].passes(session.tolerance):
-                    raise Rejected("inaccurate", f"on {label}, {results[-1].explain(session.tolerance)}")
-        if lossy and evidence.held_out:
-            # A classifier's error sits in its few borderline inputs, of which the trials may have met none.
-            unfitted = evidence.held_out + evidence.selection
-            if (upper := evidence.judge(unfitted, outputs[: len(unfitted)]).upper_error) > session.tolerance:
-                raise Rejected("inaccurate", f"the error varies so much by sample that it may be {upper:.2g} on others")
-        return results[0]
+    def _check(self, worker: Worker, lossy: bool) -> tuple[Accuracy, list[bool]]:
+        """Every sample must pass. Returns the accuracy on the held-out calls that the winner took, and which those are.
 
-    def _time(self, plan: Plan, trial: Trial, first: Worker) -> list[Lane]:
-        """The plan, the baseline as users call it and, where Model's lighter call flatters, the baseline in one."""
+        Calls that were handed on are judged apart, or their exact answers would dilute the winner's error.
+        """
+        session, evidence = self._session, self._session.evidence
+        every = evidence.held_out + evidence.searchable
+        limit = min(session.time_limit + 3 * len(every) * session.latency, session.time_left(unlimited=True))
+        with session.blaming():
+            outputs, fast = worker.call("routed_outputs", every.feeds, timeout=limit)
+
+        def judge(count: int, route_is_fast: bool) -> Accuracy | None:
+            chosen = [at < count and each == route_is_fast for at, each in enumerate(fast)]
+            given: list[Any] = [each for each, is_chosen in zip(outputs, chosen, strict=True) if is_chosen]
+            return evidence.judge(every.where(chosen), given) if given else None
+
+        if not (fresh := judge(len(evidence.fresh), True)):
+            raise Rejected("ok", "it can vouch for none of the held-out calls")
+        checks = {"the held-out samples": fresh} if evidence.held_out else {}
+        for label, found in (
+            checks | {"all samples": judge(len(every), True), "other routes": judge(len(every), False)}
+        ).items():
+            if found and (found.outputs or label != "other routes") and not found.passes(session.tolerance):
+                raise Rejected("inaccurate", f"on {label}, {found.explain(session.tolerance)}", found.safe_tolerance)
+        # A classifier's error sits in its few borderline inputs, of which the trials may have met none.
+        unfitted = judge(len(evidence.held_out + evidence.selection), True) if lossy else None
+        if unfitted and (upper := unfitted.upper_error) > session.tolerance:
+            raise Rejected("inaccurate", f"the error varies so much by sample that it may be {upper:.2g} on others")
+        return fresh, fast[: len(evidence.fresh)]
+
+    def _time(self, plan: Plan, trial: Trial, first: Worker, fast: list[bool]) -> list[Lane]:
+        """The plan, the baseline as users call it and, where Model's lighter call flatters, the baseline in one.
+
+        The held-out calls that the winner takes and those that it hands on are timed apart and weighed by their
+        numbers, since a slow model's rounds hold too few calls to show both.
+        """
         session, subject = self._session, self._session.subject
-        feeds = session.evidence.timed
+        strata: list[list[Feed]] = [
+            session.evidence.fresh.where([each == way for each in fast]).feeds for way in (True, False)
+        ]
         totals: list[Lane] = []
         # Memory layout biases a whole process, so the rounds are spread over several where they start quickly.
-        processes = 1 if self._is_baseline(trial) else 3 if session.latency < 0.1 else 2
-        for number in range(processes):
-            with contextlib.ExitStack() as stack:
-                workers = [stack.enter_context(self._open(plan)) if number else first]
-                workers.append(stack.enter_context(session.contestant(subject.open_as_today, session.study.folder)))
-                if session.latency < _WRAPPER_MATTERS_BELOW and not self._is_baseline(trial):
-                    workers.append(stack.enter_context(session.alone(Route(subject.baseline, subject.source_model))))
-                lanes = [session.lane(worker, trial.recipe, feeds) for worker in workers]
-                session.race(lanes, 6, first_round=6 * number)
-            totals = totals or [Lane(lane.worker, lane.recipe) for lane in lanes]
-            for total, lane in zip(totals, lanes, strict=True):
-                total.seconds += lane.seconds
-                total.joules += lane.joules
-            if number and time.monotonic() > session.budget_ends:
+        for number in range(3 if session.latency < 0.1 else 2):
+            if number and not session.has_time(4 * session.open_seconds + self._seconds_to_race() * (2 - all(fast))):
                 break
+            with contextlib.ExitStack() as stack, session.blaming():
+                workers = [stack.enter_context(self._open(plan)) if number else first]
+                workers.append(stack.enter_context(session.eager(subject.open_as_today, session.study.folder)))
+                if session.latency < _WRAPPER_MATTERS_BELOW:
+                    workers.append(stack.enter_context(session.alone(Route(subject.baseline, subject.source_model))))
+                weighed = []
+                for feeds in filter(None, strata):
+                    lanes = [session.lane(worker, trial.recipe, feeds[:_MOST_TIMED]) for worker in workers]
+                    session.race(lanes, _ROUNDS, first_round=_ROUNDS * number)
+                    weighed.append((len(feeds) / len(fast), lanes))
+            totals = totals or [Lane(worker, trial.recipe) for worker in workers]
+            for at, total in enumerate(totals):
+                total.add_rounds([(share, lanes[at]) for share, lanes in weighed])
         return totals
 
-    def _require_gain(self, lanes: list[Lane]) -> None:
+    def _require_gain(self, lanes: list[Lane], fast_share: float) -> None:
         winner, goal = lanes[0], self._session.request.goal
         for baseline in lanes[1:]:
             ratio = winner.speedup_over(baseline)
@@ -242,4 +301,5 @@ class Confirmation:
                 saved = winner.latency * (ratio.value - 1) * winner.recipe.batch
                 better = ratio.low > 1 and ratio.value >= LEAST_GAIN and saved >= _LEAST_SECONDS_SAVED
             if not better:
-                raise Rejected("ok", f"no better than the baseline when timed again ({ratio.value:.2f}×)")
+                handed_on = f", as it takes {fast_share:.0%} of the held-out calls" if fast_share < 1 else ""
+                raise Rejected("ok", f"no better than the baseline when timed again ({ratio.value:.2f}×){handed_on}")

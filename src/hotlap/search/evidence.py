@@ -1,5 +1,7 @@
 """The samples with their reference outputs, split by what each part may be used for."""
 
+import itertools
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass
@@ -11,18 +13,20 @@ from hotlap.errors import InputError
 from hotlap.measure.difference import is_comparable
 from hotlap.measure.error import Accuracy, Metric, OutputKind, measure_accuracy
 from hotlap.model.samples import Samples, byte_size
-from hotlap.model.signature import Feed, Shapes, shapes_of
+from hotlap.model.signature import Feed, Shapes, is_float, shapes_of
+from hotlap.search.groups import find_groups
 from hotlap.search.subject import Subject
 from hotlap.search.worker import Worker, WorkerError
 
-ENOUGH_SAMPLES = 16
-"""Distinct samples needed before any are held out or calibrated on."""
+ENOUGH_TO_HOLD_OUT, ENOUGH_TO_CALIBRATE = 8, 16
+"""Distinct samples. Nothing lossy is tried without some that are held out."""
 MOST_SAMPLES = 3000
 _MAX_BYTES = 256 << 20  # of inputs, and again of outputs
-_LEAST_WHEN_SLOW = 24
+_LEAST_WHEN_SLOW, _SLOW_SECONDS = 24, 30.0
 _TIMED_CALLS = 24
-# Repeated along the shuffled samples, so that any prefix is split in the same shares: a third is held out.
-_PATTERN = "hcshcshcc"
+_PATTERN = "cscscc"  # of those that are not held out: calibration or selection
+_LARGEST_GROUP, _LARGE_GROUP, _LEAST_HELD_OUT = 0.42, 1 / 4, 1 / 6  # as shares of the samples
+_MOST_NOISE_SCALES = 6
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class Part:
 
     def first(self, count: int) -> "Part":
         return Part(self.feeds[:count], self.reference[:count])
+
+    def where(self, chosen: list[bool]) -> "Part":
+        return Part(list(itertools.compress(self.feeds, chosen)), list(itertools.compress(self.reference, chosen)))
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,13 @@ class Evidence:
     generated: bool
     latency: float
     notes: list[str]
+    is_cut_short: bool
+    """The budget left no time for all the samples that would have been used."""
+
+    @property
+    def fresh(self) -> Part:
+        """What stands for the calls to come."""
+        return self.held_out or self.searchable
 
     @property
     def searchable(self) -> Part:
@@ -72,9 +86,15 @@ class Evidence:
 
 
 def gather_evidence(
-    subject: Subject, samples: Samples, digests: list[str], reference: Worker, metric: Metric, count: int | None
+    subject: Subject,
+    samples: Samples,
+    digests: list[str],
+    reference: Worker,
+    metric: Metric,
+    count: int | None,
+    seconds: float = math.inf,
 ) -> Evidence:
-    """`count` is how many distinct samples an earlier run of this study used; the split must not move."""
+    """`count` is how many distinct samples an earlier run of this study used. `seconds` is the budget's share."""
     first_index: dict[str, int] = {}
     for index, digest in enumerate(digests):
         first_index.setdefault(digest, index)
@@ -83,48 +103,100 @@ def gather_evidence(
     distinct = len(order)
     affordable = max(_LEAST_WHEN_SLOW, _MAX_BYTES // max(1, byte_size(samples.feeds[order[0]])))
     order = order[: count or min(MOST_SAMPLES, affordable)]
-    feeds = [samples.feeds[index] for index in order]
-    generated = samples.layout == "generated"
+    feeds, notes, kinds = [samples.feeds[index] for index in order], list(samples.notes), dict(subject.output_kinds)
+    generated, names = samples.layout == "generated", subject.signature.output_names
     try:
-        outputs, latency = reference.call("reference", feeds, order, count or _LEAST_WHEN_SLOW, 30.0, _MAX_BYTES)
-        again = reference.call("outputs", feeds[:2])
+        all_random = all(kinds.get(name) == "unverifiable" for name in names)
+        if all_random and subject.kind == "onnx" and (quiet := _without_noise(subject, feeds, reference)):
+            feeds, kinds = quiet, dict.fromkeys(names, "derived")
+            notes.append("The model adds random noise, so it was checked and timed with that noise scaled to 0.")
+        least = count or _LEAST_WHEN_SLOW
+        outputs, latency, is_cut_short = reference.call(
+            "reference", feeds, order, least, _SLOW_SECONDS, _MAX_BYTES, seconds
+        )
+        again = reference.call("outputs", feeds[: min(len(outputs), 2 if latency < 1 else 1)])
     except WorkerError as error:
         if generated and isinstance(error.cause, InputError):
             cause = str(error.cause).partition(": ")[2]
             raise InputError(f"The model fails on generated inputs, so give --shape or --samples: {cause}") from error
         raise
-    feeds = feeds[: len(outputs)]
-    notes = list(samples.notes)
-    kinds = dict(subject.output_kinds)
-    for name in _unsteady(subject, outputs[:2], again):
+    every = Part(feeds[: len(outputs)], outputs)
+    for name in _unsteady(subject, outputs[: len(again)], again):
         kinds[name] = "unverifiable"
-
-    def part(role: str) -> Part:
-        roles = _PATTERN if len(feeds) >= ENOUGH_SAMPLES and not generated else "s"
-        chosen = [at for at in range(len(feeds)) if roles[at % len(roles)] == role]
-        return Part([feeds[at] for at in chosen], [outputs[at] for at in chosen])
-
+    roles = ["s"] * len(every) if generated else _roles(every)
+    calibration, selection, held_out = (every.where([role == each for role in roles]) for each in "csh")
     if generated:
         notes.append("Inputs were generated, so only full precision was tried. Give --samples to try int8.")
-    elif distinct < ENOUGH_SAMPLES:
-        notes.append(
-            f"Thin evidence: {distinct} distinct sample{'s' * (distinct > 1)}. Nothing was calibrated and none was "
-            f"held out; give {ENOUGH_SAMPLES} or more."
-        )
-    elif len(feeds) < distinct:
-        notes.append(f"Used {len(feeds):,} of the {distinct:,} distinct samples, picked at random.")
-    if any(isinstance(value, np.ndarray) and not value.size for feed in feeds for value in feed.values()):
+    elif distinct < ENOUGH_TO_CALIBRATE:
+        lacks = "Nothing was calibrated" if held_out else "None was held out, so only full precision was tried"
+        notes.append(f"Thin evidence: {distinct} distinct sample{'s' * (distinct > 1)}. {lacks}; give 48 or more.")
+    if len(every) < distinct:
+        notes.append(f"Used {len(every):,} of the {distinct:,} distinct samples, picked at random.")
+    if any(isinstance(value, np.ndarray) and not value.size for feed in every.feeds for value in feed.values()):
         notes.append("Some samples hold an empty tensor, and were timed as they are.")
-    held_out = part("h")
-    reserved = {id(feed) for feed in held_out.feeds}
-    open_calls = [samples.feeds[first_index[d]] for d in digests if id(samples.feeds[first_index[d]]) not in reserved]
+    open_feeds = {digests[index]: feed for index, feed, role in zip(order, feeds, roles, strict=False) if role != "h"}
+    open_calls = [open_feeds[digest] for digest in digests if digest in open_feeds]
     timed = random.Random(1).sample(open_calls, min(_TIMED_CALLS, len(open_calls)))
     counts = Counter(tuple(shapes_of(feed).items()) for feed in samples.feeds)
     shape_counts = [(dict(shapes), number) for shapes, number in counts.most_common()]
-    names = subject.signature.output_names
     return Evidence(
-        part("c"), part("s"), held_out, timed, shape_counts, names, kinds, metric, generated, latency, notes
+        calibration,
+        selection,
+        held_out,
+        timed,
+        shape_counts,
+        names,
+        kinds,
+        metric,
+        generated,
+        latency,
+        notes,
+        is_cut_short,
     )
+
+
+def _roles(every: Part) -> list[str]:
+    """For each sample: calibration, selection or held out. About a third is held out, in whole groups."""
+    total, held, placed = len(every), set[int](), 0
+    if total < ENOUGH_TO_HOLD_OUT:
+        return ["s"] * total
+    groups = find_groups(every.feeds, every.reference, int(_LARGEST_GROUP * total))
+    # A large group would be all that is held out, and stands less well for the calls to come than several do.
+    for group in (group for group in groups if len(group) <= _LARGE_GROUP * total):
+        if 3 * len(held) <= placed and len(held) + len(group) <= _LARGEST_GROUP * total:
+            held.update(group)
+        placed += len(group)
+    if len(held) < _LEAST_HELD_OUT * total:
+        large = sorted((group for group in groups if len(group) > _LARGE_GROUP * total), key=len)
+        held.update(*large[:1])
+    others = itertools.cycle(_PATTERN if total >= ENOUGH_TO_CALIBRATE else "s")
+    return ["h" if at in held else next(others) for at in range(total)]
+
+
+def _without_noise(subject: Subject, feeds: list[Feed], reference: Worker) -> list[Feed] | None:
+    """The feeds with the fewest settings zeroed that make a random model repeat itself: a voice's noise scales."""
+    settings = [
+        (name, at)
+        for name, shape in shapes_of(feeds[0]).items()
+        if is_float(feeds[0][name].dtype) and math.prod(shape) <= _MOST_NOISE_SCALES
+        if all(shapes_of(feed).get(name) == shape for feed in feeds)
+        for at in range(math.prod(shape))
+    ][:_MOST_NOISE_SCALES]
+
+    def zeroed(feed: Feed, places: tuple[tuple[str, int], ...]) -> Feed:
+        changed = feed | {name: feed[name].copy() for name, _ in places}
+        for name, at in places:
+            changed[name].flat[at] = 0
+        return changed
+
+    for places in (some for count in range(len(settings) + 1) for some in itertools.combinations(settings, count)):
+        # The later samples too: a scale of 0 in the first alone would prove nothing about them.
+        probes = [zeroed(feed, places) for feed in feeds]
+        probes = list({repr([feed[name].flat[at] == 0 for name, at in settings]): feed for feed in probes}.values())
+        first, second = (reference.call("outputs_if_valid", probes) for _ in range(2))
+        if None not in first + second and not _unsteady(subject, first, second):
+            return [zeroed(feed, places) for feed in feeds]
+    return None
 
 
 def _unsteady(subject: Subject, first: list[list[Any]], second: list[list[Any]]) -> list[str]:

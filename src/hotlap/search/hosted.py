@@ -1,5 +1,6 @@
 """The objects that workers host."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from hotlap.measure.timing import Call, peak_memory, take_turn, wait_until_quiet
 from hotlap.model.samples import byte_size
 from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan, read_plan
+from hotlap.rewrites.job import NotApplicable
 from hotlap.search.subject import Handle, Subject
 
 
@@ -27,27 +29,41 @@ class Contestant:
     def outputs(self, feeds: list[Feed]) -> list[list[Any]]:
         return [self._handle.outputs(feed) for feed in feeds]
 
-    def outputs_if_valid(self, feeds: list[Feed]) -> list[list[Any]] | None:
-        try:
-            return self.outputs(feeds)
-        except Exception:
-            return None
+    def outputs_if_valid(self, feeds: list[Feed]) -> list[list[Any] | None]:
+        outputs: list[list[Any] | None] = [None] * len(feeds)
+        for at, feed in enumerate(feeds):
+            with contextlib.suppress(Exception):
+                outputs[at] = self._handle.outputs(feed)
+        return outputs
+
+    def routed_outputs(self, feeds: list[Feed]) -> tuple[list[list[Any]], list[bool]]:
+        """Also whether the plan's first route gave each."""
+        outputs, fast = [], []
+        for feed in feeds:
+            before = self._handle.calls_handed_on()
+            outputs.append(self._handle.outputs(feed))
+            fast.append(self._handle.calls_handed_on() == before)
+        return outputs, fast
 
     def reference(
-        self, feeds: list[Feed], numbers: list[int], least: int, seconds: float, max_bytes: int
-    ) -> tuple[list[list[Any]], float]:
-        """Outputs for as many feeds as the time and memory allow, and the seconds that one takes."""
+        self, feeds: list[Feed], numbers: list[int], least: int, seconds: float, max_bytes: int, budget: float
+    ) -> tuple[list[list[Any]], float, bool]:
+        """Outputs for as many feeds as time and memory allow, the seconds for one, and whether `budget` ran out."""
         outputs: list[list[Any]] = []
-        start, size = time.monotonic(), 0
+        start, size, is_cut_short = time.monotonic(), 0, False
         for number, feed in zip(numbers, feeds, strict=True):
-            if len(outputs) >= least and (time.monotonic() - start > seconds or size > max_bytes):
+            spent = time.monotonic() - start
+            if len(outputs) >= least and (spent > seconds or size > max_bytes):
+                break
+            # At a power of two, so that the same budget makes the same split again, and the search resumes.
+            if is_cut_short := len(outputs).bit_count() == 1 and spent * min(2, len(feeds) / len(outputs)) > budget:
                 break
             try:
                 outputs.append(self._handle.outputs(feed))
             except Exception as error:
                 raise InputError(f"The model itself fails on sample {number}: {plain_message(error)}") from error
             size += byte_size(outputs[-1])
-        return outputs, (time.monotonic() - start) / len(outputs)
+        return outputs, max((time.monotonic() - start) / len(outputs), 1e-6), is_cut_short
 
     def hold(self, feeds: list[Feed]) -> None:
         """Keep these calls for timing, and make each once: a first call may build its route."""
@@ -88,18 +104,21 @@ def open_saved(subject: Subject, folder: Path, request: DeviceRequest) -> Handle
 class Builder:
     """Rewrites models. It lives through many trials, since it holds what calibration found."""
 
-    def __init__(self, subject: Subject, folder: Path, feeds: list[Feed], generated: bool) -> None:
+    def __init__(self, subject: Subject, folder: Path, feeds: list[Feed], generated: bool, split: int) -> None:
         from hotlap.rewrites.workshop import Workshop
 
         self._subject = subject
-        self._workshop = Workshop(folder, subject.source_model, subject.signature, feeds, generated)
+        self._workshop = Workshop(folder, subject.source_model, subject.signature, feeds, generated, split)
 
     def survey(self) -> Any:
         return self._subject.survey(self._workshop)
 
-    def prepare(self, recipe: Recipe) -> tuple[str, dict[str, Any]]:
-        """The recipe's main file, and what its rewrites have to say for the report."""
-        model = self._subject.prepare(recipe, self._workshop)
+    def prepare(self, recipe: Recipe) -> tuple[str | None, dict[str, Any]]:
+        """The recipe's main file and what its rewrites have to say for the report, or None and a reason."""
+        try:
+            model = self._subject.prepare(recipe, self._workshop)
+        except NotApplicable as reason:
+            return None, {"reason": str(reason) or "its rewrites do not apply"}
         wait_until_quiet()
         return model, self._workshop.remarks(recipe.rewrites)
 

@@ -2,7 +2,6 @@
 
 import importlib
 import tempfile
-import time
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -36,6 +35,7 @@ def mix_precisions(session: Session, tolerance: float) -> None:
             try:
                 _descend(session, root, tolerance)
             except WorkerError as error:
+                session.setbacks.add(f"mixing {root.recipe.key}")
                 session.notes.append(f"Could not mix precisions in '{root.recipe.name}': {error}")
 
 
@@ -130,10 +130,10 @@ def _sensitivities(session: Session, recipe: Recipe) -> list[Any]:
     probed = {key: value for key, value in step.items() if key in ("name", "narrow", "residuals", "precision")}
     if probed["name"] == "ort_static":  # its layers suffer much as ours do
         probed["name"] = "int8"
-    name = f"sensitivity-{json_digest([before, probed])[:12]}.json"
+    name = f"sensitivity-{json_digest([before, probed, session.study.split])[:12]}.json"
     if (stored := session.study.recall(name)) is None:
         session.progress.stage("Measuring each layer's share of the error")
-        seconds = min(_PROBING_SHARE * (session.deadline - time.monotonic()), _MOST_PROBING_SECONDS)
+        seconds = min(_PROBING_SHARE * session.time_left(unlimited=True), _MOST_PROBING_SECONDS)
         stored = session.build("apply", _measure, before, probed, seconds)
         session.study.store(name, stored)
     return [SimpleNamespace(**unit) for unit in stored]

@@ -1,10 +1,12 @@
-"""Workers that start before they are needed.
+"""Workers for a module, started before they are needed.
 
-One for a GPU spends seconds on importing torch and the module's library and on starting CUDA, and a search needs some
-twenty. The cores are idle meanwhile, since every contestant runs on the GPU.
+One spends seconds on importing torch and the module's library, and for a GPU on starting CUDA. A search needs some
+twenty. On a GPU the cores are idle meanwhile, so several start ahead. On the CPU that would disturb the timings, so
+only the first does, and those that have run nothing but the module itself are used again.
 """
 
 import contextlib
+import gc
 import importlib
 import sys
 import threading
@@ -23,16 +25,34 @@ _HOST_BYTES_EACH, _GPU_BYTES_EACH = 4 << 30, 4 << 30  # several times what one t
 _START_SECONDS = 300
 
 
+class _Reused(Worker):
+    def __init__(self, idle: "deque[tuple[Worker, threading.Thread | None]]") -> None:
+        super().__init__()
+        self._idle = idle
+
+    def close(self) -> None:
+        with contextlib.suppress(WorkerError):
+            self._idle.append((self.host(gc.collect), None))
+
+
 class Spares:
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[Worker, threading.Thread]] = deque()
+    def __init__(self, reuse: bool) -> None:
+        """A process that is used again has a peak memory that says nothing."""
+        self._reuse = reuse
+        self._idle: deque[tuple[Worker, threading.Thread | None]] = deque()
+        self._waiting: deque[tuple[Worker, threading.Thread | None]] = deque()
         self._count, self._errand = 0, (list[str](), "")
 
     def start(self, module: torch.nn.Module, device: str) -> None:
-        """Begin to keep some for a search on this device, if it is a GPU and the machine has room."""
-        if self._count or not device.startswith("cuda"):
+        """Begin to keep some for a search on this device, as far as the machine has room."""
+        if self._errand[1]:
             return
         self._errand = (_libraries(module), device)
+        self._reuse &= device == "cpu"
+        if self._reuse:
+            self._idle.append(self._started(_Reused(self._idle)))
+        if not device.startswith("cuda"):
+            return
         self._count = min(
             _MOST_SPARES,
             cpu_info().cores // _CORES_EACH - 1,
@@ -41,29 +61,37 @@ class Spares:
         )
         self._fill()
 
-    def take(self) -> Worker:
-        if not self._waiting:
-            return Worker()
-        worker, starting = self._waiting[0]
-        starting.join()
-        self._waiting.popleft()
-        self._fill()
-        return worker if worker.alive else Worker()
+    def take(self, for_the_source: bool) -> Worker:
+        reuses = for_the_source and self._reuse
+        if queue := self._idle if reuses else self._waiting:
+            worker, starting = queue[0]
+            if starting:
+                starting.join()
+            queue.popleft()
+            self._fill()
+            if worker.alive:
+                return worker
+            worker.kill()
+        return _Reused(self._idle) if reuses else Worker()
 
     def _fill(self) -> None:
         while len(self._waiting) < self._count:
-            worker = Worker()  # in this thread: a worker ends with the thread that started it
-            starting = threading.Thread(target=self._host, args=(worker,), daemon=True)
-            starting.start()
-            self._waiting.append((worker, starting))
+            self._waiting.append(self._started(Worker()))
+
+    def _started(self, worker: Worker) -> tuple[Worker, threading.Thread]:
+        """The worker was made in the caller's thread, since it ends with the thread that started it."""
+        starting = threading.Thread(target=self._host, args=(worker,), daemon=True)
+        starting.start()
+        return worker, starting
 
     def _host(self, worker: Worker) -> None:
         with contextlib.suppress(WorkerError, OSError, ValueError):  # its replacement will meet the fault again
             worker.host(_warm_up, *self._errand, timeout=_START_SECONDS)
 
     def close(self) -> None:
-        while self._waiting:
-            self._waiting.pop()[0].close()
+        for queue in (self._waiting, self._idle):
+            while queue:
+                queue.pop()[0].kill()
 
 
 def _libraries(module: torch.nn.Module) -> list[str]:
@@ -76,6 +104,8 @@ def _libraries(module: torch.nn.Module) -> list[str]:
 def _warm_up(libraries: list[str], device: str) -> None:
     for name in ("hotlap.search.module_subject", "hotlap.search.hosted", *libraries):
         importlib.import_module(name)
+    if device == "cpu":
+        return
     # Each of these loads a library of kernels.
     image = torch.ones(1, 8, 8, 8, device=device)
     (torch.conv2d(image, image.new_ones(8, 8, 3, 3)) @ image.new_ones(6, 8)).sum().item()

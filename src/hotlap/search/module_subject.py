@@ -93,7 +93,7 @@ class ModuleSubject(OnnxSubject):
         try:
             travel.pack(staged.live, self._parcel)
             self._spares.start(staged.live.module, staged.device)
-            with self.new_worker() as worker:
+            with self.new_worker(for_the_source=True) as worker:
                 sample = dict(zip(self.signature.input_names, map(to_array, staged.study.inputs[0]), strict=True))
                 worker.host(self._rehearse, sample, timeout=_UNPACK_SECONDS)
         except Exception as error:
@@ -125,10 +125,15 @@ class ModuleSubject(OnnxSubject):
         here = [traits for traits in self._traits if traits.device == recipe.options["device"] and not self._stateful]
         return [varied for traits in here for varied in proposals.vary(recipe, self._in_scene(traits, scene))]
 
-    def new_worker(self) -> Worker:
-        return self._spares.take()
+    def new_worker(self, for_the_source: bool = False) -> Worker:
+        return self._spares.take(for_the_source)
 
-    def needless(self, recipe: Recipe, passing: list[Trial]) -> str | None:
+    def needless(self, recipe: Recipe, scene: Scene, passing: list[Trial]) -> str | None:
+        if recipe.backend != pytorch.NAME:
+            if self._no_onnx:
+                raise DeviceError(self._no_onnx)
+            if reason := super().needless(recipe, scene, passing):
+                return reason
         if not (self._for_latency and passing):
             return None
         if recipe.device == "cpu":
@@ -169,8 +174,6 @@ class ModuleSubject(OnnxSubject):
 
     def prepare(self, recipe: Recipe, workshop: "Workshop") -> str:
         if recipe.backend != pytorch.NAME:
-            if self._no_onnx:
-                raise DeviceError(self._no_onnx)
             return super().prepare(recipe, workshop)
         options = Options.of(recipe)
         if not options.has_files:
@@ -227,6 +230,7 @@ class ModuleSubject(OnnxSubject):
         if first.backend == pytorch.NAME and not is_plain_eager(first) and not self.in_process:
             devices.limit_memory(device, self._memory)
         details: dict[str, Any] = {}
+        routers: list[ModuleRouter] = []
 
         def opener() -> tuple[Callable[..., Any], Interface]:
             self._take_callers_settings()
@@ -236,9 +240,10 @@ class ModuleSubject(OnnxSubject):
             interface = router.module_source.interface if first.backend == pytorch.NAME else stored
             model = TunedModule(router, interface)
             details.update(router.start().details)
+            routers[:] = [router]
             return model, interface
 
-        return replace(self._handle(opener), details=details)
+        return replace(self._handle(opener), details=details, calls_handed_on=lambda: sum(routers[0].calls[1:]))
 
     def _handle(self, opener: Callable[[], tuple[Callable[..., Any], Interface]]) -> Handle:
         """Every contestant gets tensors on the caller's device, and is timed until its results are there."""

@@ -62,7 +62,7 @@ def tune_module(
     opened = open_module(model, weights, allow_pickle)
     inputs = read_inputs(opened, samples, shapes=request.shapes, batch=request.batch, to_inputs=to_inputs)
     scratch = tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True)
-    with scratch as private, contextlib.closing(Spares()) as spares:
+    with scratch as private, contextlib.closing(Spares(reuse=request.goal != "memory")) as spares:
         staged = stage(opened, inputs.calls, request.device, before_export=partial(spares.start, opened.module))
         if not staged.gpu:
             require(request.device.choice)

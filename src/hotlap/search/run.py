@@ -1,27 +1,31 @@
 """The search from start to finish, for any subject."""
 
-import logging
+import contextlib
 import math
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError, InputError
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.plans.plan import Plan
-from hotlap.search.confirm import Confirmation, reserve_seconds
+from hotlap.search.confirm import Confirmation
 from hotlap.search.evidence import Evidence, gather_evidence
 from hotlap.search.finalists import rank_finalists
 from hotlap.search.hosted import Contestant
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
-from hotlap.search.session import OutOfTime, Progress, Session, fatal, new_worker
+from hotlap.search.session import OutOfTime, Progress, Session, fatal, new_worker, valid_part
+from hotlap.search.sizes import Sizes
 from hotlap.search.strategy import explore
 from hotlap.search.study import Study
 from hotlap.search.subject import Subject
-from hotlap.search.summary import describe_trial, summarize
-from hotlap.search.trial import Trial
-from hotlap.search.worker import WorkerError
+from hotlap.search.summary import summarize
+from hotlap.search.worker import Worker, WorkerError
 
-log = logging.getLogger("hotlap")
+_REFERENCE_SHARE, _SIZES_SHARE = 0.12, 0.025
+"""Of the budget. The confirmation runs the same calls again."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +46,24 @@ def search(subject: Subject, samples: Samples, request: Request, progress: Progr
         _require_energy_counter(request)
     digests = [feed_digest(feed) for feed in samples.feeds]
     study = Study(subject, digests, generated, request)
-    if plan := study.finished_plan(tolerance):  # before the lock, which a read-only cache cannot give
+    # Before the lock, which a read-only cache cannot give.
+    if (plan := study.finished_plan(tolerance)) and (study.setbacks(tolerance) == set() or not study.is_writable):
         return Tuned(plan, cached=True)
     with study.locked(lambda: progress.stage("Waiting for another tune of this model")):
-        if plan := study.finished_plan(tolerance):
+        if (plan := study.finished_plan(tolerance)) and study.setbacks(tolerance) == set():
             return Tuned(plan, cached=True)
         study.drop_scratch()
         try:
             notes = subject.stage(study.folder, request.device)
-            evidence = run_reference(subject, samples, digests, study, request, progress)
-
-            def on_trial(trial: Trial) -> None:
-                progress.trial(describe_trial(trial, tolerance))
-
-            session = Session(subject, study, evidence, request, tolerance, started, on_trial, progress)
+            with _reference(subject, study, progress) as worker:
+                left = started + (request.budget or math.inf) - time.monotonic()
+                evidence = _evidence(subject, samples, digests, study, request, worker, max(1, _REFERENCE_SHARE * left))
+                sizes = Sizes(subject.signature, evidence)
+                sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(evidence.latency)))
+            session = Session(subject, study, evidence, sizes, request, tolerance, started, progress)
             session.notes += notes
             try:
-                return Tuned(_run(session), cached=False)
+                return _run(session, plan)
             except WorkerError as error:
                 raise fatal(error, "The confirmation") from error
             finally:
@@ -84,58 +89,76 @@ def _require_energy_counter(request: Request) -> None:
 def run_reference(
     subject: Subject, samples: Samples, digests: list[str], study: Study, request: Request, progress: Progress
 ) -> Evidence:
+    with _reference(subject, study, progress) as worker:
+        seconds = max(1, _REFERENCE_SHARE * (request.budget or math.inf))
+        return _evidence(subject, samples, digests, study, request, worker, seconds)
+
+
+@contextlib.contextmanager
+def _reference(subject: Subject, study: Study, progress: Progress) -> Iterator[Worker]:
     progress.stage("Running the source for reference outputs")
     try:
-        with new_worker(subject).host(Contestant, subject.open_reference, study.folder) as worker:
-            evidence = gather_evidence(subject, samples, digests, worker, request.metric, study.sample_count)
+        with new_worker(subject, for_the_source=True).host(Contestant, subject.open_reference, study.folder) as worker:
+            yield worker
     except WorkerError as error:
         failure = fatal(error, f"Running {subject.name}")
         if isinstance(failure, InputError):  # the worker knows only the copy's name
             failure = InputError(str(failure).replace(subject.source_model.rpartition("/")[2], subject.name, 1))
         raise failure from error
+
+
+def _evidence(
+    subject: Subject,
+    samples: Samples,
+    digests: list[str],
+    study: Study,
+    request: Request,
+    worker: Worker,
+    seconds: float,
+) -> Evidence:
+    evidence = gather_evidence(subject, samples, digests, worker, request.metric, study.sample_count, seconds)
     itself = evidence.judge(evidence.selection.first(4), evidence.selection.reference[:4])
     if not itself.outputs:
         raise InputError(
             f"Nothing that {subject.name} returns can be checked: every output is random, or holds no finite value"
             + (" on generated inputs. Give --samples." if evidence.generated else ". Export it in inference mode.")
         )
-    study.record_sample_count(len(evidence.searchable) + len(evidence.held_out))
+    study.record_sample_count(len(evidence.searchable) + len(evidence.held_out), evidence.is_cut_short)
     return evidence
 
 
-def _run(session: Session) -> Plan:
-    subject = session.subject
+def _run(session: Session, earlier: Plan | None) -> Tuned:
+    """`earlier` is the plan of a finished search in which something failed. It stands if the same fails again."""
+    subject, study, tolerance = session.subject, session.study, session.tolerance
+    session.budget = session.request.budget or math.inf
     baseline = session.attempt(subject.baseline)
     session.latency = baseline.latency or session.latency
-    if not baseline.passes(session.tolerance):
+    if not baseline.passes(tolerance):
         session.fallback = subject.last_resort
         session.attempt(subject.last_resort)
-    budget = session.request.budget or default_budget(session.latency)
+    session.budget = budget = session.request.budget or default_budget(session.latency)
     session.progress.budget(budget)
-    session.budget_ends = session.started + budget
-    search_until = session.budget_ends - min(reserve_seconds(session), budget / 2)
-    session.deadline = search_until
+    confirmation = Confirmation(session)
     pending: list[Recipe] = []
     ranked = None
     try:
-        explore(session, pending)
-        session.complete = True
-        ranked = rank_finalists(session)
+        with session.until(lambda: session.budget_ends - confirmation.reserve_seconds()):
+            explore(session, pending)
+            if earlier and not session.has_news and session.setbacks == study.setbacks(tolerance):
+                return Tuned(earlier, cached=True)
+            session.complete = not session.evidence.is_cut_short
+            ranked = rank_finalists(session)
     except OutOfTime:
         reason = "the budget ran out"
     except KeyboardInterrupt:
-        reason, search_until, session.budget_ends = "interrupted", 0, math.inf
+        reason, session.budget, session.is_interrupted = "interrupted", math.inf, True
         session.progress.stage("Interrupted: confirming the best so far (Ctrl-C again to stop)")
     for recipe in pending:
         session.skip(recipe, reason)
     if ranked is None:
-        session.deadline = 0  # no time for a final race
-        ranked = rank_finalists(session)
-    session.deadline = math.inf
-    confirmation = Confirmation(session, session.study.folder / "plan.partial")
-    verdict = confirmation.choose(ranked, search_until)
-    session.budget_ends = session.started + budget
+        with session.until(0):  # no time for a final race
+            ranked = rank_finalists(session)
+    verdict = confirmation.choose(ranked)
+    session.budget = budget
     report = summarize(session, verdict, confirmation.rejections)
-    for note in report["notes"]:
-        log.info(note)
-    return session.study.keep(replace(verdict.plan, report=report), session.tolerance)
+    return Tuned(study.keep(replace(verdict.plan, report=report), tolerance, session.setbacks), cached=False)

@@ -1,9 +1,12 @@
 """One run of the search: its clock, its workers, and trying a recipe."""
 
+import contextlib
 import errno
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, cast
 
 from hotlap.backends.recipe import Recipe
@@ -16,11 +19,13 @@ from hotlap.search.evidence import Evidence, Part
 from hotlap.search.hosted import Builder, Contestant
 from hotlap.search.in_process import InProcess
 from hotlap.search.race import Lane, race
-from hotlap.search.request import Request
+from hotlap.search.request import DEFAULT_TOLERANCE, Request
 from hotlap.search.routing import route_for, under_load
+from hotlap.search.sizes import Sizes
+from hotlap.search.stress import Stress
 from hotlap.search.study import Study
 from hotlap.search.subject import Subject
-from hotlap.search.trial import Trial
+from hotlap.search.trial import Trial, describe_trial
 from hotlap.search.worker import Worker, WorkerError
 from hotlap.settings import seconds_setting
 
@@ -28,6 +33,7 @@ _CLEAR_LOSS = 0.7
 """After the first rounds, a recipe under this share of the best speed is timed no further."""
 _FIRST_ROUNDS, _MORE_ROUNDS = 3, 4
 _LEAST_TIMED = 8
+_GRACE_SECONDS, _GRACE_SHARE = 3.0, 0.1
 
 
 class OutOfTime(Exception):
@@ -44,8 +50,19 @@ class Progress:
     def trial(self, trial: dict[str, Any]) -> None: ...
 
 
-def new_worker(subject: Subject) -> Worker:
-    return cast(Worker, InProcess()) if subject.in_process else subject.new_worker()
+def new_worker(subject: Subject, for_the_source: bool = False) -> Worker:
+    return cast(Worker, InProcess()) if subject.in_process else subject.new_worker(for_the_source)
+
+
+def valid_part(reference: Worker, feeds: list[Feed], timeout: float | None = None) -> Part:
+    """The made-up calls that the source can run, with its outputs. None, if one of them ends its process."""
+    try:
+        outputs = reference.call("outputs_if_valid", feeds, timeout=timeout)
+    except WorkerError as error:
+        if error.status == "timeout":
+            raise
+        return Part([], [])
+    return Part(feeds, outputs).where([each is not None for each in outputs])
 
 
 def fatal(error: WorkerError, doing: str) -> BaseException:
@@ -61,27 +78,43 @@ class Session:
         subject: Subject,
         study: Study,
         evidence: Evidence,
+        sizes: Sizes,
         request: Request,
         tolerance: float,
         started: float,
-        on_trial: Callable[[Trial], None],
         progress: Progress,
     ) -> None:
-        self.subject, self.study, self.evidence, self.request = subject, study, evidence, request
-        self.tolerance, self.progress, self._on_trial = tolerance, progress, on_trial
-        self.trials = {trial.recipe.key: trial for trial in study.trials()}
+        self.subject, self.study, self.evidence, self.sizes, self.request = subject, study, evidence, sizes, request
+        self.tolerance, self.progress = tolerance, progress
+        self.is_strict = tolerance <= DEFAULT_TOLERANCE and request.metric is None
+        """Whether the tolerance must hold on inputs unlike the samples too."""
+        self.trials = {
+            trial.recipe.key: trial if self.is_strict else replace(trial, unlike=None)
+            for trial in study.trials()
+            if trial.unlike or not (self.is_strict and trial.recipe.lossy and trial.accuracy)
+        }
         self.resumed = len(self.trials)
+        self.has_news = False
+        """Whether any trial has run to its end since the cache was read."""
+        self.setbacks: set[str] = set()
+        """What failed, and may not the next time."""
         self.notes = list(evidence.notes)
-        self.latency = max(evidence.latency, 1e-6)
+        self.latency = evidence.latency
+        self.table_sizes = dict(subject.table_sizes)
         self.started = started
-        self.start_seconds = 0.0
-        """How long the first contestant took to load."""
-        self.deadline = self.budget_ends = float("inf")
+        self.open_seconds = 0.0
+        """How long a contestant takes to load."""
+        self.budget = math.inf
+        self.deadline: Callable[[], float] = lambda: math.inf
         self.fallback = subject.baseline
-        self.positions: int | None = None
-        self.complete = False
+        self.complete = self.is_interrupted = False
         self._builder: Worker | None = None
         self._pace_setter: Worker | None = None
+        self._reference: Worker | None = None
+
+    @cached_property
+    def stress(self) -> Stress:
+        return Stress(self.subject.signature, self.evidence, self.table_sizes, self.reference)
 
     def close_builder(self) -> None:
         if self._builder:
@@ -89,66 +122,110 @@ class Session:
 
     def close(self) -> None:
         self.close_builder()
-        if self._pace_setter:
-            self._pace_setter.close()
+        for worker in filter(None, (self._pace_setter, self._reference)):
+            worker.close()
+        self._pace_setter = self._reference = None
 
     # Time
+
+    @property
+    def budget_ends(self) -> float:
+        return self.started + self.budget
+
+    @property
+    def last_moment(self) -> float:
+        """A little past the budget, since a confirmation that is nearly done is worth finishing."""
+        return self.budget_ends + max(_GRACE_SECONDS, _GRACE_SHARE * self.budget)
 
     @property
     def time_limit(self) -> float:
         """For one step of a trial, whatever the budget."""
         return seconds_setting("trial_seconds") or max(180.0, 2000 * self.latency)
 
-    def time_left(self) -> float:
-        left = self.deadline - time.monotonic()
+    def time_left(self, *, unlimited: bool = False) -> float:
+        left = self.deadline() - time.monotonic()
         if left <= 0:
             raise OutOfTime
-        return min(left, self.time_limit)
+        return left if unlimited else min(left, self.time_limit)
 
-    def _blame(self, error: WorkerError) -> None:
-        """Raise unless the failure is the recipe's own."""
-        if error.status == "timeout" and time.monotonic() >= self.deadline:
+    def has_time(self, seconds: float) -> bool:
+        return time.monotonic() + seconds < min(self.deadline(), self.last_moment)
+
+    @contextlib.contextmanager
+    def until(self, deadline: float | Callable[[], float]) -> Iterator[None]:
+        """Work in this block raises OutOfTime at the deadline."""
+        before, self.deadline = self.deadline, deadline if callable(deadline) else lambda: deadline
+        try:
+            with self.blaming():
+                yield
+        finally:
+            self.deadline = before
+
+    def raise_unless_own_fault(self, error: WorkerError) -> None:
+        if error.status == "timeout" and time.monotonic() >= self.deadline():
             raise OutOfTime from None
         if isinstance(error.cause, OSError) and error.cause.errno in (errno.ENOSPC, errno.EDQUOT):
             raise error.cause
+
+    @contextlib.contextmanager
+    def blaming(self) -> Iterator[None]:
+        """A WorkerError that leaves this block is the recipe's own, and not the budget's or the disk's."""
+        try:
+            yield
+        except WorkerError as error:
+            self.raise_unless_own_fault(error)
+            raise
 
     # Workers
 
     def build(self, method: str, *arguments: Any) -> Any:
         """Call the builder, which is started again after a crash."""
-        try:
+        with self.blaming():
             if not (self._builder and self._builder.alive):
-                feeds = (self.evidence.calibration or self.evidence.selection).feeds
-                arguments_for_host = (Builder, self.subject, self.study.folder, feeds, self.evidence.generated)
-                self._builder = new_worker(self.subject).host(*arguments_for_host, timeout=self.time_left())
+                evidence = self.evidence
+                feeds = (evidence.calibration or evidence.selection).feeds
+                hosted = (Builder, self.subject, self.study.folder, feeds, evidence.generated, self.study.split)
+                self._builder = new_worker(self.subject).host(*hosted, timeout=self.time_left())
             return self._builder.call(method, *arguments, timeout=self.time_left())
-        except WorkerError as error:
-            self._blame(error)
-            raise
 
     def route(self, recipe: Recipe) -> tuple[Route, dict[str, Any]]:
         """Make a recipe's files. Returns its route and its rewrites' remarks."""
-        if recipe.backend == self.subject.baseline.backend and not recipe.rewrites and self.subject.kind == "onnx":
+        is_the_source = recipe.backend == self.subject.baseline.backend and self.subject.kind == "onnx"
+        if recipe == self.subject.baseline or (is_the_source and not recipe.rewrites):
             model, remarks = self.subject.source_model, {}
         else:
             model, remarks = self.build("prepare", recipe)
-        return route_for(recipe, model, self.subject, self.evidence, self.positions), remarks
+        if model is None:
+            raise WorkerError(remarks["reason"], "skipped")
+        return route_for(recipe, model, self.evidence), remarks
 
     def draft(self, routes: list[Route]) -> Plan:
         """A plan over the study's own files."""
         subject = self.subject
         return Plan(self.study.folder, subject.signature, routes, subject.kind, extra=subject.plan_extra())
 
-    def contestant(self, open_handle: Callable[..., Any], *arguments: Any) -> Worker:
-        before = time.monotonic()
-        worker = new_worker(self.subject).host(Contestant, open_handle, *arguments, timeout=self.time_left())
-        self.start_seconds = self.start_seconds or time.monotonic() - before
+    def contestant(self, open_handle: Callable[..., Any], *arguments: Any, for_the_source: bool = False) -> Worker:
+        before, limit = time.monotonic(), self.time_left()
+        worker = new_worker(self.subject, for_the_source).host(Contestant, open_handle, *arguments, timeout=limit)
+        took = time.monotonic() - before
+        self.open_seconds = (self.open_seconds + took) / 2 if self.open_seconds else took
         return worker
 
+    def eager(self, open_handle: Callable[..., Any], *arguments: Any) -> Worker:
+        """A contestant that runs the user's own model and nothing else."""
+        return self.contestant(open_handle, *arguments, for_the_source=True)
+
     def alone(self, route: Route) -> Worker:
-        """A worker for one route. The route backs itself up, so that the source cannot hide its failures."""
-        plan = self.draft([route, replace(route, buckets=[])])
-        return self.contestant(self.subject.open_plan, plan, self.request.device)
+        """A worker for one route. The source takes the calls that the route's checks hand on, and no others."""
+        backup = Route(self.fallback, self.subject.source_model) if route.checks else replace(route, buckets=[])
+        arguments = (self.subject.open_plan, self.draft([route, backup]), self.request.device)
+        return self.contestant(*arguments, for_the_source=route.recipe == self.subject.baseline)
+
+    def reference(self, feeds: list[Feed]) -> Part:
+        with self.blaming():
+            if not (self._reference and self._reference.alive):
+                self._reference = self.eager(self.subject.open_reference, self.study.folder)
+            return valid_part(self._reference, feeds, self.time_left())
 
     def lane(self, worker: Worker, recipe: Recipe, feeds: list[Feed] | None = None) -> Lane:
         # Each new shape costs a call to warm up, and a slow model's rounds reach only a few.
@@ -157,18 +234,19 @@ class Session:
         return Lane(worker, recipe)
 
     def race(self, lanes: list[Lane], rounds: int, first_round: int = 0) -> None:
-        numbers = range(first_round, first_round + rounds)
-        race(lanes, numbers, self.latency, len(self.evidence.timed), energy=self.request.goal == "energy")
+        for number in range(first_round, first_round + rounds):
+            self.time_left()
+            race(lanes, number, self.latency, len(self.evidence.timed), energy=self.request.goal == "energy")
 
     def baseline_lane(self) -> Lane:
         """The baseline stays alive, to be timed in the same rounds as every trial."""
         baseline = self.subject.baseline
         if not (self._pace_setter and self._pace_setter.alive):
             try:
-                self._pace_setter = self.alone(Route(baseline, self.subject.source_model))
-                self.lane(self._pace_setter, baseline)
+                with self.blaming():
+                    worker = self.alone(Route(baseline, self.subject.source_model))
+                    self._pace_setter = self.lane(worker, baseline).worker
             except WorkerError as error:
-                self._blame(error)
                 raise fatal(error, "The baseline") from error
         return Lane(self._pace_setter, baseline)
 
@@ -179,43 +257,62 @@ class Session:
         if recipe.key not in self.trials:
             self.progress.stage(f"Trying {recipe.name}")
             try:
-                trial = self._run(recipe)
+                with self.blaming():
+                    trial = self._run_baseline() if recipe == self.subject.baseline else self._run(recipe)
             except WorkerError as error:
-                self._blame(error)
                 trial = Trial(recipe, error.status, str(error))
-            self.trials[recipe.key] = trial
-            if trial.fault != "unavailable":  # a driver may be installed by the next run
+            if trial.fault in (None, "skipped"):
                 self.study.record(trial)
-            self._on_trial(trial)
+                self.has_news = True
+            else:  # a runtime may be repaired by the next run, and a worker may not be killed again
+                self.setbacks.add(recipe.key)
+            self.conclude(trial)
         return self.trials[recipe.key]
+
+    def conclude(self, trial: Trial) -> None:
+        self.trials[trial.recipe.key] = trial
+        self.progress.trial(describe_trial(trial, self.tolerance))
 
     def skip(self, recipe: Recipe, reason: str) -> None:
         self.trials.setdefault(recipe.key, Trial(recipe, "skipped", reason))
 
+    def _run_baseline(self) -> Trial:
+        lane = self.baseline_lane()
+        self.race([lane], _FIRST_ROUNDS if self.has_time(20 * self.latency) else 1)
+        return self._judged(lane, Ratio(1, 1, 1), {}, hopeless=False)
+
     def _run(self, recipe: Recipe) -> Trial:
         route, remarks = self.route(recipe)
         with self.alone(route) as worker:
-            lane = self.lane(worker, recipe)
-            lanes = [lane] if recipe == self.subject.baseline else [self.baseline_lane(), lane]
+            baseline, lane = lanes = [self.baseline_lane(), self.lane(worker, recipe)]
             self.race(lanes, _FIRST_ROUNDS)
             best = max((trial.speed for trial in self.passing()), default=0)
-            hopeless = self.request.goal == "latency" and lane.speedup_over(lanes[0]).high < _CLEAR_LOSS * best
+            hopeless = self.request.goal == "latency" and lane.speedup_over(baseline).high < _CLEAR_LOSS * best
             if not hopeless:
-                self.time_left()
                 self.race(lanes, _MORE_ROUNDS, _FIRST_ROUNDS)
-            memory, details = worker.call("facts")
-            part = self._checking_part(recipe, hopeless)
-            accuracy = self.evidence.judge(part, worker.call("outputs", part.feeds, timeout=self.time_left()))
-        speedup = lane.speedup_over(lanes[0]) if len(lanes) > 1 else Ratio(1, 1, 1)
-        return Trial(recipe, None, None, accuracy, lane.latency, speedup, memory, lane.energy, {**remarks, **details})
+            trial = self._judged(lane, lane.speedup_over(baseline), remarks, hopeless)
+            if not (self.is_strict and recipe.lossy):
+                return trial
+
+            def outputs(feeds: list[Feed]) -> list[list[Any]]:
+                return worker.call("outputs", feeds, timeout=self.time_left())
+
+            errors = self.stress.unlike_errors(self.stress.guards.around(route), outputs, final=False)
+        return replace(trial, unlike=max(errors.items(), key=lambda pair: pair[1], default=("none", 0.0)))
+
+    def _judged(self, lane: Lane, speedup: Ratio, remarks: dict[str, Any], hopeless: bool) -> Trial:
+        memory, details = lane.worker.call("facts")
+        part = self._checking_part(lane.recipe, hopeless)
+        accuracy = self.evidence.judge(part, lane.worker.call("outputs", part.feeds, timeout=self.time_left()))
+        return Trial(lane.recipe, None, None, accuracy, lane.latency, speedup, memory, lane.energy, remarks | details)
 
     def _checking_part(self, recipe: Recipe, hopeless: bool) -> Part:
         """What a trial is judged on. The confirmation checks the winner on everything, so this may be short."""
         evidence = self.evidence
         part = evidence.selection if recipe.calibrated else evidence.searchable
         if recipe.lossy and not hopeless:
-            return part.first(max(len(evidence.selection), int(2 / self.latency)))
-        return part.first(max(4, int(0.5 / self.latency)))
+            return part.first(max(len(evidence.selection), int(1 / self.latency)))
+        return part.first(max(2, int(0.25 / self.latency)))
 
     def passing(self) -> list[Trial]:
         """Trials that may win, the best first."""

@@ -1,96 +1,130 @@
 """Checking a route at sizes that the samples do not have, and narrowing it to those where it is right."""
 
-from dataclasses import replace
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
-from hotlap.model.reshaped import linked_axes, other_sizes, stacked
-from hotlap.model.signature import shapes_of
+from hotlap.model.reshaped import at_size, is_batch, linked_axes
+from hotlap.model.signature import Feed, Shapes, Signature, shapes_of
 from hotlap.plans.route import Route
-from hotlap.search.evidence import Part
-from hotlap.search.routing import common_shapes
-from hotlap.search.session import Session
-from hotlap.search.worker import Worker, WorkerError
+from hotlap.search.evidence import Evidence, Part
 
-_CLEARLY_SLOWER = 0.95
+_NEAR = 0.25
+_MOST_CALLS, _SECONDS_FOR_EACH = 12, 0.15
+_LONGEST, _LARGEST_BATCH, _MOST_VALUES = 4096, 16, 1 << 24
 
 
-class SizeCheck:
+@dataclass(frozen=True)
+class Resized:
+    axis: str
+    size: int
+    part: Part
+    is_near: bool
+    """A batch, or about the samples' size: what goes wrong here is the graph's structure, and not its precision."""
+
+
+class Sizes:
     """The samples resized along each dynamic axis, with the source's outputs for them."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._feeds = session.evidence.searchable.feeds
-        self._axes = linked_axes(session.subject.signature, self._feeds[0])
-        self._parts: dict[str, Part] = {}
-        # An axis that varies among the samples is checked with them, unless each of their shapes gets its own build.
-        bucketed = len(common_shapes(session.evidence)) == len(session.evidence.shape_counts)
-        single = [axis for axis, places in self._axes.items() if bucketed or len(self._sizes_seen(*places[0])) == 1]
-        self._unproven = single
-        if not single:
-            return
-        count = max(3, min(24, int(1 / session.latency)))
-        ways = other_sizes(session.subject.signature, self._feeds, count)
-        batches = {trial.recipe.batch for trial in session.passing()[:3]} - {1}
-        with session.contestant(session.subject.open_reference, session.study.folder) as reference:
-            for axis in single:
-                for feeds in ways[axis]:
-                    if batches and self._axes[axis][0][1] == 0:
-                        feeds = [*feeds, *(stacked(self._feeds, 0, batch) for batch in batches)]
-                    if outputs := reference.call("outputs_if_valid", feeds):
-                        self._parts[axis] = Part(feeds, outputs)
-                        break
+    def __init__(self, signature: Signature, evidence: Evidence) -> None:
+        self._signature, self._evidence = signature, evidence
+        self._feeds = evidence.searchable.feeds
+        self._axes = linked_axes(signature, self._feeds[0])
+        self.resized: list[Resized] = []
+        self.seconds = 0.0
+        """How long the source took over them."""
 
-    def _moves(self, resized: str, axis: str) -> bool:
-        name, position = self._axes[axis][0]
-        return self._parts[resized].feeds[0][name].shape[position] not in self._sizes_seen(name, position)
+    def gather(self, reference: Callable[[list[Feed]], Part], seconds: float) -> None:
+        """Each axis gets one other size whatever the time, and more in turn while there is some."""
+        deadline = time.monotonic() + seconds
+        ladders = [self._ladder(axis, reference, deadline) for axis in self._axes]
+        self.resized = [each for rung in itertools.zip_longest(*ladders) for each in rung if each]
+        self.seconds = time.monotonic() - deadline + seconds
 
-    def _sizes_seen(self, name: str, axis: int) -> list[int]:
-        shapes = [shapes[name] for shapes, _ in self._session.evidence.shape_counts if name in shapes]
-        return sorted({shape[axis] for shape in shapes if axis < len(shape)})
+    def _ladder(self, axis: str, reference: Callable[[list[Feed]], Part], deadline: float) -> Iterator[Resized]:
+        seen, batch = self._seen(*self._axes[axis][0]), is_batch(self._signature, self._axes[axis])
+        low, high = max(seen[0], 1), max(seen[-1], 1)
+        values = max(array.size for array in self._feeds[0].values() if hasattr(array, "size"))
+        # Neighbours show what depends on a size being even, or a multiple of something.
+        near = [high + 1, low - 1, high + high // 4, low - low // 4, (low + high) // 2 | 1]
+        others = [*near, 2 * high + 1, low // 2, 1, 2 * high]
+        longest = _LARGEST_BATCH if batch else max(_LONGEST, 4 * high)
+        larger = [2**power for power in range((2 * high + 1).bit_length(), longest.bit_length())]
+        found = False
+        for size in dict.fromkeys(size for size in others + larger if size > 0 and size not in seen):
+            growth = size / high
+            cost = self._evidence.latency * max(growth, 0.2) ** (1 if batch else 1.5)
+            count = min(_MOST_CALLS, max(1, int(_SECONDS_FOR_EACH / cost)))
+            if found and (time.monotonic() + count * cost > deadline or values * growth > _MOST_VALUES):
+                continue
+            parts = map(reference, at_size(self._signature, self._feeds, axis, size, count))
+            if part := next(filter(None, parts), None):
+                found = True
+                yield Resized(axis, size, part, batch or (1 - _NEAR) * low <= size <= (1 + _NEAR) * high + 1)
+            elif size in larger:
+                return
 
-    def narrow(self, route: Route, *, only_failures: bool = False) -> tuple[Route, dict[str, str]]:
-        """The route limited to what it was shown to handle, and why each limited axis is."""
-        failures = {axis: self._failure(route, part) for axis, part in self._parts.items()}
-        limits = {}
-        for axis in self._unproven:
+    def _seen(self, name: str, position: int) -> list[int]:
+        shapes = [shapes[name] for shapes, _ in self._evidence.shape_counts if name in shapes]
+        return sorted({shape[position] for shape in shapes if position < len(shape)})
+
+    def narrow(
+        self, route: Route, failure: Callable[[Resized], str | None], *, only_failures: bool = False
+    ) -> tuple[Route, dict[str, str]]:
+        """The route limited to what it was shown to handle, and why each axis that failed somewhere did.
+
+        With `only_failures`, a size that was not checked is allowed.
+        """
+        results = [(each, failure(each)) for each in self.resized]
+        pinned, reasons, ranges = set(), {}, {}
+        for axis, places in self._axes.items():
+            seen = self._seen(*places[0])
+            own = [pair for pair in results if pair[0].axis == axis]
             # An axis such as "past + current" cannot change alone, and is checked with those that move it.
-            checks = [axis] if axis in self._parts else [other for other in self._parts if self._moves(other, axis)]
-            if reason := next((failures[check] for check in checks if failures[check]), None):
-                limits[axis] = reason
+            checks = own or [pair for pair in results if self._size_in(pair[0], places[0]) not in seen]
+            failed = [(each, reason) for each, reason in checks if reason]
+            if failed:
+                reasons[axis] = failed[0][1]
             elif not checks and not only_failures:
-                limits[axis] = "the source runs at no other size that was tried"
-        pinned = {place for axis in limits for place in self._axes[axis]}
-        sizes = {}
+                reasons[axis] = "the source runs at no other size that was tried"
+            if axis in reasons and (not own or any(each.is_near for each, _ in failed)):
+                pinned.update(places)
+            elif own:
+                passed = [*seen, *(each.size for each, reason in own if not reason)]
+                floor = max((each.size for each, _ in failed if each.size < seen[0]), default=0)
+                ceiling = min((each.size for each, _ in failed if each.size > seen[-1]), default=0)
+                is_open = not ceiling and (only_failures or is_batch(self._signature, places))
+                least = min(size for size in passed if size > floor) if floor else None
+                most = None if is_open else max(size for size in passed if not ceiling or size < ceiling)
+                ranges.update(dict.fromkeys(places, (least, most, seen[-1])))
+        return self._limited(route, pinned, ranges), reasons
+
+    @staticmethod
+    def _size_in(resized: Resized, place: tuple[str, int]) -> int:
+        return resized.part.feeds[0][place[0]].shape[place[1]]
+
+    def _limited(
+        self,
+        route: Route,
+        pinned: set[tuple[str, int]],
+        ranges: dict[tuple[str, int], tuple[int | None, int | None, int]],
+    ) -> Route:
+        route = replace(route, sizes={}, shortest={}, longest={})
+        every: list[Shapes] = [shapes for shapes, _ in self._evidence.shape_counts]
         for name, shape in shapes_of(self._feeds[0]).items():
-            ranks = {
-                len(shapes.get(name, ())) if name in shapes else None
-                for shapes, _ in self._session.evidence.shape_counts
-            }
-            if len(ranks) == 1:
-                seen = [self._sizes_seen(name, axis) for axis in range(len(shape))]
-                sizes[name] = [
-                    found if (name, axis) in pinned or (0 in found and len(found) == 1) else None
-                    for axis, found in enumerate(seen)
+            if all(name in shapes and len(shapes[name]) == len(shape) for shapes in every):
+                seen = [self._seen(name, axis) for axis in range(len(shape))]
+                route.sizes[name] = [
+                    each if (name, at) in pinned or each == [0] else None for at, each in enumerate(seen)
                 ]
-        return replace(route, sizes=sizes), limits
-
-    def _failure(self, route: Route, part: Part) -> str | None:
-        session = self._session
-        try:
-            with session.alone(route) as worker:
-                accuracy = session.evidence.judge(part, worker.call("outputs", part.feeds, timeout=session.time_limit))
-                if not accuracy.passes(session.tolerance) and (accuracy.outputs or route.recipe.rewrites):
-                    return accuracy.explain(session.tolerance)
-                if route.buckets and session.may_win(session.fallback):
-                    return self._slower(route, worker, part)
-        except WorkerError as error:
-            return str(error)
-        return None
-
-    def _slower(self, route: Route, worker: Worker, part: Part) -> str | None:
-        """A recipe that won with fixed shapes may lose without them."""
-        session = self._session
-        plain = replace(route.recipe, batch=1, callers=1)
-        with session.alone(Route(session.fallback, session.subject.source_model)) as source:
-            lanes = [session.lane(each, plain, part.feeds[:1]) for each in (source, worker)]
-            session.race(lanes, 3)
-        return "it is slower than the source there" if lanes[1].speedup_over(lanes[0]).high < _CLEARLY_SLOWER else None
+                for end, limits in enumerate((route.shortest, route.longest)):
+                    found = [ranges.get((name, at)) for at in range(len(shape))]
+                    # Exporters sometimes give one name to axes of different sizes, which then move in step.
+                    ends = [
+                        each and (limit := each[end]) and limit + sizes[-1] - each[2]
+                        for each, sizes in zip(found, seen, strict=True)
+                    ]
+                    if any(ends):
+                        limits[name] = ends
+        return route

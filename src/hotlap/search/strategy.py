@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from hotlap.backends.interface import Scene
 from hotlap.backends.recipe import Recipe
+from hotlap.errors import DeviceError
+from hotlap.files import json_digest
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.reshaped import can_stack
 from hotlap.rewrites.survey import Survey
@@ -25,18 +27,34 @@ _LONGEST_CALL = 2.0
 def explore(session: Session, pending: list[Recipe]) -> None:
     """Run trials until none is worth running. `pending` holds the proposals not yet reached if time runs out."""
     scene = read_scene(session)
-    pending += sorted(session.subject.propose(scene), key=lambda recipe: -recipe.promise)
+    proposals = [_with_checks(recipe, scene.survey) for recipe in session.subject.propose(scene)]
+    pending += sorted(proposals, key=lambda recipe: -recipe.promise)
     for least_promise in (_LONG_SHOT, 0.0):
         while pending and pending[0].promise >= least_promise:
-            if reason := session.subject.needless(pending[0], session.passing()) or _cannot_catch_up(
-                session, pending[0]
-            ):
-                session.skip(pending[0], reason)
-            else:
-                session.attempt(pending[0])
+            _try(session, scene, pending[0])
             pending.pop(0)
         mix_precisions(session, session.tolerance)
         vary_leaders(session, scene)
+
+
+def _try(session: Session, scene: Scene, recipe: Recipe) -> None:
+    try:
+        reason = session.subject.needless(recipe, scene, session.passing()) or _cannot_catch_up(session, recipe)
+    except DeviceError as lack:
+        session.conclude(Trial(recipe, "unavailable", str(lack)))
+    else:
+        session.skip(recipe, reason) if reason else session.attempt(recipe)
+
+
+def _with_checks(recipe: Recipe, survey: Survey) -> Recipe:
+    """Every recipe needs them but the source's own runtime, with its own operators and precision."""
+    exact = [step for step in recipe.rewrites if step in survey.exact_rewrites]
+    is_plain = recipe.backend == "onnxruntime" and not recipe.lossy and exact == recipe.rewrites
+    if not survey.needs_checks or is_plain or recipe.backend == "pytorch":
+        return recipe
+    return replace(
+        recipe, rewrites=[*(exact or [{"name": "clean"}]), {"name": "checks"}, *recipe.rewrites[len(exact) :]]
+    )
 
 
 def read_scene(session: Session) -> Scene:
@@ -44,13 +62,13 @@ def read_scene(session: Session) -> Scene:
     try:
         survey = session.build("survey")
     except WorkerError as error:
+        session.setbacks.add("survey")
         survey = Survey(notes=[f"The graph could not be rewritten ({error}), so it was only run as it is."])
     session.notes += survey.notes
-    session.positions = survey.positions
+    session.table_sizes |= survey.table_sizes
     evidence, signature = session.evidence, session.subject.signature
     # Rewrites spare what feeds an output that the graph shows to be random; they cannot spare any other.
-    surprises = evidence.kinds != session.subject.output_kinds
-    blind = surprises or survey.has_unseen_branch or evidence.has_blind_output
+    blind = evidence.kinds != session.subject.output_kinds or evidence.has_blind_output
     return Scene(
         survey,
         signature,
@@ -58,10 +76,11 @@ def read_scene(session: Session) -> Scene:
         session.request.device,
         session.request.goal,
         session.latency,
-        may_lose_precision=not evidence.generated and session.tolerance > 0 and not blind,
+        may_lose_precision=bool(evidence.held_out) and session.tolerance > 0 and not blind,
         # A route cannot hold a sequence's values to the range that was calibrated on.
         may_calibrate=bool(evidence.calibration) and all(spec.is_tensor for spec in signature.inputs),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(evidence)),
+        is_strict=session.is_strict,
     )
 
 
@@ -98,17 +117,20 @@ def vary_leaders(session: Session, scene: Scene) -> None:
 
 
 def _climb(session: Session, scene: Scene, leader: Trial) -> Trial:
+    """Try each change once, on whichever recipe leads by then."""
     tried: set[str] = set()
-    while untried := [r for r in session.subject.vary(leader.recipe, scene) if _label(r) not in tried]:
-        tried.add(_label(untried[0]))
+    while untried := [r for r in session.subject.vary(leader.recipe, scene) if _change(leader.recipe, r) not in tried]:
+        tried.add(_change(leader.recipe, untried[0]))
         trial = session.attempt(untried[0])
         if _improves(session, trial, leader):
+            tried.add(_change(trial.recipe, leader.recipe))  # there is no going back
             leader = trial
     return leader
 
 
-def _label(variation: Recipe) -> str:
-    return variation.name.rpartition(", ")[2]
+def _change(before: Recipe, after: Recipe) -> str:
+    old, new = ({**recipe.to_json(), **recipe.options, "options": None, "name": None} for recipe in (before, after))
+    return json_digest({key: value for key, value in new.items() if old.get(key) != value})
 
 
 def _improves(session: Session, trial: Trial, leader: Trial) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from hotlap.backends import backend_versions
 from hotlap.errors import InputError
 from hotlap.files import NO_ROOM, DiskFull, json_digest, remove, write_json
 from hotlap.plans.cache import LABEL_FILE, STUDIES, entry_lock
@@ -24,7 +25,7 @@ from hotlap.search.subject import Subject
 from hotlap.search.trial import Trial
 from hotlap.settings import cache_root
 
-_VERSION = 1
+_VERSION = 2
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -41,9 +42,12 @@ class Study:
             "metric": uuid.uuid4().hex if callable(request.metric) else request.metric,
             "device": request.device.key(),
             "machine": this_machine(),
+            "backends": backend_versions(),
         }
         self.folder = cache_root(request.device.cache_dir) / STUDIES / json_digest(key)[:24]
         self._name = subject.name
+        self.split = 0
+        """How many of the samples are in use. A short budget uses fewer, and trials on those are kept apart."""
 
     @contextlib.contextmanager
     def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
@@ -77,6 +81,10 @@ class Study:
         finally:
             lock.release()
 
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.folder, os.W_OK)
+
     def plan_path(self, tolerance: float) -> Path:
         return self.folder / f"tolerance-{tolerance!r}.lap"
 
@@ -91,13 +99,21 @@ class Study:
             os.utime(self.folder)
         return plan
 
-    def keep(self, plan: Plan, tolerance: float) -> Plan:
-        path = self.plan_path(tolerance)
+    def setbacks(self, tolerance: float) -> set[str] | None:
+        """What failed in the search that made the plan. None if that is not known."""
+        stored = self.recall(f"setbacks-{tolerance!r}.json")
+        return None if stored is None else set(stored)
+
+    def keep(self, plan: Plan, tolerance: float, setbacks: set[str]) -> Plan:
+        path, record = self.plan_path(tolerance), f"setbacks-{tolerance!r}.json"
+        remove(self.folder / record)
         try:
             check_destination(path)
         except InputError:  # a damaged entry, and ours to replace
             remove(path)
-        return plan.copy_to(path, link=True)
+        kept = plan.copy_to(path, link=True)
+        self.store(record, sorted(setbacks))
+        return kept
 
     def recall(self, name: str) -> Any:
         """A stored document, or None when it is missing or damaged."""
@@ -114,15 +130,16 @@ class Study:
     def sample_count(self) -> int | None:
         return self.recall(LABEL_FILE)
 
-    def record_sample_count(self, count: int) -> None:
-        self.store(LABEL_FILE, count)
+    def record_sample_count(self, count: int, is_cut_short: bool) -> None:
+        self.split = count
+        self.store(LABEL_FILE, self.sample_count if is_cut_short else count)
 
     def trials(self) -> list[Trial]:
-        files = sorted((self.folder / "trials").glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+        files = sorted((self.folder / "trials").glob(f"{self.split}-*.json"), key=lambda path: path.stat().st_mtime_ns)
         return [Trial.from_json(stored) for file in files if (stored := self.recall(f"trials/{file.name}"))]
 
     def record(self, trial: Trial) -> None:
-        self.store(f"trials/{trial.recipe.key}.json", trial.to_json())
+        self.store(f"trials/{self.split}-{trial.recipe.key}.json", trial.to_json())
 
     def drop_scratch(self) -> None:
         """Remove rewritten models, which are large and quick to make again. Plans hold their own links to them."""

@@ -38,6 +38,8 @@ class Handle:
     call: Callable[[Feed], Call]
     """That call itself, with its arguments in the user's form, for timing."""
     details: dict[str, Any] = field(default_factory=dict)
+    calls_handed_on: Callable[[], int] = int
+    """How many calls a plan's first route has not answered."""
 
 
 class Subject(Protocol):
@@ -69,10 +71,14 @@ class Subject(Protocol):
 
     def plan_extra(self) -> dict[str, Any]: ...
 
-    def new_worker(self) -> Worker: ...
+    def new_worker(self, for_the_source: bool = False) -> Worker:
+        """One `for_the_source` runs nothing but the user's own model, so it may be one that has done so before."""
 
-    def needless(self, recipe: Recipe, passing: list[Trial]) -> str | None:
-        """Why a recipe is not worth its trial, given those that have passed, the best first."""
+    def needless(self, recipe: Recipe, scene: Scene, passing: list[Trial]) -> str | None:
+        """Why a recipe gets no trial, given those that have passed, the best first.
+
+        It raises DeviceError for a lack that the study's key covers, which a later search need not look into again.
+        """
 
     # In a worker:
     def survey(self, workshop: "Workshop") -> "Survey": ...
@@ -128,11 +134,15 @@ class OnnxSubject:
     def plan_extra(self) -> dict[str, Any]:
         return {}
 
-    def new_worker(self) -> Worker:
+    def new_worker(self, for_the_source: bool = False) -> Worker:
         return Worker()
 
-    def needless(self, recipe: Recipe, passing: list[Trial]) -> str | None:
-        return None
+    def needless(self, recipe: Recipe, scene: Scene, passing: list[Trial]) -> str | None:
+        try:
+            refusal = get_backend(recipe.backend).refusal  # type: ignore[attr-defined]
+        except (DeviceError, AttributeError):  # a backend that cannot be imported says so in its trial
+            return None
+        return refusal(recipe, scene)
 
     def survey(self, workshop: "Workshop") -> "Survey":
         return workshop.survey()
@@ -155,5 +165,8 @@ class OnnxSubject:
     def open_plan(self, plan: Plan, request: DeviceRequest) -> Handle:
         model = Model._from_plan(plan, request)
         return Handle(
-            lambda feed: model.run(None, feed), lambda feed: (model.run, (None, feed)), model._router.start().details
+            lambda feed: model.run(None, feed),
+            lambda feed: (model.run, (None, feed)),
+            model._router.start().details,
+            lambda: sum(model._router.calls[1:]),
         )

@@ -1,11 +1,12 @@
 """A search's result as the JSON that `Model.report` and `--json` give."""
 
-import math
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hotlap.measure.error import looks_like_class_scores
-from hotlap.search.trial import Trial
+from hotlap.search.request import DEFAULT_TOLERANCE
+from hotlap.search.trial import Trial, describe_trial, finite
 
 if TYPE_CHECKING:
     from hotlap.search.confirm import Rejected, Verdict
@@ -15,37 +16,12 @@ _ROUND_TOLERANCES = (0.001, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2)
 _WORTH_A_HINT = 1.1
 
 
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
-
-
-def describe_trial(trial: Trial, tolerance: float, rejection: "Rejected | None" = None) -> dict[str, Any]:
-    status, reason, accuracy = trial.fault or "ok", trial.reason, trial.accuracy
-    if accuracy and not accuracy.passes(tolerance):
-        status, reason = "inaccurate", accuracy.explain(tolerance)
-    elif accuracy and not trial.passes(tolerance):
-        status, reason = "inaccurate", f"error {accuracy.error:.2g} leaves no margin under {tolerance:g}"
-    if rejection:
-        status, reason = rejection.status, str(rejection)
-    return {
-        "recipe": trial.recipe.name,
-        "device": trial.recipe.device,
-        "status": status,
-        "reason": reason,
-        "latency_ms": trial.latency and trial.latency * 1e3,
-        "speedup": trial.speedup and trial.speedup.value,
-        "speedup_interval": trial.speedup and [trial.speedup.low, trial.speedup.high],
-        "error": _finite(accuracy.error) if accuracy and accuracy.outputs else None,
-        "needed_tolerance": _finite(trial.needed_tolerance),
-        "memory_bytes": trial.memory,
-        "energy_joules": trial.energy,
-    }
-
-
 def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rejected"]) -> dict[str, Any]:
     tolerance, winner, evidence = session.tolerance, verdict.winner, session.evidence
     assert winner.accuracy and winner.speedup and winner.latency
-    rows = {key: describe_trial(trial, tolerance, rejections.get(key)) for key, trial in session.trials.items()}
+    rows = {key: describe_trial(trial, tolerance) for key, trial in session.trials.items()}
+    for key, rejection in rejections.items():
+        rows[key].update(status=rejection.status, reason=str(rejection))
     baseline_key = session.subject.baseline.key
     won = not verdict.baseline_won
     winner_row = {**describe_trial(winner, tolerance), "status": "ok", "reason": None}
@@ -61,12 +37,12 @@ def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rej
         notes.append(
             f"The baseline itself is wrong ({rows[baseline_key]['reason']}), so the fastest correct recipe won."
         )
-    seconds, budget = time.monotonic() - session.started, session.budget_ends - session.started
+    seconds, budget = time.monotonic() - session.started, session.budget
     if not session.complete:
         notes.append("The search was cut short, so this is the best so far. Run the same command again to resume.")
-    if seconds > budget + 1:
+    if time.monotonic() > session.last_moment + 1:
         notes.append(
-            f"Took {seconds:.0f} s, over the budget of {budget:.3g} s: the reference and confirmation always finish."
+            f"Took {seconds:.0f} s, over the budget of {budget:.3g} s: the source is always loaded and checked."
         )
     report = {
         "model": session.subject.name,
@@ -76,6 +52,9 @@ def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rej
         "speedup": winner.speedup.value,
         "speedup_interval": [winner.speedup.low, winner.speedup.high],
         "error": winner_row["error"],
+        "unlike_error": finite(max(verdict.unlike_errors.values(), default=None)),
+        "unlike_errors": {kind: finite(error) for kind, error in verdict.unlike_errors.items()},
+        "fast_route_share": verdict.fast_share,
         "device": winner.recipe.device,
         "baseline_won": not won,
         "winner": winner_row,
@@ -132,7 +111,10 @@ def _looser(session: "Session", winner: Trial) -> list[dict[str, Any]]:
     # Both speeds come from the trials, so that the confirmation's fresher timing does not skew the comparison.
     speed = session.trials.get(winner.recipe.key, winner).speed
     for tolerance in _ROUND_TOLERANCES if session.request.goal in ("latency", "throughput") else ():
-        trials = [t for t in session.trials.values() if t.passes(tolerance) and not t.passes(session.tolerance)]
+        failed = [t for t in session.trials.values() if not t.passes(session.tolerance)]
+        trials = [
+            t for t in failed if (replace(t, unlike=None) if tolerance > DEFAULT_TOLERANCE else t).passes(tolerance)
+        ]
         best = max(trials, key=lambda trial: trial.speed, default=None)
         if best and best.speed >= _WORTH_A_HINT * max(speed, winner.speed):
             hints.append({"tolerance": tolerance, "speedup": best.speed, "recipe": best.recipe.name})

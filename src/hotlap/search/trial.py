@@ -8,6 +8,9 @@ from hotlap.backends.recipe import Recipe
 from hotlap.measure.error import Accuracy
 from hotlap.measure.ratio import Ratio
 
+UNLIKE_MARGIN = 1.1
+"""Made-up inputs only stand for those to come, so the error on them must leave this much room too."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -26,13 +29,33 @@ class Trial:
     energy: float | None = None
     """Joules a sample."""
     details: dict[str, Any] = field(default_factory=dict)
+    unlike: tuple[str, float] | None = None
+    """The worst kind of input unlike the samples, and the error on it. Only where the tolerance must hold there too."""
 
     @property
     def needed_tolerance(self) -> float:
         """With the margin that a lossy recipe must leave for samples yet unseen."""
         if self.fault or self.accuracy is None:
             return math.inf
-        return self.accuracy.safe_tolerance if self.recipe.lossy else self.accuracy.least_tolerance
+        if not self.recipe.lossy:
+            return self.accuracy.least_tolerance
+        return max(self.accuracy.safe_tolerance, UNLIKE_MARGIN * self.unlike[1] if self.unlike else 0)
+
+    def explain(self, tolerance: float) -> str | None:
+        """Why a recipe that ran does not pass."""
+        if not self.accuracy or self.passes(tolerance):
+            return None
+        if not self.accuracy.passes(tolerance):
+            return self.accuracy.explain(tolerance)
+        if self.accuracy.safe_tolerance <= tolerance:
+            return self.explain_unlike()
+        return f"error {self.accuracy.error:.2g} leaves no margin under {tolerance:g}"
+
+    def explain_unlike(self) -> str:
+        assert self.unlike
+        kind, error = self.unlike
+        fault = f"error {error:.2g}" if error < math.inf else "another NaN or shape"
+        return f"{fault} on inputs unlike the samples ({kind})"
 
     def passes(self, tolerance: float) -> bool:
         return self.needed_tolerance <= tolerance
@@ -52,3 +75,25 @@ class Trial:
             "speedup": document["speedup"] and Ratio(**document["speedup"]),
         }
         return cls(**{**document, **parts})
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def describe_trial(trial: Trial, tolerance: float) -> dict[str, Any]:
+    accuracy, wrong = trial.accuracy, trial.explain(tolerance)
+    status, reason = ("inaccurate", wrong) if wrong else (trial.fault or "ok", trial.reason)
+    return {
+        "recipe": trial.recipe.name,
+        "device": trial.recipe.device,
+        "status": status,
+        "reason": reason,
+        "latency_ms": trial.latency and trial.latency * 1e3,
+        "speedup": trial.speedup and trial.speedup.value,
+        "speedup_interval": trial.speedup and [trial.speedup.low, trial.speedup.high],
+        "error": finite(accuracy.error) if accuracy and accuracy.outputs else None,
+        "needed_tolerance": finite(trial.needed_tolerance),
+        "memory_bytes": trial.memory,
+        "energy_joules": trial.energy,
+    }

@@ -1,5 +1,6 @@
 """`hotlap.tune`."""
 
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
 from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
 from hotlap.model.pytorch import is_module
-from hotlap.model.samples import Samples, read_samples
+from hotlap.model.samples import MAX_EXAMPLES, Samples, read_samples
 from hotlap.model.signature import Signature, format_shape
 from hotlap.model.source import open_source
 from hotlap.plans.load import open_plan
@@ -21,11 +22,14 @@ from hotlap.plans.model import Model
 from hotlap.plans.plan import is_plan
 from hotlap.remote.target import Remote
 from hotlap.report import destinations
+from hotlap.report.progress import TerminalProgress
 from hotlap.search.request import Request
 from hotlap.search.run import Tuned, search
 from hotlap.search.session import Progress
 from hotlap.search.subject import OnnxSubject
 from hotlap.settings import StrPath
+
+log = logging.getLogger("hotlap")
 
 
 def tune(
@@ -67,9 +71,12 @@ def tune(
     page = None if html is None else destinations.check(html, ".html")
     remote, where = Remote.among(asked), device_request(asked)
     request = Request(tolerance, goal, batch, shapes, budget, metric, where)
-    tuned = tune_to_plan(
-        model, samples, request, Progress(), to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
-    )
+    with TerminalProgress(only_live=True) as progress:
+        tuned = tune_to_plan(
+            model, samples, request, progress, to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
+        )
+    for note in tuned.plan.report.get("notes", []):
+        log.warning(note)
     result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
     result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
     if page:
@@ -126,7 +133,7 @@ def samples_for(
 ) -> Samples:
     if samples is None:
         return generate_samples(signature, table_sizes, shapes=request.shapes, batch=request.batch)
-    calls = read_samples(samples, signature, batch=request.batch, to_inputs=to_inputs)
+    calls = read_samples(samples, signature, batch=request.batch, to_inputs=to_inputs, most=MAX_EXAMPLES)
     for name, shape in parse_shapes(request.shapes, signature).items():
         if all(getattr(feed.get(name), "shape", None) != shape for feed in calls.feeds):
             raise InputError(f"No sample has the shape {format_shape(shape)} given for '{name}'. Leave the shape out.")

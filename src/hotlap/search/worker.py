@@ -60,7 +60,7 @@ class Worker:
         try:
             self.call("", factory, *arguments, timeout=timeout)
         except BaseException:
-            self.close()
+            self.kill()
             raise
         return self
 
@@ -72,7 +72,7 @@ class Worker:
         try:
             outcome, value = self._await_reply(timeout)
         except BaseException:  # a call left running would answer the next one
-            self.close()
+            self.kill()
             raise
         if outcome == "raised":
             raise WorkerError(*value)
@@ -126,6 +126,9 @@ class Worker:
         return ": ".join([f"its process died ({how})", *last_words])
 
     def close(self) -> None:
+        self.kill()
+
+    def kill(self) -> None:
         if self.alive:
             with contextlib.suppress(psutil.Error):
                 for child in psutil.Process(self._process.pid).children(recursive=True):

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.backends.interface import Runner, Scene, Target
+from hotlap.backends.openvino_operators import unproven
 from hotlap.backends.providers import installed
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import configure
 from hotlap.backends.providers.provider import Variant
 from hotlap.backends.providers.selection import Pairing, pairings_for, summarise, unavailable
-from hotlap.backends.providers.table import CPU, VITISAI
+from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, VITISAI
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.errors import DeviceError, HotlapError
 from hotlap.model.signature import Feed
@@ -67,6 +68,13 @@ def propose(scene: Scene) -> list[Recipe]:
         if any((fallback.device, fallback.provider) == (pairing.chip.id, pairing.provider.name) for fallback in idle):
             recipes.append(recipe_for(pairing, choice))
     return recipes
+
+
+def refusal(recipe: Recipe, scene: Scene) -> str | None:
+    pairing = pairing_of(recipe, scene.request.choice)
+    if obstacle := pairing.obstacle():
+        raise DeviceError(str(obstacle))
+    return unproven(scene.survey) if pairing.provider in (OPENVINO, OPENVINO_NATIVE) else None
 
 
 def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
@@ -153,6 +161,8 @@ def _recipes(pairing: Pairing, choice: DeviceChoice, scene: Scene, place: int) -
                 continue
             lowered = None
         lossy = bool(lowered or pairing.chip.kind == "npu" or (variant and variant.lossy))
+        if lossy and choice.is_auto and not scene.may_lose_precision:
+            continue
         steps: list[Step] = [*survey.portable_rewrites, dict(variant.graph)] if variant and variant.graph else []
         recipe = recipe_for(pairing, choice, variant)
         # Every provider's plain recipe comes before any provider's third variant.

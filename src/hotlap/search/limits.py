@@ -1,0 +1,98 @@
+"""Finding the calls that a chosen recipe may be trusted with."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hotlap.model.signature import Feed
+from hotlap.plans.route import Route
+from hotlap.search.request import DEFAULT_TOLERANCE
+from hotlap.search.routing import under_load
+from hotlap.search.session import Session
+from hotlap.search.sizes import Resized
+from hotlap.search.stress import plain_error
+from hotlap.search.worker import Worker, WorkerError
+
+_CLEARLY_SLOWER = 0.95
+_FEW_CALLS = 1.5
+"""A few calls near the samples' sizes err more or less than all the samples by chance. A fault errs far more."""
+
+
+@dataclass(frozen=True)
+class Limited:
+    route: Route
+    failures: dict[str, str]
+    """Why the route is kept from some sizes of an axis."""
+    unlike_errors: dict[str, float]
+
+
+def baseline_routes(session: Session) -> tuple[list[Route], list[str]]:
+    """What takes the calls that the winner does not, with notes. Even the baseline can be wrong at other sizes."""
+    subject = session.subject
+    route = Route(session.fallback, subject.source_model)
+    if subject.kind == "onnx" and session.fallback == subject.baseline:
+        narrowed, failures = session.sizes.narrow(
+            route, lambda resized: _failure(session, session.baseline_lane().worker, route, resized), only_failures=True
+        )
+        if failures:
+            notes = [f"At other sizes of '{axis}' the baseline is wrong ({why})." for axis, why in failures.items()]
+            return [narrowed, Route(subject.last_resort, subject.source_model)], notes
+    return [route], []
+
+
+def find_limits(session: Session, route: Route, seconds_to_spare: float) -> Limited:
+    """Checks that would eat into `seconds_to_spare` are left out, and what they would have admitted is not."""
+    stress = session.stress
+
+    def has_time() -> bool:
+        session.complete &= (enough := session.has_time(seconds_to_spare))
+        return enough
+
+    with session.alone(route) as worker:
+
+        def outputs(feeds: list[Feed]) -> list[list[Any]]:
+            return worker.call("outputs", feeds, timeout=session.time_left())
+
+        def failure(resized: Resized) -> str | None:
+            if not has_time():
+                return "the budget left no time to check them"
+            is_first = resized is next(each for each in session.sizes.resized if each.axis == resized.axis)
+            found = _failure(session, worker, route, resized)
+            return found or (_slower(session, worker, route, resized) if route.buckets and is_first else None)
+
+        limited = stress.widened(stress.guards.around(route), outputs, session.tolerance, has_time)
+        errors = stress.unlike_errors(limited, outputs, final=True)
+        if route.recipe.batch > 1 and (part := session.reference(under_load(session.evidence.timed, route.recipe)[:2])):
+            errors["batched"] = plain_error(session.evidence.judge(part, outputs(part.feeds)))
+        limited, failures = session.sizes.narrow(limited, failure)
+    return Limited(limited, failures, errors)
+
+
+def allowed_on_unlike_inputs(session: Session, route: Route) -> float:
+    if not route.recipe.lossy:  # odd inputs can magnify the last bit, and a real difference is far larger
+        return max(session.tolerance, DEFAULT_TOLERANCE)
+    return session.tolerance if session.is_strict else 1e30
+
+
+def _failure(session: Session, worker: Worker, route: Route, resized: Resized) -> str | None:
+    try:
+        accuracy = session.evidence.judge(
+            resized.part, worker.call("outputs", resized.part.feeds, timeout=session.time_left())
+        )
+    except WorkerError as error:
+        session.raise_unless_own_fault(error)
+        return str(error)
+    allowed = session.tolerance * (_FEW_CALLS if route.recipe.lossy and resized.is_near else 1)
+    if plain_error(accuracy) <= allowed:
+        return None
+    return f"at {resized.size}, {accuracy.explain(session.tolerance)}"
+
+
+def _slower(session: Session, worker: Worker, route: Route, resized: Resized) -> str | None:
+    """A recipe that won with fixed shapes may lose without them."""
+    if not session.may_win(session.fallback):
+        return None
+    plain = replace(route.recipe, batch=1, callers=1)
+    with session.alone(Route(session.fallback, session.subject.source_model)) as source:
+        lanes = [session.lane(each, plain, resized.part.feeds[:1]) for each in (source, worker)]
+        session.race(lanes, 3)
+    return "it is slower than the source there" if lanes[1].speedup_over(lanes[0]).high < _CLEARLY_SLOWER else None

@@ -1,0 +1,88 @@
+"""Trying a route on inputs that differ from the samples."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hotlap.measure.error import GUARD, Accuracy
+from hotlap.model.signature import Feed, Signature
+from hotlap.model.unlike import make_unlike
+from hotlap.plans.route import Route
+from hotlap.search.evidence import Evidence, Part
+from hotlap.search.guards import Guards
+
+Outputs = Callable[[list[Feed]], list[list[Any]]]
+
+_SECONDS_OF_EACH_KIND = {False: 0.15, True: 0.4}
+_MOST_OF_EACH_KIND = 24
+
+
+def plain_error(accuracy: Accuracy) -> float:
+    """Without the guard on channels, which a few calls cannot support. 0 where there is nothing finite to compare."""
+    if any(output.fault for output in accuracy.outputs):
+        return math.inf
+    if accuracy.metric_value is not None:
+        return accuracy.metric_value
+    return max((max(output.error, output.worst_sample / GUARD) for output in accuracy.outputs), default=0.0)
+
+
+class Stress:
+    def __init__(
+        self,
+        signature: Signature,
+        evidence: Evidence,
+        table_sizes: dict[str, int],
+        reference: Callable[[list[Feed]], Part],
+    ) -> None:
+        """`reference` gives the calls that the source can run, with its outputs."""
+        self._signature, self._evidence, self._tables, self._reference = signature, evidence, table_sizes, reference
+        self.guards = Guards(signature, evidence.searchable.feeds, table_sizes, evidence.generated)
+        self._unlike: dict[tuple[bool, int], dict[str, Part]] = {}
+
+    def unlike_count(self, lossy: bool, final: bool) -> int:
+        return min(_MOST_OF_EACH_KIND, 1 + lossy * (1 + int(_SECONDS_OF_EACH_KIND[final] / self._evidence.latency)))
+
+    def unlike_errors(self, route: Route, outputs: Outputs, *, final: bool) -> dict[str, float]:
+        """By kind, on the calls that the route's limits let through. The `final` ones played no part in the search."""
+        evidence, count = self._evidence, self.unlike_count(route.recipe.lossy, final)
+        if (final, count) not in self._unlike:
+            feeds = (evidence.fresh if final else evidence.searchable).feeds
+            made = make_unlike(
+                self._signature, feeds + evidence.searchable.feeds, self._tables, self.guards.switches, count, final
+            )
+            self._unlike[final, count] = {kind: self._reference(calls) for kind, calls in made.items()}
+        errors = {}
+        for kind, made_part in self._unlike[final, count].items():
+            if part := made_part.where([route.out_of_bounds(feed) is None for feed in made_part.feeds]):
+                errors[kind] = plain_error(evidence.judge(part, outputs(part.feeds)))
+        return errors
+
+    def widened(self, route: Route, outputs: Outputs, tolerance: float, has_time: Callable[[], bool]) -> Route:
+        """The route with the widest limits on values that it is shown to keep the tolerance within."""
+        evidence = self._evidence
+
+        def holds(feeds: list[Feed], by_row: bool) -> bool:
+            if not has_time() or not (part := self._reference(feeds)):
+                return False
+            given = outputs(part.feeds)
+            rows = [self.guards.rows_in(feed) for feed in part.feeds]
+            for which in (slice(-1, None), slice(-1)) if by_row else (slice(None),):
+                wanted = Part(part.feeds, _rows_of(part.reference, rows, which))
+                if plain_error(evidence.judge(wanted, _rows_of(given, rows, which))) > tolerance:
+                    return False
+            return True
+
+        return self.guards.widened(route, holds, self.unlike_count(True, False))
+
+
+def _rows_of(calls: list[list[Any]], counts: list[int], which: slice) -> list[list[Any]]:
+    """Some rows of each batch, along the first axis of each output that has the batch's size."""
+
+    def pick(output: Any, count: int) -> Any:
+        if count == 1 or not isinstance(output, np.ndarray) or count not in output.shape:
+            return output
+        return output[(slice(None),) * output.shape.index(count) + (which,)]
+
+    return [[pick(output, count) for output in outputs] for outputs, count in zip(calls, counts, strict=True)]
