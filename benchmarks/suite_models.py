@@ -64,20 +64,20 @@ def _split(arrays: Arrays, tuning: int) -> tuple[Arrays, Arrays]:
     return {k: v[:tuning] for k, v in arrays.items()}, {k: v[tuning:] for k, v in arrays.items()}
 
 
-def _crops(files: list[str], count: int, repo: str) -> Arrays:
+def crops(files: list[str], count: int, repo: str) -> Arrays:
     import skimage
     from PIL import Image
     from transformers import ImageProcessingMixin
 
     config, _ = ImageProcessingMixin.get_image_processor_dict(repo)
-    rng, crops = np.random.default_rng(0), []
+    rng, made = np.random.default_rng(0), []
     for index in range(count):
         photo = Image.open(Path(skimage.data_dir) / files[index % len(files)]).convert("RGB")
         side = int(min(photo.size) * rng.uniform(0.5, 1.0))
         left, top = (int(rng.integers(0, extent - side + 1)) for extent in photo.size)
         pixels = np.asarray(photo.crop((left, top, left + side, top + side)).resize((224, 224))) / 255
-        crops.append(((pixels - config["image_mean"]) / config["image_std"]).transpose(2, 0, 1))
-    return {"pixel_values": np.array(crops, np.float32)}
+        made.append(((pixels - config["image_mean"]) / config["image_std"]).transpose(2, 0, 1))
+    return {"pixel_values": np.array(made, np.float32)}
 
 
 def _long_reviews(lines: list[str]) -> list[str]:
@@ -127,7 +127,7 @@ def data(name: str) -> tuple[Arrays, Arrays]:
         del tokens["token_type_ids"]
         return _split(tokens, 84)
     if name in ("resnet50", "vit"):
-        return _crops(TUNING_PHOTOS, 63, HUB[name][1]), _crops(HELD_OUT_PHOTOS, 30, HUB[name][1])
+        return crops(TUNING_PHOTOS, 63, HUB[name][1]), crops(HELD_OUT_PHOTOS, 30, HUB[name][1])
     if name == "whisper":
         return _split(_speech(36), 24)
     return _split(_signals((60, 32) if name == "lstm" else (100,)), 96)

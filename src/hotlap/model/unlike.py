@@ -79,12 +79,26 @@ def _smooth(values: np.ndarray, rng: Rng) -> np.ndarray:
     return _grey(values)
 
 
+def _faint(values: np.ndarray, rng: Rng) -> np.ndarray:
+    """Little contrast about any level, as in fog or under a microscope. One value stands out, as a hot pixel does."""
+    smooth = _smooth(values, rng)
+    faint = rng.uniform(0.1, 0.7) + rng.uniform(0.1, 0.3) * (smooth - smooth.mean())
+    faint.flat[rng.integers(faint.size)] = 1
+    return faint
+
+
+def _one_id_mostly(ids: np.ndarray, rows: int, rng: Rng) -> np.ndarray:
+    """As when a tokenizer knows few of a text's words."""
+    return np.where(rng.random(ids.shape) < 0.5, _one_alphabet(ids, rows, rng).flat[0], _one_alphabet(ids, rows, rng))
+
+
 KINDS = {
     "random": _Kind(_random_ids, lambda values, rng: rng.random(values.shape)),
     "shuffled": _Kind(lambda ids, _, rng: _shuffled(ids, rng), _shuffled),
     "sparse": _Kind(_one_alphabet, _spots_on_black),
     "two-level": _Kind(_phrase_repeated, _marks_on_white),
     "smooth": _Kind(_partly(_one_alphabet), _smooth),
+    "faint": _Kind(_one_id_mostly, _faint),
     "inverted": _Kind(_partly(_random_ids), lambda values, _: 1 - values),
 }
 

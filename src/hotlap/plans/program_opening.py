@@ -1,5 +1,6 @@
 """A .pte file, or a plan that holds one, as a Model on this machine."""
 
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from hotlap.backends.interface import Runner
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError
-from hotlap.files import folder_digests
+from hotlap.files import file_digest
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
@@ -20,7 +21,7 @@ from hotlap.plans.router import Router
 from hotlap.settings import StrPath
 
 KIND = "executorch"
-PROGRAM_FILE = "source/model.pte"
+PROGRAM_FILE, _GUARDED_FILE = "source/model.pte", "model-lossy/model.pte"
 
 
 def program_of(model: object) -> Program | None:
@@ -33,11 +34,17 @@ def program_of(model: object) -> Program | None:
     return read_program(path) if is_program(path) else None
 
 
-def write_program_plan(folder: Path, program: Program, recipe: Recipe) -> Plan:
-    """A plan in `folder`, short of its manifest."""
-    (folder / PROGRAM_FILE).parent.mkdir(parents=True, exist_ok=True)
-    (folder / PROGRAM_FILE).write_bytes(program.path.read_bytes())
-    return Plan(folder, program.signature, [Route(recipe, PROGRAM_FILE)], KIND, folder_digests(folder, "source"))
+def write_program_plan(
+    folder: Path, program: Program, recipe: Recipe, guarded: tuple[Route, Program] | None = None
+) -> Plan:
+    """A plan in `folder`, short of its manifest. `guarded` is a faster program, with the calls that it may take."""
+    programs = [(replace(guarded[0], model=_GUARDED_FILE), guarded[1])] if guarded else []
+    programs.append((Route(recipe, PROGRAM_FILE), program))
+    for route, each in programs:
+        (folder / route.model).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(each.path, folder / route.model)
+    files = {route.model: file_digest(folder / route.model) for route, _ in programs}
+    return Plan(folder, program.signature, [route for route, _ in programs], KIND, files)
 
 
 class _PlanRouter(Router):

@@ -5,6 +5,7 @@ import shutil
 import statistics
 import time
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from hotlap.model.pytorch import is_module
 from hotlap.model.samples import feed_digest
 from hotlap.plans.cache import LABEL_FILE, STUDIES
 from hotlap.plans.program_opening import KIND, write_program_plan
+from hotlap.plans.route import Route
 from hotlap.remote.devices import describe_machine
 from hotlap.remote.modules import Studied, study_for_target
 from hotlap.remote.returned import TunedElsewhere
@@ -26,13 +28,14 @@ from hotlap.remote.target import Remote
 from hotlap.remote.transport import Disconnected, RanOutOfTime
 from hotlap.remote.tuning import Given
 from hotlap.remote.workspace import DiskFull, Workspace, open_workspace
-from hotlap.search.evidence import Evidence, Part, gather_evidence
+from hotlap.search.evidence import ENOUGH_TO_HOLD_OUT, Evidence, Part, gather_evidence
 from hotlap.search.hosted import Contestant
 from hotlap.search.in_process import InProcess
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
-from hotlap.search.session import Progress, fatal
-from hotlap.search.trial import Trial, describe_trial
-from hotlap.search.worker import WorkerError
+from hotlap.search.session import Progress, fatal, valid_part
+from hotlap.search.stress import Stress, worst_kind
+from hotlap.search.trial import Trial, describe_trial, finite
+from hotlap.search.worker import Worker, WorkerError
 from hotlap.settings import cache_root
 
 MOST_SAMPLES = 72
@@ -41,6 +44,7 @@ _EXACT_SAMPLES = 4  # a full-precision lowering is screened on these; the winner
 _SCREENING_ROUNDS, _CONFIRMING_ROUNDS = 3, 6  # six is the fewest whose extremes are a 95% interval
 _TURN_MS = 300.0
 _MOST_EXECUTIONS = 200
+_MADE_UP_OF_EACH_KIND = 3
 
 
 @dataclass(eq=False)
@@ -49,6 +53,11 @@ class _Entry:
     program: Program | None = None
     delegation: dict[str, Any] = field(default_factory=dict)
     rounds: list[float] = field(default_factory=list)
+    route: Route | None = None
+    """Of a lossy program: the calls that it may take. `exact` takes the others."""
+    exact: "_Entry | None" = None
+    fast_share: float = 1.0
+    unlike_errors: dict[str, float] = field(default_factory=dict)
 
 
 def race_lowerings(given: Given, request: Request, remote: Remote, progress: Progress) -> TunedElsewhere:
@@ -67,24 +76,23 @@ def race_lowerings(given: Given, request: Request, remote: Remote, progress: Pro
     progress.stage("Reading the module")
     module = study_for_target(given.model, given.samples, **given.module_keywords(request))
     module = replace(module, study=with_fixed_shapes(module.study))
-    evidence = _evidence(module, request)
-    with open_workspace(remote) as workspace:
-        race = _Race(module, evidence, request, remote, workspace, progress, started)
+    with InProcess().host(Contestant, module.open_eager) as eager, open_workspace(remote) as workspace:
+        race = _Race(module, cast(Worker, eager), request, remote, workspace, progress, started)
         for lowering in lowerings:
             race.enter(lowering)
         return race.finish()
 
 
-def _evidence(module: Studied, request: Request) -> Evidence:
+def _evidence(module: Studied, eager: Worker, request: Request) -> Evidence:
     samples, study = module.samples, module.study
     subject = SimpleNamespace(
+        kind=KIND,
         signature=SimpleNamespace(output_names=list(study.interface.output_names)),
         output_kinds=dict.fromkeys(study.random_outputs, "unverifiable"),
     )
     digests = [feed_digest(feed) for feed in samples.feeds]
     try:
-        with InProcess().host(Contestant, module.open_eager) as eager:
-            return gather_evidence(cast(Any, subject), samples, digests, cast(Any, eager), request.metric, MOST_SAMPLES)
+        return gather_evidence(cast(Any, subject), samples, digests, eager, request.metric, MOST_SAMPLES)
     except WorkerError as error:
         raise fatal(error, f"Running {module.name}") from error
 
@@ -93,14 +101,15 @@ class _Race:
     def __init__(
         self,
         module: Studied,
-        evidence: Evidence,
+        eager: Worker,
         request: Request,
         remote: Remote,
         workspace: Workspace,
         progress: Progress,
         started: float,
     ) -> None:
-        self._module, self._evidence, self._request, self._remote = module, evidence, request, remote
+        self._module, self._eager, self._request, self._remote = module, eager, request, remote
+        self._evidence = evidence = _evidence(module, eager, request)
         self._workspace, self._progress, self._started = workspace, progress, started
         default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if evidence.generated else DEFAULT_TOLERANCE
         self._tolerance = float(default if request.tolerance is None else request.tolerance)
@@ -135,8 +144,10 @@ class _Race:
             return {"fault": "unavailable", "reason": str(error)}
         if self._request.device.device not in ("auto", device) and self._entries:
             return {"fault": "skipped", "reason": f"the {self._request.device.device} was asked for"}
-        if lowering.lossy and (evidence.generated or self._module.study.random_outputs):
-            return {"fault": "skipped", "reason": "lower precision needs real samples, and outputs that are not random"}
+        has_no_choice = self._request.device.device == device == "npu" and not evidence.generated
+        if lowering.lossy and (not (evidence.held_out or has_no_choice) or self._module.study.random_outputs):
+            reason = f"lower precision needs {ENOUGH_TO_HOLD_OUT} real samples, and outputs that are not random"
+            return {"fault": "skipped", "reason": reason}
         if lowering.int8 and not evidence.calibration:
             return {"fault": "skipped", "reason": "too few samples to calibrate on"}
         if budget and time.monotonic() - self._started > budget and self._contenders():
@@ -176,6 +187,11 @@ class _Race:
                 found = self._runner.timings(entry.program, timed[number % len(timed)], count, math.ceil(count / 10))
                 entry.rounds.append((statistics.median(found.each or [found.mean]) or found.mean) / 1e3)
         for entry in entries:
+            if entry.exact in entries and (share := entry.fast_share) < 1:
+                assert entry.exact
+                entry.rounds = [
+                    share * a + (1 - share) * b for a, b in zip(entry.rounds, entry.exact.rounds, strict=True)
+                ]
             speedup = paired_ratio(entries[0].rounds, entry.rounds)
             entry.trial = replace(entry.trial, latency=statistics.median(entry.rounds), speedup=speedup)
 
@@ -206,19 +222,55 @@ class _Race:
     def _confirm(self, entry: _Entry, baseline: _Entry) -> bool:
         """On samples and timings that did not choose it. The held-out samples' error is the one that is kept."""
         self._progress.stage(f"Confirming {entry.trial.recipe.name}")
-        for part in filter(None, (self._evidence.searchable, self._evidence.held_out)):
-            accuracy = self._check(entry, part)
-            entry.trial = replace(entry.trial, accuracy=accuracy)
-            if not accuracy.passes(self._tolerance):
-                return False
-        self._time([baseline] if entry is baseline else [baseline, entry], _CONFIRMING_ROUNDS)
+        if entry.trial.recipe.lossy and not self._find_limits(entry):
+            return False
+        if not self._passes_on_all(entry):
+            return False
+        handed_on = [entry.exact] if entry.exact and entry.fast_share < 1 else []
+        self._time(list(dict.fromkeys([baseline, *handed_on, entry])), _CONFIRMING_ROUNDS)
         ratio = cast(Ratio, entry.trial.speedup)
         return entry is baseline or baseline not in self._contenders() or (ratio.low > 1 and ratio.value >= LEAST_GAIN)
+
+    def _passes_on_all(self, entry: _Entry) -> bool:
+        for part in filter(None, (self._evidence.searchable, self._evidence.held_out)):
+            taken = part.where([not (entry.route and entry.route.out_of_bounds(feed)) for feed in part.feeds])
+            entry.fast_share = len(taken) / len(part)
+            if not taken:
+                entry.trial = replace(
+                    entry.trial, fault="skipped", reason="it can vouch for none of the held-out calls"
+                )
+                return False
+            entry.trial = replace(entry.trial, accuracy=(accuracy := self._check(entry, taken)))
+            if not accuracy.passes(self._tolerance):
+                return False
+        return True
+
+    def _find_limits(self, entry: _Entry) -> bool:
+        """Whether a lossy program holds on inputs unlike the samples, and an exact one can take what it does not."""
+        assert entry.program
+        exact = [each for each in self._entries if not each.trial.recipe.lossy and each.trial.passes(self._tolerance)]
+        entry.exact = next(filter(self._passes_on_all, sorted(exact, key=lambda each: -each.trial.speed)), None)
+        if entry.exact is None:
+            entry.trial = replace(
+                entry.trial, fault="skipped", reason="no exact lowering can take the calls that it cannot"
+            )
+            return False
+        reference, outputs = partial(valid_part, self._eager), partial(self._runner.outputs, entry.program)
+        stress = Stress(entry.program.signature, self._evidence, {}, reference, _MADE_UP_OF_EACH_KIND)
+        route = stress.guards.around(Route(entry.trial.recipe, ""))
+        entry.route = stress.widened(route, outputs, self._tolerance, has_time=lambda: True)
+        entry.unlike_errors = stress.unlike_errors(entry.route, outputs, final=True)
+        if self._request.is_strict(self._tolerance):
+            entry.trial = replace(entry.trial, unlike=worst_kind(entry.unlike_errors))
+        return entry.trial.passes(self._tolerance)
 
     def _keep(self, winner: _Entry, baseline: _Entry) -> TunedElsewhere:
         assert winner.program
         machine, scratch = describe_machine(self._workspace), self._workspace.scratch / "plan"
-        plan = write_program_plan(scratch, winner.program, winner.trial.recipe)
+        last = winner.exact or winner
+        assert last.program
+        guarded = (winner.route, winner.program) if winner.route else None
+        plan = write_program_plan(scratch, last.program, last.trial.recipe, guarded)
         plan = replace(plan, machine=machine, report={**self._report(winner, baseline), "machine": machine})
         key = json_digest([plan.files, self._workspace.address])[:24]
         entry = cache_root(self._request.device.cache_dir) / STUDIES / key
@@ -254,6 +306,9 @@ class _Race:
             "speedup": trial.speedup.value,
             "speedup_interval": [trial.speedup.low, trial.speedup.high],
             "error": row["error"],
+            "unlike_error": finite(max(winner.unlike_errors.values(), default=None)),
+            "unlike_errors": {kind: finite(error) for kind, error in winner.unlike_errors.items()},
+            "fast_route_share": winner.fast_share,
             "device": device_of(winner.program),
             "baseline_won": winner is baseline,
             "winner": row,

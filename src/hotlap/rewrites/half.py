@@ -1,7 +1,9 @@
 """bf16 or fp16 on a CPU that has it. OpenVINO lowers the whole graph, so this marks what it must leave in fp32."""
 
+import tempfile
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,12 @@ from hotlap.rewrites import graphs
 from hotlap.rewrites.fp16 import LARGEST, float_peaks
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Unit, find_layers, units_of
+from hotlap.rewrites.pointwise import to_convolutions
 from hotlap.rewrites.sensitivity import Forms
 from hotlap.runtimes import import_runtime
 
 KEEP_PRECISION = "precise_0"
-"""OpenVINO's DisableFP16Compression attribute, which its CPU plugin honours for bf16 too.
+"""OpenVINO's DisableFP16Compression attribute, which its CPU plugin honours for bf16 too once it has been saved.
 
 It is deprecated for 2027.0, with no successor in Python yet. If it is ignored, the trial shows the error.
 """
@@ -25,16 +28,20 @@ _TYPES = {"bf16": ir.DataType.BFLOAT16, "f16": ir.DataType.FLOAT16}
 def apply(job: Job, precision: str, modes: Mapping[str, str] | None = None) -> None:
     """`modes` names the units that stay in fp32."""
     model = graphs.load(job.model)
-    units = units_of(find_layers(model, set()))
-    layers = [layer for unit in units if unit.name in (modes or {}) for layer in unit.layers]
-    nodes = {node for layer in layers for node in (layer.node, layer.result.producer()) if node}
+    units = [unit for unit in units_of(find_layers(model, set())) if unit.name in (modes or {})]
+    layers = [layer for unit in units for layer in unit.layers]
     overflowing = _overflowing(job, model) if precision == "f16" else []
-    kept = {value.name for node in (*nodes, *overflowing) for value in node.outputs}
+    nodes = {node for layer in layers for node in (layer.node, layer.result.producer()) if node}
+    before = set(model.graph)
+    to_convolutions(model, units if precision == "bf16" else [])  # for bf16, a MatMul loses its mark as it is compiled
+    kept = {value.name for node in (*nodes, *overflowing, *set(model.graph) - before) for value in node.outputs}
     ov = import_runtime("openvino")
-    converted = ov.Core().read_model(str(job.model))
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        _mark(converted, kept, {value.name for node in model.graph for value in node.outputs})
-    ov.save_model(converted, str(job.folder / "model.xml"), compress_to_fp16=False)
+    with tempfile.TemporaryDirectory(dir=job.folder, ignore_cleanup_errors=True) as scratch:
+        converted = ov.Core().read_model(str(graphs.save(model, Path(scratch)) if units else job.model))
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            _mark(converted, kept, {value.name for node in model.graph for value in node.outputs})
+        ov.save_model(converted, str(job.folder / "model.xml"), compress_to_fp16=False)
+        del converted, model  # they map the scratch files
     if kept:
         job.remarks["layers"] = {"fp32": [layer.name for layer in layers] + [node.name for node in overflowing]}
 

@@ -9,13 +9,18 @@ import onnx_ir as ir
 
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job
-from hotlap.rewrites.layers import find_layers, units_of
+from hotlap.rewrites.layers import Unit, find_layers, units_of
 
 
 def apply(job: Job) -> None:
     model = graphs.load(job.model)
+    to_convolutions(model, units_of(find_layers(model, set())))
+    graphs.save(model, job.folder)
+
+
+def to_convolutions(model: ir.Model, units: list[Unit]) -> None:
     editor, replacements = graphs.Editor(model, "pointwise"), []
-    for unit in units_of(find_layers(model, set())):
+    for unit in units:
         if unit.kind == "linear":
             source = unit.layers[0].source
             image = as_image(editor, source, len(unit.layers[0].weights))
@@ -24,7 +29,6 @@ def apply(job: Job) -> None:
                 replacements.append((layer.result, as_rows(editor, convolved, source, layer.weights.shape[1])))
     for old, new in replacements:
         editor.replace(old, new)
-    graphs.save(model, job.folder)
 
 
 def as_image(editor: graphs.Editor, rows: ir.Value, channels: int) -> ir.Value:

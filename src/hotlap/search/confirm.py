@@ -18,6 +18,7 @@ from hotlap.search.limits import Limited, allowed_on_unlike_inputs, baseline_rou
 from hotlap.search.mixed import mix_precisions
 from hotlap.search.race import Lane, turn_seconds
 from hotlap.search.session import OutOfTime, Session
+from hotlap.search.stress import worst_kind
 from hotlap.search.trial import UNLIKE_MARGIN, Trial
 from hotlap.search.worker import Worker, WorkerError
 
@@ -207,7 +208,7 @@ class Confirmation:
         session = self._session
         route = session.route(trial.recipe)[0]
         limited = find_limits(session, route, self._seconds_to_close())
-        kind, error = max(limited.unlike_errors.items(), key=lambda pair: pair[1], default=("", 0))
+        kind, error = worst_kind(limited.unlike_errors)
         if (needed := error * (UNLIKE_MARGIN if trial.recipe.lossy else 1)) > allowed_on_unlike_inputs(session, route):
             raise Rejected("inaccurate", replace(trial, unlike=(kind, error)).explain_unlike(), needed)
         return limited

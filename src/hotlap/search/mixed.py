@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _MIXABLE = ("int8", "half", "ort_static")
 _WORTH_TRYING = 1.03
-_AIM = 0.97
+_AIM, _FUTILE = 0.97, 0.97
 _MOST_TRIALS = 5
 _PROBING_SHARE, _MOST_PROBING_SECONDS = 0.2, 90.0
 _MODE_WORDS = {"rows": "scaled by row", "groups": "scaled by group", "fp32": "in fp32"}
@@ -93,7 +93,13 @@ def _descend(session: Session, root: Trial, tolerance: float) -> None:
             to_beat = 1 / (1 / root.speed + (slowest - 1 / root.speed) * min(passed)) * 1.015
         else:
             to_beat = _best_speed(session, tolerance)
-        if expected < to_beat or session.attempt(recipes[index]).fault:
+        if expected < to_beat or (trial := session.attempt(recipes[index])).fault:
+            return
+        # What lies between the layers, or the unlike inputs, can hold an error that no mix takes back.
+        if (
+            mixes[index].squared_error < mixes[0].squared_error / 2
+            and trial.needed_tolerance > _FUTILE * root.needed_tolerance
+        ):
             return
 
 

@@ -36,6 +36,10 @@ class Request:
             raise InputError(f"The goal must be one of {', '.join(GOALS)}, not {self.goal!r}.")
         check_metric(self.metric)
 
+    def is_strict(self, tolerance: float) -> bool:
+        """Whether the tolerance must hold on inputs unlike the samples too. A looser one is the user's own risk."""
+        return tolerance <= DEFAULT_TOLERANCE and self.metric is None
+
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -19,10 +19,10 @@ from hotlap.search.evidence import Evidence, Part
 from hotlap.search.hosted import Builder, Contestant
 from hotlap.search.in_process import InProcess
 from hotlap.search.race import Lane, race
-from hotlap.search.request import DEFAULT_TOLERANCE, Request
+from hotlap.search.request import Request
 from hotlap.search.routing import route_for, under_load
 from hotlap.search.sizes import Sizes
-from hotlap.search.stress import Stress
+from hotlap.search.stress import Stress, worst_kind
 from hotlap.search.study import Study
 from hotlap.search.subject import Subject
 from hotlap.search.trial import Trial, describe_trial
@@ -86,8 +86,7 @@ class Session:
     ) -> None:
         self.subject, self.study, self.evidence, self.sizes, self.request = subject, study, evidence, sizes, request
         self.tolerance, self.progress = tolerance, progress
-        self.is_strict = tolerance <= DEFAULT_TOLERANCE and request.metric is None
-        """Whether the tolerance must hold on inputs unlike the samples too."""
+        self.is_strict = request.is_strict(tolerance)
         self.trials = {
             trial.recipe.key: trial if self.is_strict else replace(trial, unlike=None)
             for trial in study.trials()
@@ -298,7 +297,7 @@ class Session:
                 return worker.call("outputs", feeds, timeout=self.time_left())
 
             errors = self.stress.unlike_errors(self.stress.guards.around(route), outputs, final=False)
-        return replace(trial, unlike=max(errors.items(), key=lambda pair: pair[1], default=("none", 0.0)))
+        return replace(trial, unlike=worst_kind(errors))
 
     def _judged(self, lane: Lane, speedup: Ratio, remarks: dict[str, Any], hopeless: bool) -> Trial:
         memory, details = lane.worker.call("facts")

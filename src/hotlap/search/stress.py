@@ -15,8 +15,8 @@ from hotlap.search.guards import Guards
 
 Outputs = Callable[[list[Feed]], list[list[Any]]]
 
-_SECONDS_OF_EACH_KIND = {False: 0.15, True: 0.4}
-_MOST_OF_EACH_KIND = 24
+_SECONDS_OF_EACH_KIND, _LEAST_OF_EACH_KIND = {False: 0.15, True: 0.3}, {False: 2, True: 4}
+"""In a trial, and in the confirmation."""
 
 
 def plain_error(accuracy: Accuracy) -> float:
@@ -28,6 +28,10 @@ def plain_error(accuracy: Accuracy) -> float:
     return max((max(output.error, output.worst_sample / GUARD) for output in accuracy.outputs), default=0.0)
 
 
+def worst_kind(errors: dict[str, float]) -> tuple[str, float]:
+    return max(errors.items(), key=lambda pair: pair[1], default=("none", 0.0))
+
+
 class Stress:
     def __init__(
         self,
@@ -35,14 +39,17 @@ class Stress:
         evidence: Evidence,
         table_sizes: dict[str, int],
         reference: Callable[[list[Feed]], Part],
+        most: int = 24,
     ) -> None:
-        """`reference` gives the calls that the source can run, with its outputs."""
+        """`reference` gives the calls that the source can run, with its outputs. `most` is of calls of each kind."""
+        self._most = most
         self._signature, self._evidence, self._tables, self._reference = signature, evidence, table_sizes, reference
         self.guards = Guards(signature, evidence.searchable.feeds, table_sizes, evidence.generated)
         self._unlike: dict[tuple[bool, int], dict[str, Part]] = {}
 
     def unlike_count(self, lossy: bool, final: bool) -> int:
-        return min(_MOST_OF_EACH_KIND, 1 + lossy * (1 + int(_SECONDS_OF_EACH_KIND[final] / self._evidence.latency)))
+        affordable = max(_LEAST_OF_EACH_KIND[final], int(_SECONDS_OF_EACH_KIND[final] / self._evidence.latency))
+        return min(self._most, affordable) if lossy else 1
 
     def unlike_errors(self, route: Route, outputs: Outputs, *, final: bool) -> dict[str, float]:
         """By kind, on the calls that the route's limits let through. The `final` ones played no part in the search."""
