@@ -1,5 +1,8 @@
 """Files as each release wrote them. They are never made again: every later release must read them."""
 
+import pickle
+
+import numpy as np
 import pytest
 from manual.pages import ROOT
 
@@ -17,6 +20,13 @@ def test_a_plan_from_a_module():
     model = hotlap.load(FIXTURES / "module" / "version-1.lap")
     result = model(torch.tensor([[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]]))
     assert result.tolist() == [[8.5], [-2.5], [6.5]]  # 2·x₀ + 3·x₁ + 0.5
+
+
+@pytest.mark.parametrize("path", sorted((FIXTURES / "pickles").iterdir()), ids=lambda path: path.name)
+def test_a_pickled_model(path):
+    model = pickle.loads(path.read_bytes())
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert each(np.float32([[1, 2], [0, -1]])).tolist() == [[8.5], [-2.5]]
 
 
 def test_a_kernel_model():
