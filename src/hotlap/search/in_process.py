@@ -10,7 +10,7 @@ class InProcess:
     alive = True
 
     def host(self, factory: Any, *arguments: Any, timeout: float | None = None) -> "InProcess":
-        self._hosted = self._guarded(factory, arguments)
+        self._hosted, self.alive = self._guarded(factory, arguments), True
         return self
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -24,7 +24,7 @@ class InProcess:
             raise WorkerError(*describe_failure(error)) from error
 
     def close(self) -> None:
-        self._hosted = None
+        self._hosted, self.alive = None, False
 
     def __enter__(self) -> "InProcess":
         return self
