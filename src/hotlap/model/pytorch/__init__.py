@@ -24,9 +24,11 @@ def name_of(text: str) -> str:
 
 
 def is_module(model: object) -> bool:
-    """Whether this is a PyTorch module or names one. Imports nothing."""
+    """Whether this is a PyTorch module, opened or not, or names one. Imports nothing."""
     if isinstance(model, str | os.PathLike):
         suffix = Path(model).suffix.lower()
         return split_reference(os.fspath(model)) is not None or suffix in (".pt2", ".py", *PICKLE_SUFFIXES)
+    if (loading := sys.modules.get(f"{__name__}.loading")) and isinstance(model, loading.Opened):
+        return True
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)

@@ -1,8 +1,9 @@
 """Loading a checkpoint's state dict into a module, without unpickling anything but tensors."""
 
+import json
 import pickle
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -12,6 +13,13 @@ from hotlap.model.signature import quoted
 
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")  # DataParallel, torch.compile, Lightning
+_IN_A_FOLDER = (
+    "model.safetensors",
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "pytorch_model.bin",
+    "*.bin.index.json",
+)
 
 
 def check_file(path: Path, role: str) -> None:
@@ -27,7 +35,7 @@ def check_file(path: Path, role: str) -> None:
 
 def load_weights(module: torch.nn.Module, path: Path, allow_pickle: bool = False) -> None:
     """Fill every parameter and buffer of the module, or raise: a partly loaded model is silently wrong."""
-    state = _state_dict(_read(path, allow_pickle), path)
+    state = _read_state(path, allow_pickle)
     own = module.state_dict()
     while state.keys() - own.keys() and (
         prefix := next((each for each in _WRAPPER_PREFIXES if all(key.startswith(each) for key in state)), None)
@@ -44,6 +52,42 @@ def load_weights(module: torch.nn.Module, path: Path, allow_pickle: bool = False
         faults = [("it lacks", missing), ("the module has no", outcome.unexpected_keys)]
         listed = "; ".join(f"{label} {quoted(keys)}" for label, keys in faults if keys)
         raise InputError(f"The weights file {path} does not fit the module: {listed}.")
+
+
+def _read_state(path: Path, allow_pickle: bool) -> Mapping[str, Any]:
+    files = _files_in(path) if path.is_dir() else _shards(path) if path.suffix.lower() == ".json" else [path]
+    if len(files) == 1:  # as it is: a state dict carries its layers' versions
+        return _state_dict(_read(files[0], allow_pickle), files[0])
+    state: dict[str, Any] = {}
+    for file in files:
+        shard = _state_dict(_read(file, allow_pickle), file)
+        if twice := sorted(shard.keys() & state.keys()):
+            raise InputError(f"{path} has '{twice[0]}' in {file.name} and in another file. Name the one to use.")
+        state |= shard
+    return state
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """A repository often has its weights in several forms, of which the first here is taken."""
+    for pattern in _IN_A_FOLDER:
+        if files := sorted(file for file in folder.glob(pattern) if not file.name.startswith(".")):
+            if files[0].suffix != ".json":
+                return files
+            if len(files) > 1:
+                raise InputError(f"{folder} has several indexes: {quoted([file.name for file in files])}. Name one.")
+            return _shards(files[0])
+    raise InputError(f"The folder {folder} holds no .safetensors files and no index of shards. Name the weights file.")
+
+
+def _shards(index: Path) -> list[Path]:
+    check_file(index, "index of shards")
+    try:
+        names = sorted(map(PurePath, set(json.loads(index.read_bytes())["weight_map"].values())))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{index} is not an index of shards: it has no readable weight_map.") from None
+    if outside := [name for name in names if name.anchor or ".." in name.parts]:
+        raise InputError(f"{index} names a shard outside its own folder: {outside[0]}")
+    return [index.parent / name for name in names]
 
 
 def _read(path: Path, allow_pickle: bool) -> Any:
