@@ -12,3 +12,11 @@ def cache(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOTLAP_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_record_of_trusted_code(tmp_path_factory):
+    """For the whole run, since tests share plans."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield

@@ -24,6 +24,8 @@ class DeviceRequest:
     compile_cache: bool | None = None
     pmode: str | None = None
     """Only recorded here: the caller holds the mode with `hardware.power.power_mode`."""
+    allow_code: bool = False
+    """Whether a plan may run code that this user did not make here."""
 
     @cached_property
     def choice(self) -> DeviceChoice:

@@ -1,6 +1,7 @@
 """From a PyTorch recipe to a function on flat tensors. `make_files` runs once, and `build` at each load."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from hotlap import trust
 from hotlap.backends.pytorch import compilers, devices
 from hotlap.backends.pytorch.graphs import CudaRecorder, Function, Graphs, Recorder
 from hotlap.backends.pytorch.guard import Range, range_of, within_ranges
@@ -16,7 +18,7 @@ from hotlap.backends.pytorch.options import Bucket, Options
 from hotlap.backends.pytorch.precision import overflowing_layers
 from hotlap.backends.pytorch.prepared import Prepared, prepare
 from hotlap.errors import DeviceError
-from hotlap.files import write_json
+from hotlap.files import file_digest, write_json
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
 from hotlap.model.pytorch.isolation import private_copy, tf32
 
@@ -58,6 +60,7 @@ def make_files(source: Source, options: Options, samples: Sequence[Tensors], fol
             example = source.interface.place(example or _zeros(source.interface, bucket, device), device)
             with tf32(options.precision == "tf32"):
                 compilers.write_package(flat, example, _package(folder, number), options)
+            trust.record(file_digest(_package(folder, number)))
     write_json(folder / FINDINGS, asdict(findings))
     return findings
 
@@ -67,7 +70,7 @@ def _survey(source: Source, options: Options, samples: Sequence[Tensors]) -> Fin
         return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
     limits = [
-        range_of([sample[index] for sample in samples]) if port.dtype == "float32" else None
+        _rounded(range_of([sample[index] for sample in samples])) if port.dtype == "float32" else None
         for index, port in enumerate(source.interface.inputs)
     ]
     if options.autocast:  # it has its own list of operations that stay in float32
@@ -76,6 +79,11 @@ def _survey(source: Source, options: Options, samples: Sequence[Tensors]) -> Fin
     loudest = sorted(samples, key=lambda sample: -max(peak(tensor.float()) for tensor in sample))
     placed = (source.interface.place(each, torch.device(options.device)) for each in loudest[:MAX_SURVEYED_SAMPLES])
     return Findings(overflowing_layers(flat.module, (partial(flat.forward, *each) for each in placed)), limits)
+
+
+def _rounded(limits: Range) -> Range:
+    """To within a tenth: the exact limits are multiples of values in the samples."""
+    return [limit and 2 ** (round(4 * math.log2(limit)) / 4) for limit in limits]
 
 
 def build(

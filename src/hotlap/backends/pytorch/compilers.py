@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.util
+import mmap
 import os
 import shutil
 import sys
@@ -66,6 +67,7 @@ def just_in_time(flat: FlatModule, dynamic: bool) -> Function:
 
 def write_package(flat: FlatModule, example: Tensors, path: Path, options: Options) -> None:
     """Compile for the example's exact shapes, with the weights inside."""
+    from torch._inductor import config
     from torch._inductor.package import package_aoti
 
     from hotlap.model.pytorch.exporters import capture_program, capturing
@@ -82,9 +84,25 @@ def write_package(flat: FlatModule, example: Tensors, path: Path, options: Optio
             "aot_inductor.package": True,
             "aot_inductor.output_path": scratch,  # or Inductor's own cache would keep a copy of the weights
         }
+        if hasattr(config.aot_inductor, "enable_line_tables"):  # older releases write none
+            settings["aot_inductor.enable_line_tables"] = False
         if options.graphs:  # the host's code then runs only to be recorded
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
-        package_aoti(str(path), torch._inductor.aot_compile(module, example, options=settings))
+        files = torch._inductor.aot_compile(module, example, options=settings)
+        for library in (file for file in files if str(file).endswith(".so")):
+            _blank_folders(Path(library), [scratch, str(Path(torch.__file__).parent)])
+        # The sources are not needed to load it, and hold the compiler's command lines and the module's source lines.
+        package_aoti(str(path), [file for file in files if not str(file).endswith((".cpp", ".h"))])
+
+
+def _blank_folders(library: Path, folders: list[str]) -> None:
+    """The library's error messages name its source files by their full paths, which show the user's folders."""
+    with library.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        for folder in map(os.fsencode, folders):
+            at = 0
+            while (at := content.find(folder, at)) >= 0:
+                content[at : at + len(folder)] = b"/".ljust(len(folder), b"_")
+                at += len(folder)
 
 
 @contextlib.contextmanager

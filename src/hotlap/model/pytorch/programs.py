@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from hotlap import trust
 from hotlap.errors import CheckError
+from hotlap.files import file_digest
 from hotlap.model.pytorch.eager import CPU
 from hotlap.model.pytorch.interface import Interface, Tensors
 from hotlap.model.pytorch.isolation import hushed, tf32
@@ -27,6 +29,9 @@ def write_program(study: Study, path: Path, judge: "Judge") -> None:
     device = study.portable.device
     program = capture_program(study.flat(), study.interface.place(trace_example(study), device))
     program.example_inputs = None  # they are the user's samples, and would be stored as a pickle
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # the user's paths and source lines
     with hushed():
         torch.export.save(program, path)
     run = read_program(path, study.interface, device)
@@ -35,6 +40,7 @@ def write_program(study: Study, path: Path, judge: "Judge") -> None:
             outputs = run(*study.interface.place(case.inputs, device))
         if fault := judge(study, [[*map(to_array, case.outputs)]], [[*map(to_array, outputs)]])[1]:
             raise CheckError(fault)
+    trust.record(file_digest(path))
 
 
 def read_program(path: Path, interface: Interface, device: torch.device) -> Callable[..., Tensors]:
