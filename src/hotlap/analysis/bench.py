@@ -83,6 +83,7 @@ def bench(
     to_inputs: Callable[[Any], Any] | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
+    allow_code: bool = False,
     provider: str | None = None,
     options: dict[str, Any] | None = None,
     memory: str | int | None = None,

@@ -12,7 +12,7 @@ from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.errors import CheckError, InputError
 
 
-@flags.taking(flags.MODULE, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
+@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
 def bench(
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="ONNX files, plans or modules. Several race each other.")

@@ -10,7 +10,7 @@ from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.errors import CheckError
 
 
-@flags.taking(flags.MODULE, flags.DEVICE_SETUP, remote_flags.TARGET, remote_flags.RUNNER)
+@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP, remote_flags.TARGET, remote_flags.RUNNER)
 def compare(
     reference: Annotated[str, typer.Argument(help="The model that is right: an ONNX file, a plan or a module.")],
     other: Annotated[str | None, typer.Argument(help="The model to check. Without it, the reference itself.")] = None,

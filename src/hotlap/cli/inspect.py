@@ -8,7 +8,7 @@ from hotlap.cli import options as flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
 
 
-@flags.taking(flags.MODULE, flags.DEVICE_SETUP)
+@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP)
 def inspect(
     model: Annotated[str, typer.Argument(help="An ONNX file, a plan or a module.")],
     samples: flags.SamplesFlag = None,

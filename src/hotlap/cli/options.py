@@ -46,11 +46,16 @@ CacheFlag = Annotated[Path | None, typer.Option("--cache-dir", metavar="DIR", he
 
 MODULE: Group = {
     "weights": Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A module's state dict: safetensors, or from torch.save.")
+        Path | None, typer.Option(metavar="PATH", help="A module's state dict: a file, or a folder of shards.")
     ],
     "allow_pickle": Annotated[
         bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
     ],
+}
+PLAN: Group = {
+    "allow_code": Annotated[
+        bool, typer.Option("--allow-code", help="Run a plan's code that you did not make here. For plans you trust.")
+    ]
 }
 DEVICE_SETUP: Group = {
     "provider": Annotated[str | None, choice("--provider", "NAME", _PROVIDERS, "An ONNX Runtime provider.")],

@@ -10,7 +10,7 @@ from hotlap.cli import remote as remote_flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
 
 
-@flags.taking(flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
+@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
 def run(
     model: Annotated[str, typer.Argument(help="A plan, an ONNX or .pte file, a module or an hf:// address.")],
     samples: Annotated[
@@ -29,13 +29,15 @@ def run(
         from hotlap.backends.keywords import device_request
         from hotlap.model.results import check_results_path, save_results
         from hotlap.model.samples import check_batch
+        from hotlap.plans.load import with_weights
         from hotlap.remote.running import run_here, run_remotely
         from hotlap.remote.target import Remote
 
         check_batch(batch)
         check_results_path(output, samples)
         where, remote = device_request(flags.keywords(shared), device=device), Remote.among(shared)
-        ran = run_remotely(model, samples, batch, where, remote) if remote else run_here(model, samples, batch, where)
+        source = with_weights(model, shared["weights"], shared["allow_pickle"])
+        ran = run_remotely(source, samples, batch, where, remote) if remote else run_here(source, samples, batch, where)
         arrays, facts = ran.arrays, ran.facts
         save_results(output, arrays)
         outcome.document = {

@@ -16,6 +16,7 @@ _OUTWARD_WORDS = re.compile(
     r"|packages?|dump|context|user_\w+|external|handle|instance|queue|webgpu_device|proc_table)(?![a-z])"
 )
 _CARRIED = ("config_file", "calibration_table_name")
+_HUB_REPOSITORY = re.compile("(models|datasets|spaces)--")
 
 # The fields of onnx.proto that lead to a file's name, as (number, type). * marks a repeated one.
 _WAYS_TO_A_FILE = {
@@ -38,23 +39,33 @@ def check_name(folder: Path, name: str) -> None:
     if {"..", ".", ""} & set(name.split("/")) or re.search(r"[\\:\0]", name):
         raise not_its_own(folder, name)
     try:
-        inside = (folder / name).resolve().is_relative_to(folder.resolve())
+        target, home = (folder / name).resolve(), folder.resolve()
     except (OSError, RuntimeError, ValueError):  # a loop of links, or a name that no file can have
         raise not_its_own(folder, name) from None
-    if not inside:
+    if not any(map(target.is_relative_to, [home, *_blob_folders(home)])):
         raise InputError(f"In the plan {folder}, {name} is a link out of it. If you trust it, copy it with cp -rL.")
+
+
+def _blob_folders(folder: Path) -> list[Path]:
+    """Where the files of a Hugging Face snapshot lie: with its repository, or in the store that the cache shares.
+
+    They are not resolved, so a `blobs` that is itself a link leads nowhere.
+    """
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    caches = [repository.parent for repository in repositories if _HUB_REPOSITORY.match(repository.name)]
+    return [place / "blobs" for place in (*repositories, *caches)]
 
 
 def not_its_own(folder: Path, name: str) -> InputError:
     return InputError(f"The plan {folder} names a file that is not its own: {name[:200]!r}")
 
 
-def stray_file(path: Path, name: str, own: Collection[str]) -> str | None:
-    """A file that the model at `path`, called `name` in its plan, would have a runtime read, and that is not `own`."""
+def files_named_by(path: Path, name: str) -> list[str]:
+    """The other files that the model at `path`, called `name` in its plan, would have a runtime read."""
     home = PurePosixPath(name).parent
     named = [path.with_suffix(".bin").name] if path.suffix.lower() == ".xml" else []
     named += _external_files(path)
-    return next((file for file in named if str(home / file.replace("\\", "/")) not in own), None)
+    return [str(home / file.replace("\\", "/")) for file in named]
 
 
 def _external_files(path: Path) -> list[str]:

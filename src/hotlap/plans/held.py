@@ -6,7 +6,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,6 +72,22 @@ class HeldFiles:
         finally:
             if not lasting:
                 discard()
+
+    def use_copies(self, folder: Path, names: Sequence[str], function: Callable[[Path], T], *, lasting: bool) -> T:
+        """Call `function` with a private folder of plain copies or, where there is no room for one, with `folder`."""
+        with ExitStack() as cleanup:
+            try:
+                copy = Path(tempfile.mkdtemp(prefix="hotlap-"))
+                cleanup.callback(weakref.finalize(self, remove, copy))
+                for name in names:
+                    (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(folder / name, copy / name)
+            except OSError:
+                cleanup.close()
+                copy = folder
+            if lasting or sys.platform == "win32":  # Windows cannot remove a file that a runtime has mapped
+                cleanup.pop_all()
+            return function(copy)
 
     def are_in(self, folder: Path, names: Iterable[str]) -> bool:
         try:

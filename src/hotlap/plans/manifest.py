@@ -8,9 +8,11 @@ from typing import Any
 
 from hotlap.errors import InputError, brief
 from hotlap.files import json_digest, write_json
+from hotlap.model.pytorch.concealed import conceal
 
 FORMAT = "hotlap-plan"
 FORMAT_VERSION = 2
+MODULE_VERSION = 1  # of what a module's plan keeps under "extra"
 MANIFEST = "plan.json"
 MAX_BYTES = 256 << 20
 
@@ -71,6 +73,7 @@ _OPTIONS = {
         "buckets": [[[int]]],
     },
 }
+_SUMMARIES = [{"shape": [int], "values": (str, [_NUMBER])}]
 _MODULE = {
     "version": int,
     "interface": {
@@ -85,6 +88,13 @@ _MODULE = {
     "device": str,
     "gpu": (str, None),
     "weights": str,
+    "fingerprint?": {
+        "shapes": [[int]],
+        **dict.fromkeys(("code", "constants", "operations"), str),
+        "environment": (str, None),
+        "tensors": _SUMMARIES,
+        "result": _SUMMARIES,
+    },
     "stand_ins": [str],
     "machine": dict,
 }
@@ -127,7 +137,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / MANIFEST} was edited or damaged, so its checks no longer hold. Tune again.")
     if version == 1 and isinstance(routes := document.get("routes"), list):
         document["routes"] = [{**_ADDED_TO_ROUTES_IN_2, **each} if isinstance(each, dict) else each for each in routes]
-    if fault := _fault(document, _PLAN, "") or _contradiction(document):
+    fault = _fault(document, _PLAN, "")
+    if not fault and document["kind"] == "module" and document["extra"].get("version") not in (MODULE_VERSION, None):
+        raise InputError(f"{folder} was written by a newer hotlap. Upgrade hotlap.")
+    if fault := fault or _contradiction(document):
         raise invalid(folder, fault)
     return document
 
@@ -157,16 +170,21 @@ def _fault(value: Any, form: Any, where: str) -> str | None:
     return next((fault for part in parts if (fault := _fault(*part))), None)
 
 
+def _interface_fault(interface: dict[str, Any]) -> str | None:
+    try:
+        conceal(interface, stands_alone=False)
+    except (AttributeError, KeyError, RecursionError, StopIteration, TypeError, ValueError) as error:
+        return f"extra.interface cannot be read ({brief(error)})"
+    return None
+
+
 def _contradiction(document: dict[str, Any]) -> str | None:
     """What is wrong with a document whose every part has the right type."""
     signature, routes, probes = document["signature"], document["routes"], document["probes"]
     if not routes:
         return "it has no routes"
-    if document["kind"] == "module" and document["extra"].get("version") in (
-        1,
-        None,
-    ):  # a later one asks for an upgrade
-        if fault := _fault(document["extra"], _MODULE, ".extra"):
+    if document["kind"] == "module":
+        if fault := _fault(document["extra"], _MODULE, ".extra") or _interface_fault(document["extra"]["interface"]):
             return fault
     elif not signature["outputs"]:
         return "it has no outputs"

@@ -1,37 +1,45 @@
-"""Turning a module's plan into a drop-in, on this machine and with or without the module."""
+"""What opening a plan adds for a PyTorch module: its interface, PyTorch's routes, and the module if it is given."""
 
-import logging
-import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from hotlap.backends import pytorch
+from hotlap import trust
+from hotlap.backends import onnxruntime, pytorch
 from hotlap.backends.pytorch import devices
 from hotlap.backends.pytorch.options import Options
+from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import DeviceError, InputError, brief
-from hotlap.model.pytorch.digest import weights_digest
+from hotlap.errors import InputError, brief
+from hotlap.model.pytorch.fingerprint import packages_of
+from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.interface import Interface
-from hotlap.model.pytorch.loading import open_module
+from hotlap.model.pytorch.loading import UNTRAINED, open_module
+from hotlap.model.pytorch.stored_trees import HOW_TO_SHOW_CONSTANTS, Absent, Access, is_look_alike
+from hotlap.model.pytorch.trees import nodes
+from hotlap.plans.carried_code import HOW_TO_ALLOW, class_digests, program_digests
+from hotlap.plans.manifest import invalid
+from hotlap.plans.module_check import ModuleCheck
 from hotlap.plans.module_model import TunedModule
 from hotlap.plans.module_router import ModuleRouter
 from hotlap.plans.module_source import (
-    FORMAT_VERSION,
     HOW_TO_GIVE_MODULE,
     ONNX_FILE,
+    PROGRAM_FILE,
     Live,
     needs_module,
     stand_in,
     without_module,
 )
+from hotlap.plans.opening import Opening, differences
 from hotlap.plans.plan import Plan, this_machine
+from hotlap.plans.probes import failure_here
 from hotlap.plans.route import Route
 
-log = logging.getLogger("hotlap")
-
-_MACHINE_FACTS = ("cpu", "arch", "features", "system")
+_EXPORT = Route(onnxruntime.BASELINE, ONNX_FILE)
 
 
 def as_it_is(plan: Plan, request: DeviceRequest, live: Live | None = None) -> TunedModule:
@@ -40,138 +48,141 @@ def as_it_is(plan: Plan, request: DeviceRequest, live: Live | None = None) -> Tu
     return TunedModule(ModuleRouter(plan, request, live and (lambda: live)), interface)
 
 
-def open_module_plan(plan: Plan, request: DeviceRequest, module: Any = None) -> TunedModule:
-    """`module` is the one that was tuned. It answers the calls that the plan does not cover."""
-    if plan.extra.get("version") != FORMAT_VERSION:
-        raise InputError(f"{plan.folder} was written by a newer hotlap. Upgrade hotlap.")
-    missing: list[str] = []
-    interface = Interface.from_json(plan.extra["interface"], missing)
-    live, notes = None, []
-    if module is not None:
-        live = Live(open_module(module).module, interface)
-        if weights_digest(live.module) != plan.extra["weights"]:
-            raise InputError(
-                f"The module's weights or layers differ from those that {plan.folder} was tuned for. Tune again."
+class ModuleOpening(Opening):
+    def __init__(
+        self, plan: Plan, request: DeviceRequest, module: Any, samples: Any, to_inputs: Callable[[Any], Any] | None
+    ) -> None:
+        """`module` is the one that was tuned. It answers the calls that the plan does not cover."""
+        super().__init__(plan, request)
+        opened = None if module is None else open_module(module)
+        self._interface = self._read_interface(packages_of(opened.module) if opened else None)
+        self._live = Live(opened.module, self._interface) if opened else None
+        self._calls = read_inputs(opened, samples, to_inputs=to_inputs).calls if opened and samples is not None else []
+        self.notes += [note for note in plan.report.get("notes", []) if UNTRAINED in note]
+
+    def _read_interface(self, packages: set[str] | None) -> Interface:
+        folder, missing = self.stored.folder, list[str]()
+        trusted = self.request.allow_code or any(map(trust.is_recorded, class_digests(self.extra)))
+        try:
+            interface = Interface.from_json(self.extra["interface"], missing, Access(trusted, packages))
+        except Exception as error:  # its nested trees are beyond the manifest's own check
+            raise invalid(folder, f"extra.interface cannot be read ({brief(error)})") from error
+        if [port.name for port in interface.inputs] != self.stored.signature.input_names:
+            raise invalid(folder, "extra.interface and the signature have different inputs")
+        if missing:
+            self.notes.append(
+                f"Results are look-alikes of {', '.join(dict.fromkeys(missing))}, with the same fields. Import it "
+                "before loading to get the class." + ("" if trusted else f" {HOW_TO_ALLOW}")
             )
-    if missing:
-        names = ", ".join(dict.fromkeys(missing))
-        notes.append(
-            f"Results are look-alikes of {names}, with the same fields. Import it before loading to get the class."
-        )
-    plan = _on_a_device_that_is_here(plan, request, notes)
-    if live is None:
-        plan = _without_module(plan, request, notes)
-    plan = _fitted(plan, request, live, notes)
-    for note in notes:
-        log.warning(note)
-    plan = replace(plan, report={**plan.report, "notes": list(dict.fromkeys([*plan.report.get("notes", []), *notes]))})
-    model = TunedModule(ModuleRouter(plan, request, live and (lambda: live)), interface)
-    model.report["device"] = _device_in_use(plan, live)
-    return model
+        return interface
 
+    def keep_to_the_device(self) -> None:
+        super().keep_to_the_device()
+        used = [route.recipe for route in self.plan.routes if route.recipe.backend == pytorch.NAME]
+        if absent := [recipe for recipe in used if not devices.is_present(recipe.options["device"])]:
+            self.note(f"was tuned for {absent[0].device}, which torch does not find here, so it runs on the CPU.")
+            self.move_to_the_cpu("torch does not find it")
 
-def _device_in_use(plan: Plan, live: Live | None) -> str:
-    first = plan.routes[0].recipe
-    on_onnx = live is None and needs_module(first) and stand_in(plan, plan.extra["device"]) == ONNX_FILE
-    return "cpu" if on_onnx else first.device
+    def is_where_asked(self, recipe: Recipe) -> bool:
+        if recipe.backend != pytorch.NAME or recipe.device == "cpu":
+            return super().is_where_asked(recipe)
+        device = recipe.options["device"]
+        return device == devices.requested_gpu(self.request, torch.device(device))
 
+    def move_to_the_cpu(self, failure: str | None = None) -> None:
+        super().move_to_the_cpu(failure)
+        if self.last.recipe.device != "cpu":
+            self.last, self.extra = replace(self.last, recipe=Options().recipe()), {**self.extra, "device": "cpu"}
 
-def _keeping(plan: Plan, routes: list[Route | None]) -> Plan:
-    """The plan with each tuned route replaced by its entry, or dropped for None."""
-    errors = plan.probes.get("errors") or [None] * len(routes)
-    kept = [(route, error) for route, error in zip(routes, errors, strict=True) if route]
-    probes = {**plan.probes, "errors": [error for _, error in kept]}
-    return replace(plan, routes=[*(route for route, _ in kept), plan.routes[-1]], probes=probes)
+    def drop_foreign_code(self) -> None:
+        had_routes = bool(self.routes)
+        super().drop_foreign_code()
+        if not (self.request.allow_code or all(map(trust.is_recorded, program_digests(self.stored)))):
+            if not self._live and stand_in(self.plan, self.extra["device"]) == PROGRAM_FILE:
+                self.note(
+                    "runs without its exported program, which is code that you did not make on this machine. "
+                    + HOW_TO_ALLOW
+                )
+            self.extra = {**self.extra, "stand_ins": [name for name in self.extra["stand_ins"] if name == ONNX_FILE]}
+        if had_routes and not self.routes and self._export_can_beat_eager:
+            self.routes = [_EXPORT]
 
+    @property
+    def _export_can_beat_eager(self) -> bool:
+        if self.extra["device"] != "cpu" or ONNX_FILE not in self.extra["stand_ins"]:
+            return False
+        trials = [trial for trial in self.stored.report.get("trials", []) if trial["recipe"] == _EXPORT.recipe.name]
+        return all(trial["status"] == "ok" and trial["speedup"] > 1 for trial in trials)
 
-def _on_a_device_that_is_here(plan: Plan, request: DeviceRequest, notes: list[str]) -> Plan:
-    tuned_for, choice = plan.routes[0].recipe, request.choice
-    if choice.is_auto:
-        elsewhere = False
-    elif tuned_for.backend == pytorch.NAME:
-        device = tuned_for.options["device"]
-        elsewhere = (
-            not choice.is_plain_cpu
-            if device == "cpu"
-            else device != devices.requested_gpu(request, torch.device(device))
-        )
-    else:
-        elsewhere = tuned_for.device == "cpu" and not request.allows_cpu
-        elsewhere |= not tuned_for.device.startswith(choice.kind or "")
-    if elsewhere:
-        raise DeviceError(
-            f"The plan {plan.folder} was tuned for {tuned_for.device}, and cannot run on {choice} here. "
-            "Tune it for that device."
-        )
+    @cached_property
+    def _check(self) -> ModuleCheck:
+        assert self._live
+        return ModuleCheck(self.plan, self._live, self._calls)
 
-    def absent(route: Route) -> bool:
-        return route.recipe.backend == pytorch.NAME and not devices.is_present(route.recipe.options["device"])
+    def drop_unusable(self) -> None:
+        if not self._live:
+            if needs_module(self.first.recipe) and (note := without_module(self.plan)):
+                self.notes.append(note)
+            self.drop(lambda route: needs_module(route.recipe))
+            return
+        is_the_same = self._check.require_the_same()
+        arguments = [node for tree in self._interface.arguments.trees.values() for node in nodes(tree)]
+        if any(is_look_alike(node.cls) for node in arguments) or any(
+            isinstance(node.value, Absent) for node in nodes(self._interface.result)
+        ):
+            self._run_eagerly(f"it cannot rebuild the module's arguments or result. {HOW_TO_ALLOW}")
+        elif not is_the_same and not all(needs_module(route.recipe) for route in self.routes):
+            self._run_eagerly(f"it has no input to compare the module on. Use {HOW_TO_SHOW_CONSTANTS}.")
+        elif not self._check.knows_constants and any(self._records_graphs(route) for route in self.routes):
+            self.note(f"records no CUDA graph without the samples' constant arguments. Use {HOW_TO_SHOW_CONSTANTS}.")
+            self.drop(self._records_graphs)
 
-    if not any(map(absent, plan.routes)):
-        return plan
-    notes.append(f"The plan was tuned for {tuned_for.device}, which torch does not find here, so it runs on the CPU.")
-    plan = _keeping(plan, [None if absent(route) else route for route in plan.routes[:-1]])
-    last = replace(plan.routes[-1], recipe=Options().recipe())
-    return replace(plan, routes=[*plan.routes[:-1], last], extra={**plan.extra, "device": "cpu"})
+    def _run_eagerly(self, reason: str) -> None:
+        if self.routes:
+            self.note(f"runs in eager mode: {reason}")
+            self.routes = []
 
+    @staticmethod
+    def _records_graphs(route: Route) -> bool:
+        return needs_module(route.recipe) and Options.of(route.recipe).graphs
 
-def _without_module(plan: Plan, request: DeviceRequest, notes: list[str]) -> Plan:
-    if note := without_module(plan):
-        if stand_in(plan, plan.extra["device"]) is None:
-            raise InputError(note)
-        if not request.allows_cpu and _device_in_use(plan, None) != plan.routes[0].recipe.device:
-            raise DeviceError(note)
-        notes.append(note)
-    return _keeping(plan, [None if needs_module(route.recipe) else route for route in plan.routes[:-1]])
+    def changes(self) -> list[str]:
+        uses_torch = any(route.recipe.backend == pytorch.NAME for route in self.routes)
+        return super().changes() + (self._new_torch if uses_torch else [])
 
+    @cached_property
+    def _new_torch(self) -> list[str]:
+        return differences(self.extra["machine"], devices.describe(self.extra["gpu"]), ["torch", "gpu"])
 
-def _fitted(plan: Plan, request: DeviceRequest, live: Live | None, notes: list[str]) -> Plan:
-    """On another machine, only the routes that pass their probes there."""
-    if not any(route.recipe.backend == pytorch.NAME for route in plan.routes[:-1]):
-        from hotlap.plans.opening import fitted_to_this_machine
-
-        return fitted_to_this_machine(plan, request) if plan.routes[:-1] else plan
-    from hotlap.plans.probes import failure_here
-
-    here = this_machine()
-    same_torch = plan.extra["machine"] == devices.describe(plan.extra["gpu"])
-    if same_torch and all(plan.machine.get(fact) == here[fact] for fact in _MACHINE_FACTS):
-        return plan
-    routes: list[Route | None] = []
-    verdicts = []
-    for index, route in enumerate(plan.routes[:-1]):
-        if route.recipe.backend != pytorch.NAME:
-            failure = failure_here(plan, index, request)
-        elif live is None:
-            failure = "it is machine code, and compiling it again needs the module"
-        else:
-            options = Options.of(route.recipe)
+    def rechecked(self, route: Route) -> tuple[Route | None, str | None]:
+        first_error = self.first_error(route)
+        if route.recipe.backend == pytorch.NAME:
+            other_cpu = differences(self.stored.machine, this_machine(), ["cpu", "arch", "features", "system"])
+            if not (other_cpu or self._new_torch):
+                return None, None
+            if not self._live:
+                return route, "it is machine code, and compiling it again needs the module"
+            options, first_error = Options.of(route.recipe), 0.0
             route = replace(route, recipe=replace(options, compiler=options.compiler and "inductor").recipe())
-            failure = _failure_against_eager(plan, route, request, live)
-        if failure and route.recipe.device != "cpu" and not request.choice.is_auto and plan.extra["device"] == "cpu":
-            raise DeviceError(f"The plan {plan.folder} cannot use {request.choice} here: {failure}.")
-        routes.append(None if failure else route)
-        verdicts.append(f"'{route.recipe.name}' " + (f"is not used: {failure}" if failure else "passed its probes"))
-    notes.append(f"The plan {plan.folder.name} was tuned on other hardware or another torch. {'; '.join(verdicts)}.")
-    plan = _keeping(plan, routes)
-    if live is None and not plan.routes[:-1] and stand_in(plan, plan.extra["device"]) is None:
-        raise InputError(f"{notes[-1]} Load it with {HOW_TO_GIVE_MODULE}.")
-    return plan
+        elif first_error is None and (route.recipe.key, route.model) == (_EXPORT.recipe.key, _EXPORT.model):
+            # Without the module it is the source, as the last route of an ONNX plan is.
+            return (route, self._check.failure_of_export()) if self._live else (None, None)
+        reference = replace(self.last, recipe=Options(self.extra["device"], "fp32").recipe())
+        return route, failure_here(replace(self.plan, routes=[reference]), route, first_error, self.build)
 
+    def settle(self) -> None:
+        if self._live or self.routes:
+            return
+        file = stand_in(self.plan, self.extra["device"])
+        if file is None:
+            needs = f"The plan {self.stored.folder} needs the module itself: load it with {HOW_TO_GIVE_MODULE}."
+            raise InputError(" ".join([needs, *(note for note in self.notes if HOW_TO_GIVE_MODULE not in note)]))
+        if file == ONNX_FILE:
+            self.routes = [_EXPORT]
 
-def _failure_against_eager(plan: Plan, route: Route, request: DeviceRequest, live: Live) -> str | None:
-    from hotlap.measure.error import measure_accuracy
-    from hotlap.plans import probes
+    def keeps_winner(self) -> bool:
+        return super().keeps_winner() and bool(self._live or not needs_module(self.first.recipe))
 
-    if probes.FILE not in plan.files:
-        return "it has no generated inputs to check itself on"
-    feeds = probes.read_probes(plan)
-    reference = replace(plan.routes[-1], recipe=Options(plan.extra["device"], "fp32").recipe())
-    try:
-        models = [as_it_is(replace(plan, routes=[each, each]), request, live) for each in (reference, route)]
-        expected, outputs = ([model.run(None, feed) for feed in feeds] for model in models)
-    except Exception as error:
-        return brief(error).rstrip(".")
-    accuracy = measure_accuracy(plan.signature.output_names, expected, outputs, plan.probes["kinds"])
-    passed = accuracy.error <= plan.probes["tolerance"] and math.isfinite(accuracy.least_tolerance)
-    return None if passed else f"its error on the probes is {accuracy.error:.2g}"
+    def build(self, plan: Plan) -> TunedModule:
+        live = self._live
+        return TunedModule(ModuleRouter(plan, self.request, live and (lambda: live)), self._interface)

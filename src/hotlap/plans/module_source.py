@@ -16,11 +16,11 @@ from hotlap.errors import InputError
 from hotlap.model.pytorch.interface import FlatModule, Interface
 from hotlap.model.pytorch.isolation import device_of, private_copy
 from hotlap.model.pytorch.tensors import to_array, to_tensor
-from hotlap.plans import forks
+from hotlap.plans import forks, manifest
 from hotlap.plans.plan import Plan
 
 KIND = "module"
-FORMAT_VERSION = 1  # of what such a plan keeps under "extra"
+FORMAT_VERSION = manifest.MODULE_VERSION
 ONNX_FILE = "source/model.onnx"
 PROGRAM_FILE = "source/program.pt2"
 HOW_TO_GIVE_MODULE = "hotlap.load(plan, module=your_module)"
@@ -80,7 +80,9 @@ class ModuleSource:
     def _eager(self, device: torch.device) -> Function:
         if self.has_module:
             return FlatModule(self.module_on(device), self.interface, self.writes_inputs).forward
-        if stand_in(self._plan, str(device)) == PROGRAM_FILE:
+        if (file := stand_in(self._plan, str(device))) is None:
+            raise InputError(f"This call needs the module itself. Load the plan with {HOW_TO_GIVE_MODULE}.")
+        if file == PROGRAM_FILE:
             from hotlap.model.pytorch.programs import read_program
 
             return self._plan.use(PROGRAM_FILE, lambda path: read_program(path, self.interface, device))
@@ -109,6 +111,7 @@ def eager_options(plan: Plan) -> Options:
 
 def without_module(plan: Plan) -> str | None:
     """What is lost when the plan is loaded without its module, if anything."""
+    plan = plan.stored or plan
     winner = plan.routes[0].recipe
     if not needs_module(winner):
         return None

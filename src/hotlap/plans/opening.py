@@ -1,15 +1,18 @@
-"""Turning a plan into a Model on this machine."""
+"""Turning a plan into a Model on this machine, with only the routes that may run and are right here."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from hotlap.backends.providers import backend as providers
 from hotlap.backends.providers.selection import log_once
+from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import DeviceError
+from hotlap.errors import DeviceError, InputError
+from hotlap.plans.carried_code import HOW_TO_ALLOW, foreign_code, refuse_foreign_code
 from hotlap.plans.model import Model
-from hotlap.plans.plan import Plan, this_machine
+from hotlap.plans.plan import DamagedPlan, Plan, this_machine
 from hotlap.plans.route import Route
 
 log = logging.getLogger("hotlap")
@@ -18,101 +21,191 @@ _ABOUT_THE_DEVICE = {
     *("device_name", "provider", "options", "lower_precision"),
     *("memory_limit_bytes", "compile_cache", "device_notes", "placement"),
 }
+_ABOUT_THE_SEARCH = {
+    *("model", "tuned", "goal", "metric", "tolerance", "budget", "machine", "target", "hardware", "notes"),
+    *("baseline", "trials", "samples", "unverifiable", "complete", "resumed_trials", "seconds"),
+}
+"""The keys of a report that stay true whichever route serves. Any other is taken to be about the winner."""
+_WINNERS_FIGURES = ("speedup", "speedup_interval", "error")
 
 
-def open_onnx_plan(plan: Plan, request: DeviceRequest) -> Model:
-    plan = fitted_to_this_machine(plan, request)
-    try:
-        return Model._from_plan(plan, request)
-    except DeviceError as error:
-        first = plan.routes[0]
-        if not _is_on_a_provider(first):
-            raise
-        if not request.allows_cpu:
-            raise DeviceError(f"The plan {plan.folder} cannot use {request.choice} here: {error}") from error
-        note = f"The plan {plan.folder.name} runs on the CPU, as '{first.recipe.name}' failed: {error}"
-        return Model._from_plan(_with_routes(plan, _on_the_cpu(plan), note, {first.recipe.name: str(error)}), request)
+class Opening:
+    """Each step leaves out routes and notes why. `ModuleOpening` adds what only a PyTorch module has."""
 
+    def __init__(self, plan: Plan, request: DeviceRequest) -> None:
+        self.stored, self.request = plan, request
+        *self.routes, self.last = plan.routes
+        self.extra = plan.extra
+        self.notes: list[str] = []
+        self.fallbacks: list[dict[str, str]] = []
+        self.tuned_elsewhere = False
 
-def fitted_to_this_machine(plan: Plan, request: DeviceRequest) -> Plan:
-    """The plan as tuned or, on another machine or device, with only the routes that pass their probes there."""
-    choice, first = request.choice, plan.routes[0].recipe
-    if choice.is_plain_cpu and _is_on_a_provider(plan.routes[0]) and first.device != "cpu":
-        note = f"The plan {plan.folder.name} was tuned for {first.name}. On the CPU it runs untuned."
-        return _with_routes(plan, _on_the_cpu(plan), note, {})
-    if first.device == "cpu":
-        honoured = request.allows_cpu
-    else:
-        honoured = choice.kind is None or choice.kind in first.device.partition(":")[0]  # gpu takes in igpu
-    if not honoured and not _is_on_a_provider(plan.routes[0]):
-        raise DeviceError(
-            f"The plan {plan.folder} was tuned for {first.device}, not {choice}. Tune it for that device."
+    @property
+    def plan(self) -> Plan:
+        return replace(self.stored, routes=[*self.routes, self.last], extra=self.extra)
+
+    @property
+    def first(self) -> Route:
+        return self.routes[0] if self.routes else self.last
+
+    def open(self) -> Model:
+        self.keep_to_the_device()
+        self.drop_foreign_code()
+        self.drop_unusable()
+        self._recheck()
+        model = self._start()
+        for note in self.notes:
+            (log_once if is_on_a_provider(self.stored.routes[0]) else log.warning)(note)
+        return model
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"The plan {self.stored.folder.name} {text}")
+
+    def drop(self, unwanted: Callable[[Route], bool], device_failure: str | None = None) -> None:
+        for route in filter(unwanted, self.routes) if device_failure else ():
+            recipe = route.recipe
+            provider = recipe.options.get("provider", recipe.backend)
+            self.fallbacks.append({"device": recipe.device, "provider": provider, "reason": str(device_failure)})
+        self.routes = [route for route in self.routes if not unwanted(route)]
+
+    def keep_to_the_device(self) -> None:
+        choice, first = self.request.choice, self.first
+        if choice.is_plain_cpu and first.recipe.device != "cpu":
+            self.note(f"was tuned for {first.recipe.name}. On the CPU it runs untuned.")
+            self.move_to_the_cpu()
+        elif not (choice.is_auto or is_on_a_provider(first) or self.is_where_asked(first.recipe)):
+            raise DeviceError(
+                f"The plan {self.stored.folder} was tuned for {first.recipe.device}, not {choice}. "
+                "Tune it for that device."
+            )
+
+    def is_where_asked(self, recipe: Recipe) -> bool:
+        kind = self.request.choice.kind
+        if recipe.device == "cpu":
+            return self.request.allows_cpu
+        return kind is None or kind in recipe.device.partition(":")[0]  # gpu takes in igpu
+
+    def move_to_the_cpu(self, failure: str | None = None) -> None:
+        self.drop(lambda route: route.recipe.device != "cpu", failure)
+
+    def drop_foreign_code(self) -> None:
+        refuse_foreign_code(self.stored, [self.last], self.request)
+        for route in list(self.routes):
+            if reason := foreign_code(self.stored, route, self.request):
+                self.note(f"runs without '{route.recipe.name}': {reason}. {HOW_TO_ALLOW}")
+                self.drop(route.__eq__, reason if route.recipe.device != "cpu" else None)
+
+    def drop_unusable(self) -> None:
+        """What else cannot run in this process."""
+
+    def _recheck(self) -> None:
+        """On another machine, runtime or driver, keep only the routes that pass their probes."""
+        if not (changes := self.changes()):
+            return
+        verdicts = []
+        for route in list(self.routes):
+            here, failure = self.rechecked(route)
+            if failure:
+                self.drop(route.__eq__, failure if is_on_a_provider(route) or route.recipe.device != "cpu" else None)
+                verdicts.append(f"'{route.recipe.name}' is not used, because {failure}")
+            elif here:
+                self.routes = [here if each is route else each for each in self.routes]
+                verdicts.append(f"'{here.recipe.name}' passed its probes")
+        verdicts += ["It runs at the source's own precision"] * (not self.routes)
+        self.tuned_elsewhere = True
+        self.note(
+            ". ".join([f"was tuned elsewhere ({', '.join(changes)})", *verdicts, "Tune here for the best speed."])
         )
-    changes = _differences(plan.machine, this_machine()) + _device_differences(plan.routes[0], request)
-    if not changes:
-        return plan
-    from hotlap.plans.probes import failure_here
 
-    failures = {
-        route.recipe.name: failure
-        for index, route in enumerate(plan.routes[:-1])
-        if (failure := failure_here(plan, index, request))
-    }
-    routes = [route for route in plan.routes[:-1] if route.recipe.name not in failures]
-    if failures and not request.allows_cpu and not routes and plan.routes[-1].recipe.device == "cpu":
-        raise DeviceError(f"The plan {plan.folder} cannot use {choice} here: {next(iter(failures.values()))}.")
-    verdict = "; ".join(
-        f"'{name}' is not used, because {failure}; the source's precision replaces it"
-        for name, failure in failures.items()
-    ) or ("It passed its probes here" if routes else "It runs the source itself")
-    note = f"The plan {plan.folder.name} was tuned elsewhere ({', '.join(changes)}). {verdict}."
-    plan = _with_routes(plan, routes, f"{note} Tune here for the best speed.", failures)
-    return replace(plan, report={**plan.report, "tuned_elsewhere": True})
+    def changes(self) -> list[str]:
+        """Only the runtimes that the plan uses count."""
+        used = {"onnxruntime" if is_on_a_provider(route) else route.recipe.backend for route in self.plan.routes}
+        then, now = (
+            {**machine, **{name: machine.get("runtimes", {}).get(name) for name in used}}
+            for machine in (self.stored.machine, this_machine())
+        )
+        return (
+            differences(then, now, ["cpu", "arch", "cores", "features", "system", *sorted(used)]) + self._new_driver()
+        )
+
+    def _new_driver(self) -> list[str]:
+        if not is_on_a_provider(self.first):
+            return []
+        try:
+            now = providers.identity(providers.pairing_of(self.first.recipe, self.request.choice))
+        except DeviceError:
+            if not self.request.allows_cpu:
+                raise
+            return []  # building it says why, and falls back
+        return differences(self.first.recipe.options["made_on"], now, list(now))
+
+    def rechecked(self, route: Route) -> tuple[Route | None, str | None]:
+        """The route as it was checked here, or None if it needed no check; and why it failed, if it did."""
+        from hotlap.plans.probes import failure_here
+
+        return route, failure_here(self.plan, route, self.first_error(route), self.build)
+
+    def first_error(self, route: Route) -> float | None:
+        pairs = zip(self.stored.routes[:-1], self.stored.probes.get("errors", []), strict=False)
+        return next((error for each, error in pairs if each is route), None)
+
+    def build(self, plan: Plan) -> Model:
+        return Model._from_plan(plan, self.request)
+
+    def settle(self) -> None:
+        """Called before each attempt to build, once the routes are chosen."""
+
+    def _start(self) -> Model:
+        folder, choice = self.stored.folder, self.request.choice
+        while True:
+            self.settle()
+            first = self.first
+            if not (self.request.allows_cpu or is_on_a_provider(first) or first.recipe.device != "cpu"):
+                raise DeviceError(" ".join([f"The plan {folder} cannot use {choice} here.", *self.notes]))
+            try:
+                return self.build(replace(self.plan, report=self._report(), stored=self.stored))
+            except DeviceError as error:
+                if not (self.routes and is_on_a_provider(first)):
+                    raise
+                if not self.request.allows_cpu:
+                    raise DeviceError(f"The plan {folder} cannot use {choice} here: {error}") from error
+                self.note(f"runs on the CPU, as '{first.recipe.name}' failed: {error}")
+                self.drop(first.__eq__, str(error))
+                self.drop(is_on_a_provider)
+            except InputError as error:
+                if isinstance(error, DamagedPlan) or not self.notes:
+                    raise
+                raise InputError(" ".join([str(error), *self.notes])) from error
+
+    def keeps_winner(self) -> bool:
+        return self.first == self.stored.routes[0]
+
+    def _report(self) -> dict[str, Any]:
+        """It claims nothing that this process does not get."""
+        tuned, serving = self.stored.report, self.first.recipe
+        if self.keeps_winner() and not self.notes:
+            return tuned
+        if self.keeps_winner():
+            report = {key: value for key, value in tuned.items() if key not in _ABOUT_THE_DEVICE}
+        else:
+            report = {key: value for key, value in tuned.items() if key in _ABOUT_THE_SEARCH}
+            report |= {key: None for key in _WINNERS_FIGURES if key in tuned}
+            if isinstance(winner := tuned.get("winner"), dict):
+                row = {"recipe": serving.name, "device": serving.device, "status": "ok"}
+                report |= {"winner": dict.fromkeys(winner) | row, "baseline_won": not self.routes}
+                report |= {"outputs": [], "looser": []}
+        report |= {"device": serving.device, "notes": list(dict.fromkeys([*tuned.get("notes", []), *self.notes]))}
+        found = {"fallbacks": self.fallbacks, "tuned_elsewhere": self.tuned_elsewhere}
+        return report | {key: value for key, value in found.items() if value}
 
 
-def _is_on_a_provider(route: Route) -> bool:
+def is_on_a_provider(route: Route) -> bool:
     return route.recipe.backend == providers.NAME
 
 
-def _on_the_cpu(plan: Plan) -> list[Route]:
-    return [route for route in plan.routes[:-1] if not _is_on_a_provider(route)]
-
-
-def _with_routes(plan: Plan, routes: list[Route], note: str, failures: dict[str, str]) -> Plan:
-    """The plan with only these routes before its last, and a report that says so."""
-    (log_once if _is_on_a_provider(plan.routes[0]) else log.warning)(note)
-    kept = [*routes, plan.routes[-1]]
-    report = {key: value for key, value in plan.report.items() if key not in _ABOUT_THE_DEVICE}
-    report |= {"device": kept[0].recipe.device, "notes": [*report.get("notes", []), note]}
-    if lost := [route.recipe for route in plan.routes if _is_on_a_provider(route) and route.recipe.name in failures]:
-        report["fallbacks"] = [
-            {"device": recipe.device, "provider": recipe.options["provider"], "reason": failures[recipe.name]}
-            for recipe in lost
-        ]
-    errors = [
-        error for route, error in zip(plan.routes, plan.probes.get("errors", []), strict=False) if route in routes
-    ]
-    return replace(plan, routes=kept, report=report, probes={**plan.probes, "errors": errors})
-
-
-def _differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    then, now = ({**machine, **machine.get("runtimes", {})} for machine in (then, now))
-    # The last three only build plans.
-    compared = [key for key in now if key not in ("runtimes", "hotlap", "nncf", "onnx")]
+def differences(then: dict[str, Any], now: dict[str, Any], keys: list[str]) -> list[str]:
     return [
         "other vector instructions" if key == "features" else f"{key} {then.get(key)}, now {now[key]}"
-        for key in compared
+        for key in keys
         if then.get(key) != now[key]
     ]
-
-
-def _device_differences(route: Route, request: DeviceRequest) -> list[str]:
-    if not _is_on_a_provider(route):
-        return []
-    try:
-        now = providers.identity(providers.pairing_of(route.recipe, request.choice))
-    except DeviceError:
-        if not request.allows_cpu:
-            raise
-        return []  # building it says why, and falls back
-    return _differences(route.recipe.options["made_on"], now)

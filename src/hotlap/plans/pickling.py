@@ -8,6 +8,7 @@ from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.files import remove
+from hotlap.plans.confinement import check_name
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import read_plan
@@ -25,6 +26,7 @@ def unpack(files: dict[str, bytes], keywords: dict[str, Any]) -> Model:
     folder = Path(tempfile.mkdtemp(".lap", "hotlap-"))
     try:
         for name, content in files.items():
+            check_name(folder, name)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
         plan = read_plan(folder)

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from hotlap.model.signature import Signature
 from hotlap.plans import confinement, manifest
 from hotlap.plans.held import HeldFiles
 from hotlap.plans.manifest import MANIFEST
+from hotlap.plans.privacy import without_samples
 from hotlap.plans.route import Route
 from hotlap.runtimes import installed_version
 
@@ -58,24 +60,35 @@ class Plan:
     extra: dict[str, Any] = field(default_factory=dict)
     """What a kind other than "onnx" needs."""
     held: HeldFiles = field(default_factory=HeldFiles, compare=False, repr=False)
+    stored: "Plan | None" = field(default=None, compare=False, repr=False)
+    """The plan as it was read, once it has been opened to serve calls. Opening may have left out some of its routes."""
 
     def hold(self) -> "Plan":
         """From now on, the plan outlives its folder."""
         self.held.hold(self.folder, self.files)
         return self
 
+    def files_beside(self, name: str) -> list[str]:
+        return [other for other in self.files if other.partition("/")[0] == name.partition("/")[0]]
+
     def use(self, name: str, function: Callable[[Path], T], *, lasting: bool = False) -> T:
         """Call `function` with a file's path, once it and the files in its folder are known to be as they were written.
 
         Unless `lasting`, the path may be gone after the call.
         """
-        group = [other for other in self.files if other.partition("/")[0] == name.partition("/")[0]]
+        group = self.files_beside(name)
 
         def checked(folder: Path) -> T:
             self._check(folder, group)
             is_graph = name in group and (name.endswith(".onnx") or any(name == route.model for route in self.routes))
-            if is_graph and (stray := confinement.stray_file(folder / name, name, set(group))) is not None:
-                raise DamagedPlan(f"The plan {self.folder} names a file that is not its own: {stray!r}, in {name}.")
+            weights = confinement.files_named_by(folder / name, name) if is_graph else []
+            if strays := [file for file in weights if file not in group]:
+                raise DamagedPlan(f"The plan {self.folder} names a file that is not its own: {strays[0]!r}, in {name}.")
+            # Runtimes map weights from their file, so a write into it would change a live model's answers, except on
+            # Windows, which forbids the write. They also refuse weights that are behind a link.
+            exposed = self.stored is not None and sys.platform != "win32"
+            if weights and (exposed or any((folder / file).is_symlink() for file in weights)):
+                return self.held.use_copies(folder, [name, *weights], lambda to: function(to / name), lasting=lasting)
             return function(folder / name)
 
         return self.held.use(self.folder, group, checked, lasting=lasting)
@@ -101,10 +114,13 @@ class Plan:
 
     def write_manifest(self) -> None:
         parts = {"signature": self.signature.to_json(), "routes": [route.to_json() for route in self.routes]}
-        manifest.write_manifest(self.folder, parts | {part: getattr(self, part) for part in _PLAIN_PARTS})
+        parts |= {part: getattr(self, part) for part in _PLAIN_PARTS}
+        manifest.write_manifest(self.folder, without_samples(parts))
 
     def copy_to(self, destination: Path, *, link: bool = False) -> "Plan":
         """Write the plan elsewhere, atomically. `link` shares the files' storage, which only the cache may do."""
+        if self.stored:
+            return self.stored.copy_to(destination, link=link)
         destination = check_destination(destination)
         if destination == self.folder.resolve() and self.held.are_in(self.folder, self.files):
             return self
@@ -178,9 +194,10 @@ def _read_plan(folder: Path) -> Plan:
         )
     except TypeError as error:
         raise manifest.invalid(folder, brief(error)) from error
-    for route in plan.routes:
-        if route.model not in plan.files and (route.model or plan.kind != "module"):
-            raise confinement.not_its_own(folder, route.model)
+    stand_ins = plan.extra["stand_ins"] if plan.kind == "module" else []
+    for name in (*(route.model for route in plan.routes), *stand_ins):
+        if name not in plan.files:
+            raise confinement.not_its_own(folder, name)
     for name in plan.files:
         confinement.check_name(folder, name)
         if not os.path.isfile(folder / name):  # noqa: PTH113 - Path.is_file raises for a name that is too long

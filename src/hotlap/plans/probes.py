@@ -1,7 +1,9 @@
 """A plan's check of itself on another machine, with generated inputs: it keeps none of the user's samples."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,25 +50,28 @@ def _open(plan: Plan, request: DeviceRequest) -> Model:
 
 def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
     """The route's error against the plan's source. Raises when either cannot run."""
+    return _error(plan, route, partial(_open, request=request))
+
+
+def _error(plan: Plan, route: Route, build: Callable[[Plan], Model]) -> float:
     feeds, outputs = read_probes(plan), []
     for alone in (plan.routes[-1], route):
         # Listed twice, so that it is built for its buckets, and no other route can answer for it.
-        model = _open(replace(plan, routes=[alone.unlimited(), alone]), request)
+        model = build(replace(plan, routes=[alone.unlimited(), alone]))
         outputs.append([model.run(None, feed) for feed in feeds])
     accuracy = measure_accuracy(plan.signature.output_names, outputs[0], outputs[1], plan.probes["kinds"])
     return accuracy.error if math.isfinite(accuracy.least_tolerance) else math.inf
 
 
-def failure_here(plan: Plan, index: int, request: DeviceRequest) -> str | None:
-    """Why a route cannot be trusted on this machine, or None if it can."""
-    errors = plan.probes.get("errors", [])
-    if index >= len(errors) or errors[index] is None or FILE not in plan.files:
+def failure_here(plan: Plan, route: Route, first_error: float | None, build: Callable[[Plan], Model]) -> str | None:
+    """Why a route cannot be trusted on this machine, or None if it can. It had `first_error` where it was tuned."""
+    if first_error is None or FILE not in plan.files or not plan.probes.keys() >= {"tolerance", "kinds"}:
         return "it has no generated inputs to check itself on"
-    full_range = any(step.get("narrow") is False for step in plan.routes[index].recipe.rewrites)
+    full_range = any(step.get("narrow") is False for step in route.recipe.rewrites)
     if full_range and not cpu_info().has_int8_dot_product:
         return "its int8 weights would saturate on a CPU without VNNI"
     try:
-        error = probe_error(plan, plan.routes[index], request)
+        error = _error(plan, route, build)
     except DamagedPlan:
         raise
     except Exception as failure:
@@ -74,5 +79,5 @@ def failure_here(plan: Plan, index: int, request: DeviceRequest) -> str | None:
     tolerance = plan.probes["tolerance"]
     # The error on real inputs presumably grows as that on the probes does, and it has only so much room.
     room = tolerance / max(plan.probes.get("real_error", 0), tolerance / _SLACK, 1e-30)
-    allowed = max(tolerance, room * errors[index])
+    allowed = max(tolerance, room * first_error)
     return None if error <= allowed else f"its error on the probes is {error:.2g}, over {allowed:.2g}"

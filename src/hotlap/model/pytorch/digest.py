@@ -23,7 +23,7 @@ MAX_DEPTH = 6
 _BOOKKEEPING = vars(torch.nn.Module()).keys()
 
 
-class _Digest:
+class Digest:
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
         self.known = WeakTensorKeyDictionary()  # each tensor met so far, and its number
@@ -83,7 +83,7 @@ class _Digest:
 class _Operations(TorchFunctionMode):
     """Adds each operation with its arguments, which catches the globals and helpers that a forward reads."""
 
-    def __init__(self, digest: _Digest) -> None:
+    def __init__(self, digest: Digest) -> None:
         super().__init__()
         self.digest = digest
 
@@ -97,7 +97,7 @@ class _Operations(TorchFunctionMode):
 
 
 def module_digest(module: torch.nn.Module, calls: Sequence[Call]) -> str:
-    digest = _Digest()
+    digest = Digest()
     with hushed():
         digest.add(module.state_dict(keep_vars=True))  # it also holds the weights of quantised and scripted layers
         classes = set()
@@ -125,7 +125,7 @@ def module_digest(module: torch.nn.Module, calls: Sequence[Call]) -> str:
 
 def weights_digest(module: torch.nn.Module) -> str:
     """Weights, buffers and layers only, so that it is the same under another Python and on another device."""
-    digest = _Digest()
+    digest = Digest()
     digest.add([(name, type(part).__name__) for name, part in module.named_modules()])
     # Detached, because moving a module may or may not keep tied weights as one object.
     digest.add({key: value.detach() if torch.is_tensor(value) else value for key, value in module.state_dict().items()})
@@ -133,6 +133,6 @@ def weights_digest(module: torch.nn.Module) -> str:
 
 
 def calls_digest(calls: Sequence[Call]) -> str:
-    digest = _Digest()
+    digest = Digest()
     digest.add([(call.args, call.kwargs) for call in calls])
     return digest.hash.hexdigest()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from hotlap.model.pytorch.stored_trees import constant_from_json, constant_to_json, tree_from_json, tree_to_json
+from hotlap.model.pytorch.stored_trees import Access, TreeReader, constant_to_json, tree_to_json
 from hotlap.model.pytorch.tensors import dtype_name
 from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths, rebuild, same_constant, tensors_in
 
@@ -166,18 +166,22 @@ class Interface:
         }
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], missing: list[str]) -> Self:
-        """`missing` collects the result's classes that this process lacks."""
+    def from_json(cls, stored: dict[str, Any], missing: list[str], access: Access | None = None) -> Self:
+        """`missing` collects the classes and constants that had to be stood in for."""
+        for dtype in (*(port["dtype"] for port in stored["inputs"]), *stored["output_dtypes"]):
+            if not isinstance(vars(torch).get(dtype), torch.dtype):
+                raise ValueError(f"torch has no type {dtype!r}")
+        reader = TreeReader(access or Access(), missing)
         arguments = Arguments(
             tuple(stored["parameters"]),
-            {name: constant_from_json(value, []) for name, value in stored["defaults"].items()},
-            {name: tree_from_json(tree, []) for name, tree in stored["arguments"]},
+            {name: reader.default(value) for name, value in stored["defaults"].items()},
+            {name: reader.argument(tree) for name, tree in stored["arguments"]},
             stored["by_position"],
         )
         return cls(
             arguments,
             tuple(Port(**port | {"shape": tuple(port["shape"])}) for port in stored["inputs"]),
-            tree_from_json(stored["result"], missing),
+            reader.result(stored["result"]),
             tuple(stored["output_names"]),
             tuple(stored["output_dtypes"]),
             {axis: (low, high) for axis, (low, high) in stored["limits"].items()},

@@ -4,6 +4,7 @@ torch's pytree covers only registered types and cannot be stored without them; a
 or result object, in a process that may not have its class.
 """
 
+import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,19 @@ _TRACED_NUMBERS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 class Mismatch(Exception):
     """A value does not have the structure that was recorded. The message says where."""
+
+
+class Concealed(abc.ABC):
+    """A constant of which a plan keeps no readable copy."""
+
+    __slots__ = ()  # or `describe` would look inside
+
+    @abc.abstractmethod
+    def matches(self, value: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def get(self) -> Any:
+        """The constant, once a call has shown it. Until then this object, which matches itself."""
 
 
 class Tree(NamedTuple):
@@ -73,6 +87,8 @@ def _parts(kind: str, value: Any) -> dict[Any, Any]:
 def same_constant(one: Any, other: Any) -> bool:
     if one is other:
         return True
+    if isinstance(one, Concealed):
+        return one.matches(other)
     if type(one) is not type(other):
         return False
     try:
@@ -95,7 +111,7 @@ def gather(tree: Tree, value: Any, leaves: list[Any], where: str) -> None:
         leaves.append(value.to(dtype) if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=dtype))
     elif kind == "constant":
         if not same_constant(tree.value, value):
-            raise Mismatch(f"{where} is {_shown(value)}, not {_shown(tree.value)}")
+            raise Mismatch(f"{where} is not the constant that it was in the samples")
     else:
         # By name: a class that travelled to a worker, or was defined again in a notebook, is another object.
         if type(value).__name__ != tree.cls.__name__:
@@ -108,7 +124,8 @@ def gather(tree: Tree, value: Any, leaves: list[Any], where: str) -> None:
 
 
 def _shown(value: Any) -> str:
-    return repr(value)[:40] if isinstance(value, PLAIN_TYPES) else f"a {type(value).__name__}"
+    """Never the value itself: these messages reach reports."""
+    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -125,7 +142,7 @@ def rebuild(tree: Tree, leaves: Iterator[Any]) -> Any:
     if kind == "number":
         return cls(next(leaves).item())
     if kind == "constant":
-        return tree.value
+        return tree.value.get() if isinstance(tree.value, Concealed) else tree.value
     parts = [rebuild(child, leaves) for child in tree.children]
     if kind == "sequence":
         return cls._make(parts) if hasattr(cls, "_make") else cls(parts)
@@ -165,6 +182,12 @@ def merge(one: Tree, other: Tree) -> Tree:
     if not same_constant(one.value, other.value):
         raise Mismatch(f"it holds {_shown(one.value)} that differs from call to call")
     return one._replace(children=tuple(map(merge, one.children, other.children)))
+
+
+def nodes(tree: Tree) -> Iterator[Tree]:
+    yield tree
+    for child in tree.children:
+        yield from nodes(child)
 
 
 def leaf_paths(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
