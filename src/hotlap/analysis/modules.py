@@ -146,7 +146,7 @@ def _open_export(path: Path, samples: list[Feed], request: DeviceRequest) -> Han
 
 
 def _open_by_name(origin: tuple[Any, Any, bool], arguments: bytes, device: str, as_reference: bool) -> Handle:
-    return _eager(open_module(*origin).module, pickle.loads(arguments), device, as_reference)
+    return _eager(open_module(*origin, if_random="ignore").module, pickle.loads(arguments), device, as_reference)
 
 
 def _eager(module: torch.nn.Module, arguments: Arguments, name: str, as_reference: bool) -> Handle:

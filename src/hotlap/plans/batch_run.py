@@ -19,7 +19,7 @@ class BatchRun:
     report: dict[str, Any]
 
 
-def run_samples(model: str, samples: Path, batch: int | None, request: DeviceRequest) -> BatchRun:
+def run_samples(model: Any, samples: Path, batch: int | None, request: DeviceRequest) -> BatchRun:
     loaded = open_model(model, samples, request)
     calls = read_samples(samples, loaded._signature, batch=batch)
     outputs = []

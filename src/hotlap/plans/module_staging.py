@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from hotlap import __version__
+from hotlap import __version__, trust
 from hotlap.backends.pytorch import devices
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import CheckError, InputError, brief
 from hotlap.files import DiskFull, folder_digests, json_digest, replacing_folder, write_json
 from hotlap.model.pytorch.digest import calls_digest, module_digest, weights_digest
+from hotlap.model.pytorch.fingerprint import fingerprint
 from hotlap.model.pytorch.interface import Call, Interface
 from hotlap.model.pytorch.isolation import private_copy
 from hotlap.model.pytorch.loading import Opened
@@ -26,6 +27,7 @@ from hotlap.model.pytorch.study import Study, study_module
 from hotlap.model.signature import Signature, ValueSpec
 from hotlap.model.source import OnnxSource, open_source
 from hotlap.plans.cache import LABEL_FILE, entry_lock
+from hotlap.plans.carried_code import class_digests
 from hotlap.plans.held import HeldFiles
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_source import FORMAT_VERSION, ONNX_FILE, PROGRAM_FILE, Live
@@ -78,16 +80,20 @@ class Staged:
         return Signature(tuple(spec(port.name, port.dtype, list(port.shape)) for port in interface.inputs), outputs)
 
     def plan_extra(self) -> dict[str, Any]:
-        return {
+        extra = {
             "version": FORMAT_VERSION,
             "interface": self.live.interface.to_json(),
             "writes_inputs": self.study.writes_inputs,
             "device": self.device,
             "gpu": self.gpu,
             "weights": weights_digest(self.live.module),
+            "fingerprint": fingerprint(private_copy(self.live.module), self.live.interface, self.study.inputs[0]),
             "stand_ins": self.stand_ins,
             "machine": devices.describe(self.gpu),
         }
+        for digest in class_digests(extra):
+            trust.record(digest)
+        return extra
 
 
 def stage(
@@ -157,6 +163,8 @@ def _recall(folder: Path) -> dict[str, Any] | None:
         record = json.loads((folder / LABEL_FILE).read_bytes())
         if record.pop("checksum") != json_digest(record) or record["files"] != folder_digests(folder, "source"):
             return None
+        if PROGRAM_FILE in record["files"] and not trust.is_recorded(record["files"][PROGRAM_FILE]):
+            return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     with contextlib.suppress(OSError):
@@ -177,7 +185,7 @@ def _export(name: str, study: Study, folder: Path, wants_onnx: bool, on_gpu: boo
             study = convert(study, scratch / ONNX_FILE, judge, narrow=True).study
         except CheckError as error:
             no_onnx = str(error)
-            (scratch / _NOTE_FILE).write_text(no_onnx + "\n", encoding="utf-8")
+            (scratch / _NOTE_FILE).write_text("The module has no ONNX export. The report says why.\n", encoding="utf-8")
         if (no_onnx or on_gpu) and not study.obstacle:
             try:
                 write_program(study, scratch / PROGRAM_FILE, judge)

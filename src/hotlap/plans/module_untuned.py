@@ -11,6 +11,7 @@ from hotlap.errors import CheckError, DeviceError, brief
 from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
+from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_model import TunedModule
 from hotlap.plans.module_opening import as_it_is
@@ -67,6 +68,6 @@ def _exported(staged: Staged, eager: Plan, request: DeviceRequest) -> TunedModul
         raise CheckError(f"Its export is wrong on {route.recipe.device}: {fault}.")
     report = {**untuned.report, **eager.report, "device": route.recipe.device, "error": measured}
     plan = replace(eager, routes=[replace(route, model=ONNX_FILE), *eager.routes], report=report)
-    router = ModuleRouter(plan, request, lambda: staged.live)
+    router = ModuleRouter(record_as_own(plan), request, lambda: staged.live)
     router.adopt(runner)
     return TunedModule(router, study.interface)

@@ -12,6 +12,7 @@ from hotlap.files import folder_digests
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
+from hotlap.plans.carried_code import record_as_own, refuse_foreign_code
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, is_plan, read_plan
@@ -23,13 +24,15 @@ KIND = "executorch"
 PROGRAM_FILE = "source/model.pte"
 
 
-def program_of(model: object) -> Program | None:
+def program_of(model: object, request: DeviceRequest) -> Program | None:
     """The program in a .pte file or in a plan. None for any other model."""
     if not isinstance(model, str | Path):
         return None
     if is_plan(path := Path(model).expanduser().absolute()):
-        plan = read_plan(path)
-        return read_program(plan.checked_path(PROGRAM_FILE)) if plan.kind == KIND else None
+        if (plan := read_plan(path)).kind != KIND:
+            return None
+        refuse_foreign_code(plan, [replace(plan.routes[0], model=PROGRAM_FILE)], request)
+        return read_program(plan.checked_path(PROGRAM_FILE))
     return read_program(path) if is_program(path) else None
 
 
@@ -37,7 +40,8 @@ def write_program_plan(folder: Path, program: Program, recipe: Recipe) -> Plan:
     """A plan in `folder`, short of its manifest."""
     (folder / PROGRAM_FILE).parent.mkdir(parents=True, exist_ok=True)
     (folder / PROGRAM_FILE).write_bytes(program.path.read_bytes())
-    return Plan(folder, program.signature, [Route(recipe, PROGRAM_FILE)], KIND, folder_digests(folder, "source"))
+    plan = Plan(folder, program.signature, [Route(recipe, PROGRAM_FILE)], KIND, folder_digests(folder, "source"))
+    return record_as_own(plan)
 
 
 class _PlanRouter(Router):

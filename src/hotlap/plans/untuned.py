@@ -9,6 +9,7 @@ from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.request import DeviceRequest
 from hotlap.files import folder_digests
 from hotlap.model.source import OnnxSource, open_source
+from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.placing import place
@@ -36,7 +37,7 @@ class _UntunedModel(Model):
             routes = [Route(each, model) for each in ([recipe] if recipe == BASELINE else [recipe, BASELINE])]
             report, files = {**plan.report, "device": recipe.device}, folder_digests(folder, "source")
             saved = Plan(folder, plan.signature, routes, files=files, machine=plan.machine, report=report)
-            return saved.copy_to(Path(path)).folder
+            return record_as_own(saved).copy_to(Path(path)).folder
 
 
 def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) -> Model:

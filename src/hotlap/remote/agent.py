@@ -3,12 +3,13 @@
 import importlib
 import json
 import logging
+import os
 import traceback
 from pathlib import Path
 from typing import Any
 
 from hotlap.errors import DeviceError, HotlapError, brief
-from hotlap.remote.job import EVENT
+from hotlap.remote.job import EVENT, TRUSTED
 
 TASKS = {
     "bench": "hotlap.remote.benching",
@@ -37,6 +38,7 @@ class _Relay(logging.Handler):
 
 def perform(job: dict[str, Any]) -> None:
     names = {str(Path(path).absolute()): name for path, name in sorted(job["names"].items(), reverse=True)}
+    os.environ["HOTLAP_TRUST_DIR"] = str(Path(TRUSTED).absolute())
     logging.getLogger("hotlap").addHandler(_Relay(names))
     try:
         result = {"document": importlib.import_module(TASKS[job["task"]]).on_target(**job["arguments"])}

@@ -22,6 +22,8 @@ log = logging.getLogger("hotlap")
 
 CODE = "hotlap.zip"
 EVENT = "hotlap-event "
+TRUSTED = "trusted"
+"""The job's record of the user's own code, for the plans that it carries."""
 RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock", "rich")
 """What the target must have. Without OpenVINO or NNCF, their recipes are reported as unavailable."""
 

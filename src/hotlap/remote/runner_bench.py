@@ -66,7 +66,7 @@ def _checked(asked: dict[str, Any]) -> tuple[Workload, DeviceRequest]:
     for key in _BEYOND_A_RUNNER:
         if asked[key] is not None:
             raise InputError(f"A runner only repeats a call --inferences times. Leave out --{key.replace('_', '-')}.")
-    request = DeviceRequest(one["device"], asked["provider"], asked["options"] or {})
+    request = DeviceRequest(one["device"], asked["provider"], asked["options"] or {}, allow_code=asked["allow_code"])
     return Workload(asked["inferences"], asked["warmup_runs"], batch=one["batch"]), request
 
 

@@ -29,7 +29,7 @@ class Ran:
     """The number of calls, and where they ran."""
 
 
-def run_here(model: str, samples: Path, batch: int | None, request: DeviceRequest) -> Ran:
+def run_here(model: Any, samples: Path, batch: int | None, request: DeviceRequest) -> Ran:
     from hotlap.hardware.power import power_mode
     from hotlap.plans.batch_run import run_samples
     from hotlap.report.placement import device_facts
@@ -40,7 +40,7 @@ def run_here(model: str, samples: Path, batch: int | None, request: DeviceReques
     return Ran(join_results(done.output_names, done.samples, done.outputs), facts)
 
 
-def run_remotely(model: str, samples: Path, batch: int | None, request: DeviceRequest, remote: Remote) -> Ran:
+def run_remotely(model: Any, samples: Path, batch: int | None, request: DeviceRequest, remote: Remote) -> Ran:
     if remote.runner:
         return _with_runner(program_for_runner(model, request), samples, batch, remote)
     job = Job("run")
@@ -50,7 +50,7 @@ def run_remotely(model: str, samples: Path, batch: int | None, request: DeviceRe
             from hotlap.remote.modules import export_for_target
 
             shipped = export_for_target(model, samples, Path(scratch), batch=batch).path
-        job.arguments = {"model": add_model(job, shipped, called=model), "samples": add_samples(job, samples)}
+        job.arguments = {"model": add_model(job, shipped, called=str(model)), "samples": add_samples(job, samples)}
         job.arguments["batch"] = batch
         job.add_device(request)
         with open_workspace(remote) as workspace:
@@ -73,7 +73,7 @@ def program_for_runner(model: Any, request: DeviceRequest) -> "Program":
     from hotlap.plans.program_opening import program_of
     from hotlap.remote.runner import device_of
 
-    program = program_of(model)
+    program = program_of(model, request)
     if program is None:
         raise InputError(f"A runner takes a .pte program, which {model} is not. Make one: hotlap export -o model.pte")
     if request.provider or request.options or request.device not in ("auto", device_of(program)):

@@ -5,14 +5,16 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from hotlap import trust
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.model import sample_files
 from hotlap.model.executorch import is_program
 from hotlap.model.signature import Feed
+from hotlap.plans.carried_code import own_digests
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.plan import is_plan, read_plan
-from hotlap.remote.job import Job
+from hotlap.remote.job import TRUSTED, Job
 
 if TYPE_CHECKING:
     from hotlap.analysis.models import Named
@@ -28,6 +30,7 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
     if is_plan(path):
         plan = read_plan(path)
         files, kind = {f"{path.name}/{name}": path / name for name in (MANIFEST, *plan.files)}, plan.kind
+        job.files.update({f"{TRUSTED}/{digest}": trust.folder() / digest for digest in own_digests(plan)})
     elif is_program(model):
         from hotlap.model.executorch.program import read_program
 

@@ -15,6 +15,7 @@ from hotlap.model.pytorch import is_module
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.signature import Feed
 from hotlap.model.source import OnnxSource, open_source
+from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.plan import is_plan, read_plan
 from hotlap.remote.job import RUNTIME, Answer, Job, perform
 from hotlap.remote.reference import HostReferenced
@@ -70,6 +71,7 @@ class Prepared:
                 plan = read_plan(folder)
                 name = f"tolerance-{plan.report['tolerance']!r}-{json_digest([where, plan.machine])[:8]}.lap"
                 plan = replace(plan, report={**plan.report, **where}).copy_to(self.entry.folder / name)
+                record_as_own(plan, only=self.job.files.values())  # what the target made is not the user's own
             except InputError as error:
                 raise DeviceError(f"The plan from {where['target']} arrived damaged. Try again.") from error
         return TunedElsewhere(plan, answer.document["cached"], self.module.study if self.module else None)

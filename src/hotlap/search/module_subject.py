@@ -25,6 +25,7 @@ from hotlap.measure.timing import Call
 from hotlap.model.pytorch import travel
 from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.isolation import private_copy, random_state_kept, tf32
+from hotlap.model.pytorch.stored_trees import Access
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.signature import Feed
 from hotlap.plans.module_model import TunedModule, call_without_gradients
@@ -232,7 +233,7 @@ class ModuleSubject(OnnxSubject):
             self._take_callers_settings()
             router = ModuleRouter(plan, request, self._live)
             # Only PyTorch's recipes need the module's own classes, and unpickling those can take seconds.
-            stored = Interface.from_json(self._extra["interface"], [])
+            stored = Interface.from_json(self._extra["interface"], [], Access(trusted=True))
             interface = router.module_source.interface if first.backend == pytorch.NAME else stored
             model = TunedModule(router, interface)
             details.update(router.start().details)

@@ -18,6 +18,7 @@ from filelock import Timeout
 from hotlap.errors import InputError
 from hotlap.files import NO_ROOM, DiskFull, json_digest, remove, write_json
 from hotlap.plans.cache import LABEL_FILE, STUDIES, entry_lock
+from hotlap.plans.carried_code import is_own, record_as_own
 from hotlap.plans.plan import Plan, check_destination, read_plan, this_machine
 from hotlap.search.request import Request
 from hotlap.search.subject import Subject
@@ -85,7 +86,7 @@ class Study:
             plan = read_plan(self.plan_path(tolerance))
         except (InputError, OSError):
             return None
-        if not plan.report.get("complete") or not plan.is_whole():
+        if not plan.report.get("complete") or not plan.is_whole() or not is_own(plan):
             return None
         with contextlib.suppress(OSError):
             os.utime(self.folder)
@@ -97,7 +98,7 @@ class Study:
             check_destination(path)
         except InputError:  # a damaged entry, and ours to replace
             remove(path)
-        return plan.copy_to(path, link=True)
+        return record_as_own(plan).copy_to(path, link=True)
 
     def recall(self, name: str) -> Any:
         """A stored document, or None when it is missing or damaged."""
