@@ -2,8 +2,11 @@
 
 import base64
 import functools
+import itertools
 import json
 import operator
+import os
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -13,13 +16,16 @@ import toy
 from faults.made import LONG, is_right, posix_only, rewrite_manifest
 
 import hotlap
+from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.providers.table import PROVIDERS
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
-from hotlap.files import folder_digests
+from hotlap.files import file_digest, folder_digests
+from hotlap.model.source import open_source
 from hotlap.plans.confinement import check_options
 from hotlap.plans.export import export_plan
-from hotlap.plans.plan import read_plan
+from hotlap.plans.plan import Plan, read_plan, this_machine
+from hotlap.plans.route import Route
 
 MISSING = object()
 
@@ -134,6 +140,111 @@ def test_a_link_out_of_the_folder(plan, tmp_path, name):
     (plan / name).symlink_to((plan / name).rename(tmp_path / "outside"))
     with pytest.raises(InputError, match="link out of it"):
         hotlap.load(plan)
+
+
+def as_snapshot(plan, repository, shared=False):
+    """As huggingface_hub lays it out: links to the repository's blobs, which may be links into a shared store."""
+    snapshot = repository / "snapshots" / "0a1b" / "plans" / "m.lap"
+    for file in [file for file in plan.rglob("*") if file.is_file()]:
+        digest = file_digest(file)
+        chain = [snapshot / file.relative_to(plan), repository / "blobs" / digest]
+        chain += [repository.parent / "blobs" / digest[:2] / digest] * shared
+        for place in chain:
+            place.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, chain[-1])
+        for link, target in itertools.pairwise(chain):
+            link.symlink_to(os.path.relpath(target, link.parent))
+    return snapshot
+
+
+@posix_only
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_plan_in_a_hugging_face_snapshot(plan_on_each_backend, tmp_path, shared):
+    snapshot = as_snapshot(plan_on_each_backend, tmp_path / "hub" / "models--owner--name", shared)
+    model = hotlap.load(snapshot)
+    assert is_right(model) and is_right(hotlap.load(model.save(tmp_path / "copy.lap")))
+    assert hotlap.inspect(snapshot)["parameters"] and export_plan(snapshot, tmp_path / "out")
+
+
+@posix_only
+@pytest.mark.parametrize("link", ["file", "blob", "blobs"])
+def test_a_snapshot_reaches_only_its_own_blobs(plan, tmp_path, link):
+    repository, other = tmp_path / "hub" / "models--owner--name", tmp_path / "hub" / "models--owner--private"
+    snapshot = as_snapshot(plan, repository)
+    file = snapshot / "source" / "model.onnx"
+    name = file.resolve().name
+    shutil.copytree(repository / "blobs", other / "blobs")
+    place = {"file": file, "blob": repository / "blobs" / name, "blobs": repository / "blobs"}[link]
+    shutil.rmtree(place) if link == "blobs" else place.unlink()
+    place.symlink_to(other / "blobs" / ("" if link == "blobs" else name))
+    with pytest.raises(InputError, match="link out of it"):
+        hotlap.load(snapshot)
+
+
+@posix_only
+def test_copying_over_a_plan_in_use_changes_no_answer(tmp_path):
+    feed = toy.sentences(2)
+    for recipe in (BASELINE, toy.OPENVINO):
+        folder = tmp_path / recipe.backend
+        (folder / "source").mkdir(parents=True)
+        path = toy.first_token(folder / "source" / "model.onnx", 64)
+        expected, signature = toy.reference(path, [feed]), open_source(path).signature
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data")
+        routes, files = [Route(recipe, "source/model.onnx")], folder_digests(folder, "source")
+        Plan(folder, signature, routes, files=files, machine=this_machine()).write_manifest()
+        model, weights = hotlap.load(folder), path.with_name("model.data")
+        weights.write_bytes(bytes(weights.stat().st_size))
+        assert toy.error(expected, [model.run(None, feed)]) < 1e-4
+
+
+def test_a_pickle_names_no_file_outside_its_plan(plan, tmp_path):
+    unpack, (files, keywords) = hotlap.load(plan).__reduce__()
+    with pytest.raises(InputError, match="not its own"):
+        unpack({**files, str(tmp_path / "planted"): b""}, keywords)
+    assert not (tmp_path / "planted").exists()
+
+
+@pytest.mark.parametrize("loss", ["probes", "provider"])
+def test_a_lost_winner_is_not_claimed_and_is_saved_all_the_same(plan, tmp_path, loss):
+    figures = {"speedup": 3.0, "speedup_interval": [2.9, 3.1], "error": 0.004, "rounds_ms": {"winner": [1.0]}}
+
+    def edit(document):
+        document["report"].update(figures, tolerance=0.01, winner={"recipe": "fast", "speedup": 3.0})
+        recipe = document["routes"][0]["recipe"]
+        if loss == "probes":
+            document["machine"]["cpu"], document["probes"]["errors"][0] = "Another", None
+        else:
+            recipe.update(
+                backend="providers", device="npu:0", options={"provider": "qnn", "options": {}, "made_on": {}}
+            )
+
+    rewrite_manifest(plan, edit)
+    model, whole = hotlap.load(plan), read_plan(plan)
+    report = model.report
+    assert is_right(model) and report["tolerance"] == 0.01 and not any(report.get(key) for key in figures)
+    assert (report["winner"]["recipe"], report["winner"]["speedup"]) == ("ort default, 1 thread", None)
+    for number, each in enumerate((model, pickle.loads(pickle.dumps(model)))):
+        saved = read_plan(each.save(tmp_path / f"{number}.lap"))
+        assert replace(saved, folder=plan) == whole
+
+
+def test_only_the_runtimes_that_a_plan_uses_are_compared(plan):
+    for runtime, elsewhere in (("openvino", False), ("onnxruntime", True)):
+        rewrite_manifest(plan, functools.partial(put, path=("machine", "runtimes", runtime), value="0.1"))
+        assert hotlap.load(plan).report.get("tuned_elsewhere", False) is elsewhere
+
+
+def test_a_stored_report_quotes_no_value_or_folder(plan, tmp_path, cache):
+    reasons = [
+        "Gather: indices element out of data bounds, idx=73519 must be within the inclusive range [-50,49]",
+        "expected tensor([[0.73519, -1.2],\n [3., 4.]]) to be sorted",
+        f"Load model from {cache}/studies/73519/model-1/model.onnx failed",
+    ]
+    trials = [{"recipe": "a", "reason": reason} for reason in reasons]
+    replace(read_plan(plan), report={"trials": trials, "notes": reasons}).write_manifest()
+    text = (plan / "plan.json").read_text()
+    assert "73519" not in text and str(tmp_path) not in text
+    assert all(words in text for words in ("out of data bounds", "to be sorted", "model.onnx failed"))
 
 
 @pytest.mark.parametrize("location", ["../../outside.data", "{}/outside.data", "unlisted.data"])

@@ -123,7 +123,8 @@ def test_a_module_in_a_script_with_no_main_guard(tmp_path, no_compiler):
 
 @pytest.mark.slow
 def test_tune_and_run_from_the_command_line(tmp_path, no_compiler):
-    (tmp_path / "nets.py").write_text("from torch import nn\ndef mlp(): return nn.Sequential(nn.Linear(4, 2)).eval()")
+    source = "import torch\ndef mlp(): torch.manual_seed(1); return torch.nn.Sequential(torch.nn.Linear(4, 2)).eval()"
+    (tmp_path / "nets.py").write_text(source)
     np.savez(tmp_path / "rows.npz", input=np.random.randn(20, 4))
 
     def command(line):
