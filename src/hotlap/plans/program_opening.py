@@ -13,6 +13,7 @@ from hotlap.files import file_digest
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
+from hotlap.plans.carried_code import record_as_own, refuse_foreign_code
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, is_plan, read_plan
@@ -24,13 +25,15 @@ KIND = "executorch"
 PROGRAM_FILE, _GUARDED_FILE = "source/model.pte", "model-lossy/model.pte"
 
 
-def program_of(model: object) -> Program | None:
+def program_of(model: object, request: DeviceRequest) -> Program | None:
     """The program in a .pte file or in a plan. None for any other model."""
     if not isinstance(model, str | Path):
         return None
     if is_plan(path := Path(model).expanduser().absolute()):
-        plan = read_plan(path)
-        return read_program(plan.checked_path(PROGRAM_FILE)) if plan.kind == KIND else None
+        if (plan := read_plan(path)).kind != KIND:
+            return None
+        refuse_foreign_code(plan, [replace(plan.routes[0], model=PROGRAM_FILE)], request)
+        return read_program(plan.checked_path(PROGRAM_FILE))
     return read_program(path) if is_program(path) else None
 
 
@@ -44,7 +47,7 @@ def write_program_plan(
         (folder / route.model).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(each.path, folder / route.model)
     files = {route.model: file_digest(folder / route.model) for route, _ in programs}
-    return Plan(folder, program.signature, [route for route, _ in programs], KIND, files)
+    return record_as_own(Plan(folder, program.signature, [route for route, _ in programs], KIND, files))
 
 
 class _PlanRouter(Router):

@@ -19,6 +19,7 @@ from hotlap.backends import backend_versions
 from hotlap.errors import InputError
 from hotlap.files import NO_ROOM, DiskFull, json_digest, remove, write_json
 from hotlap.plans.cache import LABEL_FILE, STUDIES, entry_lock
+from hotlap.plans.carried_code import is_own, record_as_own
 from hotlap.plans.plan import Plan, check_destination, read_plan, this_machine
 from hotlap.search.request import Request
 from hotlap.search.subject import Subject
@@ -93,7 +94,7 @@ class Study:
             plan = read_plan(self.plan_path(tolerance))
         except (InputError, OSError):
             return None
-        if not plan.report.get("complete") or not plan.is_whole():
+        if not plan.report.get("complete") or not plan.is_whole() or not is_own(plan):
             return None
         with contextlib.suppress(OSError):
             os.utime(self.folder)
@@ -111,7 +112,7 @@ class Study:
             check_destination(path)
         except InputError:  # a damaged entry, and ours to replace
             remove(path)
-        kept = plan.copy_to(path, link=True)
+        kept = record_as_own(plan).copy_to(path, link=True)
         self.store(record, sorted(setbacks))
         return kept
 
