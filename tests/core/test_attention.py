@@ -79,3 +79,25 @@ def test_attention_whose_weights_are_returned_is_left_alone(tmp_path):
     path = attention(tmp_path, EAGER, more_outputs=", float[n, 4, rows, keys] p")
     with pytest.raises(NotApplicable):
         operators(path, PLAIN, call(1, 5, 5, "n, 1, 1, keys", -1e4))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_row_all_minus_infinity_is_nan_as_in_the_source(tmp_path, backend):
+    path, example = attention(tmp_path, EAGER), call(2, 5, 5, MASKS[0], -np.inf)
+    recipe = Recipe("fused", backend, rewrites=FUSED if backend == "onnxruntime" else PLAIN)
+    model, hidden = toy.limited(path, recipe, [example]), call(2, 5, 5, MASKS[0], -np.inf, hide_first_row=True)
+    assert np.isnan(model.run(None, hidden)[0]).all((1, 2)).tolist() == [True, False]
+    model.run(None, example)
+    assert model.calls["fused"] == 1
+
+
+@pytest.mark.parametrize("steps", [PLAIN, FUSED], ids=["plain", "fused"])
+def test_attention_in_windows_is_right_beyond_the_one_window_of_the_samples(tmp_path, steps):
+    text = f"""(float[1, rows, 32] x) => (float[1, rows, 32] y) {{ memory = Identity(x) {HEADS}
+        scores = MatMul(q, k) p = Softmax<axis=3>(scores)
+        mixed = MatMul(p, v) back = Transpose<perm=[0, 2, 1, 3]>(mixed) y = Reshape(back, join) }}"""
+    weights = {name: normal(32, 32, seed=seed, scale=0.2) for seed, name in enumerate(("wq", "wk", "wv"))}
+    path = toy.write(tmp_path / "m.onnx", text, split=[-1, 8, 4, 8], join=[1, -1, 32], **weights)
+    run = toy.model_with(path, Recipe("", "onnxruntime", rewrites=steps), [{"x": normal(1, 8, 32)}])._router.start().run
+    feed = {"x": normal(1, 24, 32)}
+    assert toy.error(toy.reference(path, [feed]), [run(["y"], feed, None)]) < 1e-5

@@ -61,13 +61,13 @@ def convolutions(tmp_path):
         ("openvino", "groups"),
     ],
 )
-def test_fitted_int8_is_close_where_stock_int8_is_not(outliers, dialect, mode, narrow):
+def test_fitted_int8_is_close_where_uncalibrated_int8_is_not(outliers, dialect, mode, narrow):
     if NARROW and not narrow and mode != "groups":
         pytest.skip("full-range weights saturate on this CPU")
     path, feeds = outliers
-    stock = error_of(path, [CLEAN, {"name": "ort_dynamic", "narrow": NARROW, "convolutions": False}], feeds)
+    plain = error_of(path, [CLEAN, {"name": "int8_dynamic", "narrow": NARROW, "blocks": False}], feeds)
     ours = error_of(path, [CLEAN, fitted(dialect, default=mode, narrow=narrow)], feeds, dialect, group=32)
-    assert 1e-4 < ours < min(0.015, stock / 3)
+    assert 1e-4 < ours < min(0.015, plain / 3)
 
 
 def test_the_form_for_cpus_with_a_dot_product_computes_the_same(outliers):
@@ -95,9 +95,7 @@ def test_int8_lstm(tmp_path, outputs):
     path = toy.write(tmp_path / "m.onnx", text, w=normal(2, 128, 15, scale=0.2), r=normal(2, 128, 32, scale=0.2))
     feeds = [{"x": normal(20, 1, 15, seed=seed)} for seed in range(32)]
     assert 1e-4 < error_of(path, [CLEAN, {"name": "int8_lstm", "narrow": NARROW, "calibrate": True}], feeds) < 0.025
-    assert (
-        1e-4 < error_of(path, [CLEAN, {"name": "ort_dynamic", "narrow": NARROW, "convolutions": False}], feeds) < 0.05
-    )
+    assert 1e-4 < error_of(path, [CLEAN, {"name": "int8_lstm", "narrow": NARROW, "calibrate": False}], feeds) < 0.05
 
 
 def test_layers_kept_in_float_are_exact_and_named(outliers):
@@ -129,7 +127,6 @@ def test_neurons_that_calibration_left_quiet_may_still_fire(tmp_path):
     ("backend", "step"),
     [
         ("onnxruntime", {"name": "ort_static", "narrow": NARROW}),
-        ("onnxruntime", {"name": "ort_dynamic", "narrow": NARROW, "convolutions": True}),
         ("openvino", {"name": "nncf_static", "narrow": NARROW, "transformer": False}),
         ("openvino", {"name": "nncf_weights"}),
     ],
@@ -173,7 +170,7 @@ def test_nothing_lossy_feeds_a_shape_or_a_random_output(tmp_path):
         s = Sigmoid(x) plain = MatMul(s, w3) }"""
     path = toy.write(tmp_path / "m.onnx", text, **{f"w{k}": normal(32, 32, seed=k) for k in (1, 2, 3)})
     shop = toy.workshop(path, [{"x": normal(8, 32, seed=seed)} for seed in range(8)])
-    for step in (fitted("onnxruntime"), {"name": "ort_dynamic", "narrow": True, "convolutions": False}):
+    for step in (fitted("onnxruntime"), {"name": "int8_dynamic", "narrow": NARROW, "blocks": False}):
         graph = onnx.load(shop.folder / shop.make([CLEAN, step])).graph
         assert {node.name for node in graph.node if node.op_type == "MatMul"} == {"a", "b"}
 
@@ -242,3 +239,44 @@ def test_a_layer_that_no_data_reaches_stays_in_float(tmp_path):
     assert shop.remarks(steps)["layers"] == {"static": ["keys"]}
     fixed.reshape([1, 6, 64])
     assert ov.compile_model(fixed, "CPU")(normal(1, 6, 64))[0].shape == (1, 6, 64)
+
+
+@pytest.mark.skipif("bf16" not in cpu_info().half_precisions, reason="needs a CPU with bf16")
+def test_a_linear_layer_kept_from_bf16_does_run_in_fp32(tmp_path):
+    path = toy.write(
+        tmp_path / "m.onnx", "(float[8, 256] x) => (float[8, 256] y) { y = MatMul(x, w) }", w=normal(256, 256)
+    )
+    feeds, half = [{"x": normal(8, 256, seed=seed)} for seed in range(2)], {"name": "half", "precision": "bf16"}
+    errors = [
+        error_of(path, [CLEAN, step], feeds, "openvino", precision="bf16")
+        for step in (half, half | {"modes": {"y": "fp32"}})
+    ]
+    assert errors[1] < errors[0] / 100
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(("reset", "rest"), [(0, ""), (1, ", b, , h0")])
+def test_a_gru_runs_in_int8(tmp_path, direction, reset, rest):
+    ways = 1 + (direction == "bidirectional")
+    text = f"""(float[t, n, 24] x) => (float[] y, float[] last) {{
+        y, last = GRU<hidden_size=32, direction="{direction}", linear_before_reset={reset}>(x, w, r{rest}) }}"""
+    weights = {"w": normal(ways, 96, 24, scale=0.2), "r": normal(ways, 96, 32, scale=0.2), "b": normal(ways, 192)}
+    path, feed = toy.write(tmp_path / "m.onnx", text, h0=normal(ways, 2, 32), **weights), {"x": normal(7, 2, 24)}
+    recipe = Recipe("", "onnxruntime", rewrites=[CLEAN, {"name": "int8_dynamic", "narrow": NARROW, "blocks": True}])
+    pairs = zip(toy.reference(path, [feed])[0], toy.model_with(path, recipe, [feed]).run(None, feed), strict=True)
+    for want, got in pairs:
+        assert want.shape == got.shape and 1e-4 < toy.error([[want]], [[got]]) < 0.02
+
+
+def test_a_float16_model_is_widened_and_then_quantised(tmp_path):
+    text = "(float16[n, 32] x) => (float16[n, 32] y) { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"
+    path = toy.write(tmp_path / "m.onnx", text, w=normal(32, 32, scale=0.2).astype(np.float16))
+    feeds = [{"x": normal(4, 32, seed=seed).astype(np.float16)} for seed in range(20)]
+    survey = toy.workshop(path, feeds).survey()
+    assert survey.share("linear") == 1 and {"name": "widen"} not in survey.portable_rewrites
+    assert (
+        error_of(path, survey.exact_rewrites, feeds)
+        < 1e-3
+        < error_of(path, [*survey.exact_rewrites, fitted("onnxruntime")], feeds)
+        < 0.05
+    )

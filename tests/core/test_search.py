@@ -47,7 +47,7 @@ def test_a_random_output_is_unverifiable_and_the_other_is_checked(tmp_path):
     text = "(float[1, 8] x) => (float[1, 8] noise, float[1, 8] y) { noise = RandomUniformLike(x) y = Relu(x) }"
     report = hotlap.tune(toy.write(tmp_path / "m.onnx", text), budget=0.01).report
     assert report["unverifiable"] == ["noise"] and [output["name"] for output in report["outputs"]] == ["y"]
-    assert not report["complete"] and any("over the budget" in note for note in report["notes"])
+    assert not report["complete"] and any("cut short" in note for note in report["notes"])
 
 
 @pytest.mark.slow
@@ -58,6 +58,7 @@ def test_zipmap_is_tuned_with_the_backend_that_can(tmp_path):
     model = hotlap.tune(path, samples)
     assert model(**samples[0])[0] == pytest.approx(toy.reference(path, samples)[0][0][0], abs=0.02)
     assert not [trial for trial in model.report["trials"] if trial["status"] == "failed"]
+    assert trials(model.report)["ort, cleaned graph"]["status"] == "ok"
 
 
 @pytest.mark.slow

@@ -44,16 +44,10 @@ def test_a_model_with_no_inputs(tmp_path):
 
 
 @pytest.mark.slow
-def test_dynamic_int8_on_small_convolutions_shows_its_loss(tmp_path):
-    nodes = " ".join(f"h{k + 1} = Conv<pads=[1, 1, 1, 1]>(h{k}, w{k})" for k in range(5))
-    weights = {f"w{k}": normal(16, 16, 3, 3, seed=k, scale=0.08) for k in range(5)}
-    path = toy.write(
-        tmp_path / "m.onnx", f"(float[1, 16, 32, 32] h0) => (float[1, 16, 32, 32] h5) {{ {nodes} }}", **weights
-    )
-    report = hotlap.tune(path, toy.calls({"h0": normal(4, 16, 32, 32)}), tolerance=0.2).report
-    dynamic = next(trial for trial in report["trials"] if trial["recipe"] == "ort dynamic int8")
-    assert dynamic["status"] == "ok" and dynamic["latency_ms"] > 0 and report["speedup"] >= 1
-    assert dynamic["speedup"] > 1 or report["winner"]["recipe"] != dynamic["recipe"]
+def test_nothing_lossy_is_tried_without_samples_to_hold_out(tmp_path):
+    report = hotlap.tune(toy.mlp(tmp_path / "m.onnx", 4096), normal(1, 32), tolerance=0.2).report
+    assert max(trial["error"] or 0 for trial in report["trials"]) < 1e-5
+    assert any("None was held out" in note for note in report["notes"])
 
 
 def test_a_turn_ends_only_when_its_threads_have_stopped_spinning(tmp_path):

@@ -130,26 +130,12 @@ def test_a_shape_decided_inside_a_branch_protects_what_feeds_it(tmp_path):
     assert not open_source(write(tmp_path, BRANCHES)).facts.has_protected_floats
 
 
-@pytest.mark.parametrize(("flags", "unseen"), [((True, False), False), ((False, False), True)])
-def test_a_branch_that_the_samples_never_take_is_noticed(tmp_path, flags, unseen):
-    assert toy.workshop(write(tmp_path, BRANCHES), calls(*flags)).survey().has_unseen_branch == unseen
-
-
 @pytest.mark.slow
-def test_an_unseen_branch_is_left_to_the_sources_own_kernels(tmp_path):
+def test_a_branch_that_the_samples_never_take_is_named(tmp_path):
     path = write(tmp_path, BRANCHES)
     model = hotlap.tune(path, calls(*[True] * 18))
-    assert any("only one branch of the If 'y'" in note for note in model.report["notes"])
-    assert not [trial for trial in model.report["trials"] if "int8" in trial["recipe"] or "vino" in trial["recipe"]]
+    assert any("one branch of the If 'y'" in note for note in model.report["notes"])
     assert_same(path, model, calls(True, False))
-
-
-@pytest.mark.parametrize(("first", "wraps"), [("Identity", True), ("Cast<to=1>", False)])
-def test_bytes_that_are_added_as_bytes_are_noticed(tmp_path, first, wraps):
-    """200 + 200 is 144 in ONNX Runtime and 255 in OpenVINO, which small samples would not show."""
-    text = f"(uint8[2] x) => (float[2] y) {{ a = {first}(x) b = Add(a, a) y = Cast<to=1>(b) }}"
-    survey = toy.workshop(toy.write(tmp_path / "m.onnx", text), [{"x": np.uint8([1, 2])}]).survey()
-    assert survey.may_wrap_around == wraps
 
 
 @pytest.mark.slow

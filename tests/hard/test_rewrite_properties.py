@@ -89,12 +89,8 @@ LOSSY = {
     "openvino static": ("openvino", fitted("openvino", "static"), [dense, convolutional], 0.06),
     "openvino rows": ("openvino", fitted("openvino", "rows"), [dense], 0.06),
     "openvino groups": ("openvino", fitted("openvino", "groups"), [dense], 0.06),
-    "stock dynamic": (
-        "onnxruntime",
-        {"name": "ort_dynamic", "narrow": True, "convolutions": True},
-        [dense, convolutional, recurrent],
-        0.1,
-    ),
+    "dynamic rows": ("onnxruntime", {"name": "int8_dynamic", "narrow": True, "blocks": False}, [dense, encoder], 0.1),
+    "dynamic blocks": ("onnxruntime", {"name": "int8_dynamic", "narrow": True, "blocks": True}, [dense, encoder], 0.1),
     "stock static": ("onnxruntime", {"name": "ort_static", "narrow": True}, [convolutional], 0.15),
     "lstm": ("onnxruntime", {"name": "int8_lstm", "narrow": True, "calibrate": True}, [recurrent], 0.06),
     "half": ("openvino", {"name": "half", "precision": "f16"}, [dense, convolutional], EXACT),  # run in fp32

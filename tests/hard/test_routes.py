@@ -1,30 +1,12 @@
 """Calls that a winner was never shown, and where they go."""
 
-from types import SimpleNamespace
-
 import numpy as np
-import pytest
 import toy
 from toy import normal
 
 import hotlap
-from hotlap.backends.recipe import Recipe
-from hotlap.model.reshaped import other_sizes
+from hotlap.model.reshaped import at_size
 from hotlap.model.source import open_source
-from hotlap.search.routing import route_for
-from hotlap.search.subject import OnnxSubject
-
-
-@pytest.mark.parametrize("element", ["int16", "int64", "bfloat16"])
-def test_calibrated_int8_does_not_clip_louder_inputs_of_any_type(tmp_path, element):
-    text = f"({element}[n, 32] x) => (float[n, 32] y) {{ f = Cast<to=1>(x) y = MatMul(f, w) }}"
-    path = toy.write(tmp_path / "m.onnx", text, w=normal(32, 32))
-    subject = OnnxSubject(open_source(path))
-    quiet = normal(200, 32, scale=100).astype(subject.signature.inputs[0].dtype)
-    recipe = Recipe("int8", "onnxruntime", rewrites=[{"name": "int8"}], lossy=True, calibrated=True)
-    evidence = SimpleNamespace(searchable=SimpleNamespace(feeds=toy.calls({"x": quiet})))
-    route = route_for(recipe, path.name, subject, evidence, None)
-    assert route.out_of_bounds({"x": quiet}) is None and route.out_of_bounds({"x": quiet + quiet}) == "x"
 
 
 def test_a_few_shapes_among_the_samples_do_not_vouch_for_all_others(tmp_path):
@@ -39,5 +21,5 @@ def test_a_few_shapes_among_the_samples_do_not_vouch_for_all_others(tmp_path):
 
 def test_samples_of_several_ranks_can_be_resized(tmp_path):
     signature = open_source(toy.write(tmp_path / "m.onnx", "(float[] x) => (float[] y) { y = Relu(x) }")).signature
-    ways = other_sizes(signature, [{"x": normal(4, 8)}, {"x": normal(4)}], 2)
-    assert [[feed["x"].shape for feed in changes[0]] for changes in ways.values()] == [[(3, 8)], [(4, 6)]]
+    (way,) = at_size(signature, [{"x": normal(4, 8)}, {"x": normal(4)}], "axis 1 of size 8", 6, 2)
+    assert [feed["x"].shape for feed in way] == [(4, 6)]

@@ -60,7 +60,9 @@ def propose(scene: Scene) -> list[Recipe]:
         int8("dynamic int8", rows, 1.5 if fitted else 2.4, calibrated=False)
     if survey.share("lstm") > 0.1:
         lstm: Step = {"name": "int8_lstm", "narrow": narrow, "calibrate": scene.may_calibrate}
-        int8("int8 LSTM", lstm, 2.6, calibrated=scene.may_calibrate)
+        linear = [{"name": "int8_dynamic", "narrow": narrow, "blocks": survey.memory_bound}]
+        steps = [lstm, *linear] if survey.share("linear") > 0.3 else [lstm]
+        add("ort int8 LSTM", [*steps, *fusing], 2.6, lossy=True, calibrated=scene.may_calibrate)
         if cpu.cores > 1:  # an int8 step is often too short to share out, and then only this one wins
             recipes.append(recipes[-1].varied("1 thread", {"threads": 1}))
     if scene.may_calibrate and survey.share("conv") > 0.3:

@@ -65,8 +65,7 @@ def _prepare(source: Path, folder: Path) -> Path:
     proto = graphs.skeleton(source)
     proto.graph.initializer.extend(_dense(sparse, source.parent) for sparse in proto.graph.sparse_initializer)
     del proto.graph.sparse_initializer[:]
-    model = ir.from_proto(proto)
-    ir.external_data.set_base_dir(model.graph, source.parent)
+    model = graphs.from_proto(proto, source.parent)
     graphs.passes.RemoveInitializersFromInputsPass()(model)
     path = graphs.save(model, folder)
     if 7 <= model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET and not model.functions:

@@ -17,6 +17,6 @@ def apply(job: Job) -> None:
     kept = {value.name for value in fused.model.graph.input}  # it drops unused ones, which callers still give
     fused.model.graph.input.extend(value for value in graphs.skeleton(job.model).graph.input if value.name not in kept)
     fused.topological_sort()
-    model = graphs.ir.from_proto(fused.model)
+    model = graphs.from_proto(fused.model, job.model.parent)
     model.graph.opset_imports.setdefault(graphs.MICROSOFT, 1)
     graphs.save(model, job.folder)

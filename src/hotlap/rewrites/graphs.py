@@ -19,20 +19,38 @@ from hotlap.runtimes import import_runtime
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.data"
 MICROSOFT = "com.microsoft"
+_TYPE_MARK = "hotlap type "
 SMALL_TENSOR = 1024
 """Tensors under this many bytes stay in the graph file, where shape inference can read them."""
 
 
 def load(path: Path) -> ir.Model:
     """External weights are read only when something asks for their values."""
-    return ir.load(path)
+    return from_proto(skeleton(path), path.parent)
 
 
 def with_types(path: Path) -> ir.Model:
     """The model with each value's type and shape, as far as inference finds them. Its weights are external."""
-    model = ir.from_proto(onnx.shape_inference.infer_shapes(skeleton(path)))
-    ir.external_data.set_base_dir(model.graph, path.parent)
+    return from_proto(onnx.shape_inference.infer_shapes(skeleton(path)), path.parent)
+
+
+def from_proto(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+    """onnx_ir has no map type, which ZipMap returns, so such a type travels in the value's doc string."""
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        if "map_type" in str(value.type):
+            value.doc_string = _TYPE_MARK + value.type.SerializeToString().hex()
+            value.ClearField("type")
+    model = ir.from_proto(proto)
+    ir.external_data.set_base_dir(model.graph, folder)
     return model
+
+
+def _with_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        if value.doc_string.startswith(_TYPE_MARK):
+            value.type.ParseFromString(bytes.fromhex(value.doc_string.removeprefix(_TYPE_MARK)))
+            value.ClearField("doc_string")
+    return proto
 
 
 def save(model: ir.Model, folder: Path) -> Path:
@@ -40,8 +58,11 @@ def save(model: ir.Model, folder: Path) -> Path:
     passes.RemoveUnusedNodesPass()(model)
     model.graph.sort()
     model.ir_version = max(model.ir_version, 7)
-    ir.save(model, folder / MODEL_FILE, external_data=WEIGHTS_FILE, size_threshold_bytes=SMALL_TENSOR)
-    return folder / MODEL_FILE
+    path = folder / MODEL_FILE
+    ir.save(model, path, external_data=WEIGHTS_FILE, size_threshold_bytes=SMALL_TENSOR)
+    if _TYPE_MARK.encode() in path.read_bytes():
+        path.write_bytes(_with_maps(skeleton(path)).SerializeToString())
+    return path
 
 
 def skeleton(path: Path) -> onnx.ModelProto:
@@ -174,7 +195,7 @@ def session(
 ) -> Any:
     """An ONNX Runtime session that can also return the named inner values. `edited` was loaded from `path`."""
     ort = import_runtime("onnxruntime")
-    proto = skeleton(path) if edited is None else ir.to_proto(edited)
+    proto = skeleton(path) if edited is None else _with_maps(ir.to_proto(edited))
     present = {value.name for value in proto.graph.output}
     proto.graph.output.extend(
         onnx.ValueInfoProto(name=name) for name in dict.fromkeys(extra_outputs) if name not in present

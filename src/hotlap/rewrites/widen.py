@@ -6,6 +6,7 @@ A CPU with no float16 arithmetic converts the weights again at every call, and n
 import numpy as np
 import onnx_ir as ir
 
+from hotlap.model.dataflow import read_facts
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
 
@@ -13,7 +14,10 @@ _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def apply(job: Job) -> None:
-    model = graphs.load(job.model)
+    proto = graphs.skeleton(job.model)
+    if proto.graph.sparse_initializer or not read_facts(proto).low_precision:
+        raise NotApplicable
+    model = graphs.from_proto(proto, job.model.parent)
     graphs.passes.InlinePass()(model)
     graphs.passes.RemoveInitializersFromInputsPass()(model)
     graphs.passes.LiftConstantsToInitializersPass(lift_all_constants=False, size_limit=0)(model)

@@ -27,7 +27,7 @@ _LONGEST_CALL = 2.0
 def explore(session: Session, pending: list[Recipe]) -> None:
     """Run trials until none is worth running. `pending` holds the proposals not yet reached if time runs out."""
     scene = read_scene(session)
-    proposals = [_with_checks(recipe, scene.survey) for recipe in session.subject.propose(scene)]
+    proposals = [with_checks(recipe, scene.survey) for recipe in session.subject.propose(scene)]
     pending += sorted(proposals, key=lambda recipe: -recipe.promise)
     for least_promise in (_LONG_SHOT, 0.0):
         while pending and pending[0].promise >= least_promise:
@@ -46,7 +46,7 @@ def _try(session: Session, scene: Scene, recipe: Recipe) -> None:
         session.skip(recipe, reason) if reason else session.attempt(recipe)
 
 
-def _with_checks(recipe: Recipe, survey: Survey) -> Recipe:
+def with_checks(recipe: Recipe, survey: Survey) -> Recipe:
     """Every recipe needs them but the source's own runtime, with its own operators and precision."""
     exact = [step for step in recipe.rewrites if step in survey.exact_rewrites]
     is_plain = recipe.backend == "onnxruntime" and not recipe.lossy and exact == recipe.rewrites
