@@ -1,11 +1,17 @@
+import bz2
+import gzip
 import json
+import lzma
+import zipfile
 
 import pytest
 
+from hotlap import kernels
 from hotlap.errors import InputError
 from hotlap.kernels.tables.read import Told, read_timings
 
 CLEAN = "m,n,k,tile_m,fused,latency_ms\n8,1024,64,16,true,0.25\n8,1024,64,32,false,1.125\n8,1024,64,64,true,\n"
+MICRO = CLEAN.replace("_ms", " [µs]").replace("0.25", "250").replace("1.125", "1125")
 CK_NAME = "gemm_universal_fp16_rcr_compv3_cshuffle_intrawave_True_True_True_False_32x32x64_2x2x1_16x16x16"
 
 
@@ -30,7 +36,12 @@ def read(tmp_path):
         CLEAN.replace("1024", '"1,024"').replace("true", "TRUE").replace("0.25", "2.5E-01"),
         "GEMM latency, in ms,,\n\n" + CLEAN.replace("\n", ",,\n") + ",,,,,,,\n",
         CLEAN.replace("m,n,k,tile_m,fused,latency_ms", "M,N,K,Tile M,Fused,Latency (ms)"),
-        CLEAN.replace("_ms", " [µs]").replace("0.25", "250").replace("1.125", "1125"),
+        MICRO,
+        MICRO.replace("µ", "?"),
+        *(MICRO.encode(encoding) for encoding in ("utf-16", "utf-32", "cp1252")),
+        ("\ufeff" + MICRO).encode("utf-16-be"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("1024", "1\u2009024").replace("true", "\u200btrue\u00a0").replace("0.25", "０．２５"),
         CLEAN.replace("true,\n", "true,failed\n") + CLEAN.replace("true,\n", "true,inf\n"),
         "\n".join(f"{at or ''},{line}" for at, line in enumerate(CLEAN.splitlines())),
     ],
@@ -49,17 +60,18 @@ def test_csv_as_people_save_it(read, text):
         ("", "no header row"),
         (CLEAN.split("\n", 1)[1], "no header row"),
         (CLEAN.splitlines()[0], "no rows"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"\x81\0\x8d", "not text in UTF-8, Windows-1252, or UTF-16"),
         (CLEAN + "8,1024", "line 5: 2 cells"),
         (CLEAN.replace("0.25", "0,25"), "line 2: 7 cells"),
         (CLEAN.replace("0.25", "quick"), "line 2: latency_ms is 'quick'"),
         (CLEAN.replace(",32,", ",,"), "line 3: tile_m is ''"),
-        (CLEAN + "Total,,,,,1.375\n", "line 5: m is 'Total'"),
+        (CLEAN + "Sum,,,,,1.375\n", "line 5: m is 'Sum'"),
+        ("name,m,n,k,tile_m,time_ms\na,8,8,8,16,1\nb,8,8,8,32,2\nTotal,16,16,16,48,3\n", "line 4 is a row of totals"),
         (CLEAN.replace(",", ";").replace("0.25", "2").replace(".", ","), "could be 1125 or 1.125"),
         (CLEAN + "#REF!,1024,64,8,true,1\n", "line 5: m is '#REF!'"),
-        (f"kernel,m,n,k,time_ms\n{CK_NAME},1,1,1,1\nTotal,,,,1\n", "line 3: kernel is 'Total'"),
+        (f"kernel,m,n,k,time_ms\n{CK_NAME},1,1,1,1\nSum,,,,1\n", "line 3: kernel is 'Sum'"),
         (CLEAN.replace("fused", "M"), "two columns named m"),
-        (CLEAN.replace("_ms", ""), "has no unit"),
+        (CLEAN.replace("_ms", ""), "has no unit. Say --time latency:ms"),
         (CLEAN.replace("latency_ms", "other"), "no time or rate"),
         (CLEAN.replace("0.25", "0").replace("1.125", "nan"), "No row has a valid timing"),
         (CLEAN.replace("fused", "dtype"), "dtype is 'true'"),
@@ -70,11 +82,87 @@ def test_bad_csv_names_its_cause(read, content, cause):
         read(content)
 
 
-@pytest.mark.parametrize("name", ["table.parquet", "table.json", "table.xlsx"])
+@pytest.mark.parametrize("name", ["table.parquet", "table.json", "table.xlsx", "table.csv.gz", "table.csv.xz"])
 def test_damaged_files_exit_with_2(tmp_path, cli, name):
     (tmp_path / name).write_bytes(b"PAR1{")
     assert name in cli("train", tmp_path / name, "-o", tmp_path / "model", status=2)
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f", "\u2009", "\u3000", "  ", "\t", " \u200b", "\x1b[0m "])
+def test_an_odd_space_is_a_space(read, space):
+    text = f"m,n,k,device,tile_m,latency_ms\n8,8,8,NVIDIA H100,16,1\n8,8,8,NVIDIA{space}H100,32,2"
+    for encoding in ("utf-8", "utf-16", *["cp1252"] * (space == "\u00a0")):
+        timings = read(text.encode(encoding))
+        assert timings.columns["device"].tolist() == ["nvidia h100"] * 2 and timings.efficiency.tolist() == [1, 0.5]
+
+
+def test_a_stored_model_may_spell_a_word_with_an_odd_space(small, tmp_path, recwarn):
+    small.assign(device="NVIDIA H100").to_csv(tmp_path / "t.csv", index=False)
+    kernels.train(tmp_path / "t.csv", tmp_path / "m", folds=0)
+    file = tmp_path / "m" / "model.json"
+    file.write_text(file.read_text().replace("nvidia h100", "nvidia\\u00a0h100"))
+    kernels.Predictor(tmp_path / "m").select_best({"m": 128, "n": 512, "k": 512, "device": "NVIDIA\u00a0H100"})
+    assert not [warning for warning in recwarn if warning.category is kernels.ExtrapolationWarning]
+
+
+@pytest.mark.parametrize(("name", "packer"), [("t.csv.gz", gzip), ("T.TSV.BZ2", bz2), ("t.csv.xz", lzma)])
+def test_compressed_text(read, tmp_path, monkeypatch, name, packer):
+    assert read(packer.compress(CLEAN.encode()), name).measured["latency"][:2] == pytest.approx([0.25, 1.125])
+    assert len(read_timings(tmp_path)) == 3
+    monkeypatch.setattr("hotlap.kernels.tables.formats._MOST_TEXT_BYTES", 1000)
+    with pytest.raises(InputError, match="the limit for text"):
+        read(packer.compress(CLEAN.encode() * 100), name)
+
+
+def write_workbook(path, **sheets):
+    """The least that makes an .xlsx file. A sheet named `hidden` is hidden."""
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+        return f'<c t="{"b" if isinstance(value, bool) else "n"}"><v>{value + 0}</v></c>'
+
+    space = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    listed = links = ""
+    with zipfile.ZipFile(path, "w") as book:
+        for name, rows in sheets.items():
+            listed += f'<sheet name="{name}" r:id="{name}" state="{name if name == "hidden" else "visible"}"/>'
+            links += f'<Relationship Id="{name}" Type="{space}/worksheet" Target="worksheets/{name}.xml"/>'
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{data}</sheetData></worksheet>")
+        book.writestr("xl/workbook.xml", f'<workbook xmlns:r="{space}"><sheets>{listed}</sheets></workbook>')
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        root = f'<Relationship Id="book" Type="{space}/officeDocument" Target="xl/workbook.xml"/>'
+        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
+    return path
+
+
+def test_every_visible_table_of_a_workbook(tmp_path):
+    pytest.importorskip("python_calamine")
+    header = ["M", "N", "K", "tile_m", "fused", "Time (µs)"]
+    first = [["GEMM sweep"], [], header, [8, 8, 8, 16, True, 1.024], [8, 8, 8, 32, False, "failed"]]
+    sheets = {"about": [["Run on Monday"]], "a": first, "b": [header, [16, 8, 8, 16, True, 2]]}
+    timings = read_timings(write_workbook(tmp_path / "t.xlsx", **sheets, hidden=[header, [1, 1, 1, 1, True, 1]]))
+    assert timings.measured["latency"].tolist() == pytest.approx([0.001024, float("nan"), 0.002], nan_ok=True)
+    assert timings.columns["fused"].tolist() == [1, 0, 1]
+    with pytest.raises(InputError, match=r"\(sheet a\), line 6: m is 'eight'"):
+        read_timings(write_workbook(tmp_path / "t.xlsx", a=[*first, ["eight", 8, 8, 16, True, 1]]))
+
+
+def test_a_named_time_needs_no_unit_and_none_is_guessed(small, tmp_path, cli):
+    small.assign(took=small.latency_ms * 1000).drop(columns="latency_ms").to_csv(table := tmp_path / "t.csv")
+    stated = read_timings(table, Told(time="took:µs"))
+    assert sorted(stated.measured["latency"]) == pytest.approx(sorted(small.latency_ms)) and "tflops" in stated.measured
+
+    cli("train", table, "--time", "took", "--folds", 0, "-o", tmp_path / "m")
+    best = small.query("n == 512 and m == 128").nsmallest(1, "latency_ms").iloc[0]
+    problem, predictor = {"m": best.m, "n": 512, "k": 512}, kernels.Predictor(tmp_path / "m")
+    config = next(each for each in predictor.candidates if each["kernel_name"] == predictor.select_best(problem))
+    assert list(predictor.predict_all(problem, config)) == ["latency"]
+    assert predictor.predict_latency(problem, config) == pytest.approx(best.latency_ms * 1000, rel=0.2)
+    ranked = cli("rank", "--model-dir", tmp_path / "m", "--m", 128, "--n", 512, "--k", 512, "--json")
+    assert list(ranked["ranking"][0]) == ["kernel_name", "calls_per_unit"]
 
 
 def test_roles(read):
@@ -159,7 +247,9 @@ def test_several_tables(small, tmp_path):
     rest[rest.columns[::-1]].to_csv(tmp_path / "b.csv")
     timings = read_timings([tmp_path / "a.parquet", tmp_path / "b.csv"])
     assert sorted(timings.measured["latency"]) == pytest.approx(sorted(small.latency_ms))
-    assert len(read_timings(tmp_path)) == 50
+    (tmp_path / "metadata.json").write_text('{"driver": 550}')
+    small[:60].to_json(tmp_path / "a.json", orient="records")  # repeats count once
+    assert sorted(read_timings(tmp_path).measured["latency"]) == pytest.approx(sorted(small.latency_ms))
     rest.drop(columns="tile_m").to_csv(tmp_path / "b.csv")
     with pytest.raises(InputError, match=r"b\.csv has no column tile_m"):
         read_timings([tmp_path / "a.parquet", tmp_path / "b.csv"])

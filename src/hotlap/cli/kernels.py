@@ -20,13 +20,13 @@ def _columns(flag: str, help: str) -> Any:
     return typer.Option(flag, metavar="COLUMNS", help=f"{help} Separate them with commas.")
 
 
-Tables = Annotated[
-    list[Path], typer.Argument(metavar="TABLE...", help="Parquet, CSV or CK benchmark JSON, or folders.")
-]
+Tables = Annotated[list[Path], typer.Argument(metavar="TABLE...", help="Parquet, CSV, workbooks or JSON, or folders.")]
 ProblemColumns = Annotated[list[str] | None, _columns("--problem", "More columns that describe the problem.")]
 ConfigColumns = Annotated[list[str] | None, _columns("--config", "Columns that are options, whatever their names.")]
 IgnoredColumns = Annotated[list[str] | None, _columns("--ignore", "Columns to leave out.")]
-TimeColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The kernel's time, if there are several.")]
+TimeColumn = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The kernel's time. COLUMN:us gives its unit too.")
+]
 
 
 @app.command()
@@ -72,8 +72,8 @@ def rank(
             if not ranking:
                 raise InputError("No candidate can run this problem.")
             doubts = [str(warning.message) for warning in caught]
-            has_tflops = "tflops" in predictor.predict_all(problem, (configs or predictor.candidates)[0])
-        field = "tflops" if has_tflops else "calls_per_ms"
+            known = predictor.predict_all(problem, (configs or predictor.candidates)[0])
+        field = "tflops" if "tflops" in known else "calls_per_ms" if "latency_ms" in known else "calls_per_unit"
         shown = ranking[: top or None]
         outcome.document = {
             "problem": problem,

@@ -49,7 +49,7 @@ class Advisor:
         self._model: LearnedModel | None = None
         self._model_rows = 0
         try:
-            for record in read_records(self.records_file):
+            for record in read_records(self.records_file.read_bytes()):
                 self._remember(record)
             self._model_rows = int(read_object(folder / "model" / "model.json")["report"]["rows"])
             self._model = LearnedModel.load(folder / "model")

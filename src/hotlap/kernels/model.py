@@ -37,6 +37,7 @@ class Configs:
 
 class Model(Protocol):
     layers: set[tuple[Any, ...]] | None  # the (n, k) pairs that it was trained on, if the folder says
+    has_unit: bool  # its latencies are milliseconds
 
     def read_problem(self, problem: Mapping[str, Any]) -> Problem: ...
     def read_configs(self, configs: Sequence[Mapping[str, Any]]) -> Configs: ...

@@ -58,15 +58,15 @@ class Predictor:
         return self._predict(problem, kernel_config, "tflops")["tflops"]
 
     def predict_latency(self, problem: Mapping[str, Any], kernel_config: Config) -> float:
-        """In milliseconds."""
-        return self._predict(problem, kernel_config, "latency")["latency_ms"]
+        """In milliseconds, or if it was trained on times with no unit, in theirs."""
+        return self._predict(problem, kernel_config, "latency").popitem()[1]
 
     def predict_bandwidth(self, problem: Mapping[str, Any], kernel_config: Config) -> float:
         """In GB/s."""
         return self._predict(problem, kernel_config, "bandwidth")["bandwidth_gb_s"]
 
     def predict_all(self, problem: Mapping[str, Any], kernel_config: Config) -> dict[str, float]:
-        """Those of `tflops`, `latency_ms` and `bandwidth_gb_s` that the model can predict."""
+        """Those of `tflops`, `latency_ms` and `bandwidth_gb_s` that the model can predict; with no unit, `latency`."""
         return self._predict(problem, kernel_config, None)
 
     def rank_kernels(
@@ -96,8 +96,9 @@ class Predictor:
             raise InputError(f"The model in {self._folder} predicts {' and '.join(available)} here, but not {target}.")
         if doubt := _doubt(read, configs):
             warnings.warn(doubt, ExtrapolationWarning, stacklevel=3)
+        keys = _RESULT_KEYS if self._model.has_unit else {"latency": "latency"}
         return {
-            _RESULT_KEYS[name]: max(0.0, float(self._model.predict(name, read, configs)[0]))
+            keys[name]: max(0.0, float(self._model.predict(name, read, configs)[0]))
             for name in ([target] if target else available)
         }
 

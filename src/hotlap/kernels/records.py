@@ -17,10 +17,10 @@ class Record:
     complete: bool  # every candidate was timed
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(content: bytes) -> list[Record]:
     """A line that a crash tore, or that another version wrote, is passed over: its key is just timed again."""
     records = []
-    for line in path.read_bytes().splitlines():
+    for line in content.splitlines():
         try:
             entry = json.loads(line)
             if entry["version"] == VERSION:

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,16 +40,24 @@ _DTYPE_ALIASES = {
     "float8_e5m2fnuz": "bf8",
 }
 FLAG_WORDS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
+_INVISIBLE = re.compile(r"[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]|\x1b\[[\d;]*m")  # and colours
 
 
 class ExtrapolationWarning(UserWarning):
     """A problem or configuration is unlike those that the model was trained on."""
 
 
+def tidy(value: object) -> str:
+    """Text as it looks: one plain space for any run of spaces, plain digits and letters, and nothing invisible."""
+    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", str(value)))
+    return " ".join(text.split())
+
+
 @functools.lru_cache(maxsize=4096)
 def column_name(spelling: object) -> str:
     """One name for `Latency (ms)` and `latency_ms`, or for `M` and `m`."""
-    text = str(spelling).lower().replace("µ", "u").replace("μ", "u")
+    # A file saved in an encoding that lacks µ has "(?s)", which must not come to seconds.
+    text = re.sub(r"μ|[?\ufffd](?=s(ecs?)?\b)", "u", tidy(spelling).lower())
     return re.sub(r"[\W_]+", "_", text).strip("_")
 
 
@@ -63,7 +72,7 @@ def by_column_name(mapping: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def dtype_name(value: object) -> str:
-    text = str(value).strip().lower().removeprefix("torch.")
+    text = tidy(value).lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(text, text)
 
 
@@ -109,7 +118,7 @@ def category(value: Any) -> str:
         return "none"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return str(value).strip().lower() or "none"
+    return tidy(value).lower() or "none"
 
 
 def plain(value: Any) -> Any:

@@ -7,7 +7,8 @@ from hotlap.report.text import plain
 
 def show_ranking(report: dict[str, Any]) -> None:
     ranking = report["ranking"]
-    field, heading = ("tflops", "TFLOPS") if "tflops" in ranking[0] else ("calls_per_ms", "Calls/ms")
+    headings = {"tflops": "TFLOPS", "calls_per_ms": "Calls/ms", "calls_per_unit": "1/time"}
+    field, heading = next(pair for pair in headings.items() if pair[0] in ranking[0])
     digits = 2 if ranking[0][field] >= 10 else 4
     print(f"Rank  {heading:>9}  Kernel ({len(ranking)} of {report['candidates']}, as predicted)")
     for place, entry in enumerate(ranking, 1):

@@ -76,6 +76,10 @@ def write_ck_model(timings: Timings, folder: Path) -> None:
 
 
 def check_is_ck(timings: Timings) -> None:
+    if not timings.has_unit:
+        raise InputError(
+            "--format ck holds TFLOPS, which need the time's unit. Say --time COLUMN:ms, or :s, :us or :ns."
+        )
     if not timings.is_ck or "tflops" not in timings.measured:
         raise InputError(
             "--format ck needs a table of Composable Kernel GEMMs, with their tile, warp and pipeline columns or names."

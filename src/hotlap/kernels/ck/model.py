@@ -31,6 +31,7 @@ _OFF_UNLESS_GIVEN = (*FLAGS, *VECTOR_KEYS)
 
 class CkModel:
     layers: set[tuple[Any, ...]] | None = None
+    has_unit = True
 
     def __init__(self, folder: Path, feature_engine: FeatureEngine | None = None) -> None:
         self._folder, self._own_engine = folder, feature_engine

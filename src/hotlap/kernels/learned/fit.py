@@ -32,7 +32,8 @@ def fit_model(
     networks["level"] = fit_regression(shapes, levels, members=1, steps=_steps(len(timings)))
     if timings.vendor_ms is not None:
         networks["lead"] = _fit_lead(timings, features, standing)
-    return LearnedModel(encoder, names, networks, targets, timings.never_ran(), set(timings.layers()), engine)
+    layers = set(timings.layers())
+    return LearnedModel(encoder, names, networks, targets, timings.never_ran(), layers, engine, timings.has_unit)
 
 
 def held_out_scores(

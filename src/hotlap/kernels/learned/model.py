@@ -60,6 +60,7 @@ class LearnedModel:
     never_ran: list[list[Any]]  # configurations that failed on every shape
     layers: set[tuple[Any, ...]] | None
     engine: FeatureEngine | None = None
+    has_unit: bool = True  # without one, latencies are in the table's own
 
     def read_problem(self, problem: Mapping[str, Any]) -> Problem:
         given = {**CK_DEFAULTS, **by_column_name(problem)} if self.encoder.is_ck else by_column_name(problem)
@@ -75,7 +76,7 @@ class LearnedModel:
                 values[name] = number(given[name], name)
                 doubts += _range_doubts(column, values[name], values[name])
             else:
-                values[name] = dtype_name(given[name]) if name == "dtype" else category(given[name])
+                values[name] = dtype_name(given[name]) if name == "dtype" else _word(column, given[name])
                 if values[name] not in column.values:
                     if name == "dtype":
                         known_dtype(given[name])
@@ -97,7 +98,7 @@ class LearnedModel:
                 values[column.name] = array = numbers(cells, column.name)
                 doubts += _range_doubts(column, array.min(), array.max())
             else:
-                words = [category(cell) for cell in cells]
+                words = [_word(column, cell) for cell in cells]
                 values[column.name] = np.array(words)
                 doubts += [f"{column.name} {w!r} was not in training" for w in sorted(set(words) - set(column.values))]
         return Configs(rows, values, doubts, stack(self.encoder.config_features(values), len(rows)))
@@ -187,6 +188,7 @@ class LearnedModel:
             "own_feature_engine": self.engine is not None,
             "features": self.feature_names,
             "level_targets": self.level_targets,
+            "has_unit": self.has_unit,
             "never_ran": self.never_ran,
             "layers": sorted(self.layers or ()),
         }
@@ -213,6 +215,7 @@ class LearnedModel:
                 [list(row) for row in document["never_ran"]],
                 set(map(tuple, document["layers"])),
                 engine,
+                document.get("has_unit", True),
             )
             if document["own_feature_engine"] and not engine:
                 raise InputError(f"{folder} was trained with a feature_engine. Pass the same one to Predictor.")
@@ -256,6 +259,12 @@ def _read_networks(path: Path, sha256: str) -> dict[str, Ensemble]:
         for key in arrays.files:
             parts.setdefault(key.partition(".")[0], []).append(arrays[key])
     return {name: Ensemble(scaling, layers) for name, (scaling, *layers) in parts.items()}
+
+
+def _word(column: Column, value: Any) -> str:
+    """As the model's own file spells it, which may be with odd spaces."""
+    word = category(value)
+    return word if word in column.values else next((own for own in column.values if category(own) == word), word)
 
 
 def _needed(columns: list[Column]) -> str:

@@ -10,16 +10,16 @@ from hotlap.errors import InputError
 from hotlap.kernels.candidates import Candidates
 from hotlap.kernels.ck.names import FLAGS, is_kernel_name
 from hotlap.kernels.tables import roles
-from hotlap.kernels.tables.formats import read_sheet, read_text
+from hotlap.kernels.tables.formats import is_plain_text, read_sheet, read_text
 from hotlap.kernels.tables.read import Told, column_order, expand_kernel_names, kernel_names, read_column, split_columns
 from hotlap.kernels.tables.timings import row_ids
-from hotlap.kernels.values import Columns, plain
+from hotlap.kernels.values import Columns, plain, tidy
 
 
 def read_candidates(path: Path, problem: tuple[str, ...] = ()) -> Candidates:
     """The distinct configurations of a table, or the kernels of a text file with one name a line."""
-    if path.suffix.lower() not in (".parquet", ".pq", ".json", ".jsonl"):
-        lines = [line.strip() for line in read_text(path).splitlines()]
+    if is_plain_text(path):
+        lines = [tidy(line) for line in read_text(path).splitlines()]
         names = [line for line in lines if line and not line.startswith("#")]
         if names and is_kernel_name(names[0]):
             return Candidates(list(dict.fromkeys(names)))

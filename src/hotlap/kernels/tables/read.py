@@ -11,10 +11,10 @@ import numpy as np
 from hotlap.errors import InputError
 from hotlap.kernels.ck.names import CODED_KEYS, FLAGS, TILE_KEYS, VECTOR_KEYS, is_kernel_name, parse_kernel_name
 from hotlap.kernels.tables import roles
-from hotlap.kernels.tables.formats import read_sheet, table_files
+from hotlap.kernels.tables.formats import read_sheets
 from hotlap.kernels.tables.sheet import Sheet
 from hotlap.kernels.tables.timings import Timings, gather
-from hotlap.kernels.values import ELEMENT_BYTES, LARGEST_SIZE, SIZES, Columns, column_name, dtype_name
+from hotlap.kernels.values import ELEMENT_BYTES, LARGEST_SIZE, SIZES, Columns, column_name, dtype_name, tidy
 from hotlap.settings import StrPath
 
 Tables = StrPath | Iterable[StrPath]
@@ -32,9 +32,16 @@ class Told:
     config: Sequence[str] = ()
     ignore: Sequence[str] = ()
     time: str | None = None
+    """A column, or COLUMN:UNIT."""
+
+    def timed(self) -> tuple[str | None, float | None]:
+        """The time's column, and the milliseconds in its unit if that is stated."""
+        column, colon, unit = (self.time or "").rpartition(":")
+        stated = roles.MILLISECONDS.get(column_name(unit)) if colon else None
+        return (column, stated) if stated else (self.time, None)
 
     def names(self, role: str) -> list[str]:
-        given = getattr(self, role) or ()
+        given = (self.timed()[0] if role == "time" else getattr(self, role)) or ()
         parts = [given] if isinstance(given, str) else given
         return [column_name(name) for part in parts for name in part.split(",") if name.strip()]
 
@@ -48,7 +55,7 @@ def read_timings(tables: Tables, told: Told | None = None) -> Timings:
     def is_telling(name: str) -> bool:
         return roles.is_measurement(name) or name in SIZES or name in told.names("time")
 
-    sheets = [read_sheet(path, is_telling) for path in table_files(Path(path).expanduser() for path in paths)]
+    sheets = [sheet for path in paths for sheet in read_sheets(Path(path).expanduser(), is_telling)]
     for sheet in sheets:
         expand_kernel_names(sheet)
     for name in (name for role in ("problem", "config", "ignore", "time") for name in told.names(role)):
@@ -66,10 +73,12 @@ def read_timings(tables: Tables, told: Told | None = None) -> Timings:
     _refuse_labels(problem, config, told)
     parts = [_measurements(sheet, told) for sheet in sheets]
     for part, sheet in zip(parts, sheets, strict=True):
-        if len(sheets) > 1 and all(name in sheet.cells for name in SIZES):
+        if len(sheets) > 1 and "unitless" not in part and all(name in sheet.cells for name in SIZES):
             _add_missing_unit(part, sheet)
     measured = {name: np.concatenate([p[name] for p in parts]) for name in parts[0] if all(name in p for p in parts)}
     vendor_ms = measured.pop("vendor", None)
+    if not (has_unit := "unitless" not in measured):
+        measured, vendor_ms = {"latency": measured["unitless"]}, None
     if not {"tflops", "latency"} & set(measured):
         raise InputError("Some tables have only a time, and others only a rate. Train on one kind.")
     names = [kernel_names(sheet) for sheet in sheets]
@@ -81,6 +90,7 @@ def read_timings(tables: Tables, told: Told | None = None) -> Timings:
         vendor_ms=vendor_ms,
         names=np.concatenate(named) if len(named) == len(names) else None,
         is_ck=all(name in problem or name in config for name in (*SIZES, *_CK_COLUMNS)),
+        has_unit=has_unit,
     )
 
 
@@ -90,7 +100,7 @@ def _name_column(sheet: Sheet) -> str | None:
 
 def kernel_names(sheet: Sheet) -> np.ndarray | None:
     column = _name_column(sheet)
-    return None if column is None else np.array([str(cell or "").strip() for cell in sheet.cells[column]], dtype=object)
+    return None if column is None else np.array([tidy(cell or "") for cell in sheet.cells[column]], dtype=object)
 
 
 def expand_kernel_names(sheet: Sheet) -> None:
@@ -194,12 +204,13 @@ def _measurements(sheet: Sheet, told: Told) -> dict[str, np.ndarray]:
         times = [name for name in times if re.fullmatch("(latency|time)_[a-z]+", name)] or times
     if len(times) > 1:
         raise InputError(f"{sheet.path} has several times: {', '.join(times)}. Choose one with --time.")
-    if times and times[0] in sheet.cells and (unit := roles.time_unit(times[0])):
-        measured["latency"] = sheet.numbers(times[0]) * unit
+    if times and times[0] in sheet.cells:
+        unit = told.timed()[1] or roles.time_unit(times[0])
+        measured["latency" if unit else "unitless"] = sheet.numbers(times[0]) * (unit or 1)
     if not measured:
-        if unitless := [name for name in times or filter(roles.is_time, own) if name in sheet.cells]:
+        if not told.time and (unitless := next(filter(roles.is_time, own), None)):
             raise InputError(
-                f"{sheet.path}: the column {unitless[0]} has no unit. End its name in _s, _ms, _us or _ns."
+                f"{sheet.path}: the column {unitless} has no unit. Say --time {unitless}:ms, or :s, :us or :ns."
             )
         raise InputError(f"{sheet.path} has no time or rate, such as latency_ms or tflops. It has: {', '.join(free)}.")
     if bandwidth := next(filter(roles.is_bandwidth, own), None):

@@ -4,24 +4,23 @@ import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.kernels.values import FLAG_WORDS, category
+from hotlap.kernels.values import FLAG_WORDS, category, tidy
 
 _NO_RESULT = re.compile(r"|-+|[–—]|#?n/?a|nan|none|null|[+-]?inf(inity)?|fail(ed|ure)?|error|oom|timeout|invalid")
 _NOTATIONS = {
-    mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group} '’\u00a0\u202f]\d{{3}})+)?([{mark}]\d*)?(e[+-]?\d+)?")
+    mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group} '’]\d{{3}})+)?([{mark}]\d*)?(e[+-]?\d+)?")
     for mark, group in ((".", ","), (",", "."))
 }
 
 
 @dataclass
 class Sheet:
-    path: Path
+    path: str  # the file, and in a workbook the sheet
     cells: dict[str, np.ndarray]  # by column name
     spelling: dict[str, str] = field(default_factory=dict)  # the headers as they were written
     lines: list[int] | None = None
@@ -66,7 +65,7 @@ class Sheet:
     def _number(self, cell: Any, flags: bool) -> float | None:
         if not isinstance(cell, str):
             return math.nan if cell is None else float(cell)
-        text = cell.strip().lower()
+        text = tidy(cell).lower()
         if text.isascii() and text.isdigit():
             return float(text)
         if flags and text in FLAG_WORDS:
@@ -89,7 +88,7 @@ class Sheet:
         marks = set()
         for cells in self.cells.values():
             for cell in set(cells.tolist()):
-                if isinstance(cell, str) and len(readings := _readings(cell.strip().lower())) == 1:
+                if isinstance(cell, str) and len(readings := _readings(tidy(cell).lower())) == 1:
                     marks |= set(readings)
         if not marks:
             return self.usual_decimal_mark

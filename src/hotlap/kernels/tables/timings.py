@@ -24,6 +24,7 @@ class Timings:
     shape: np.ndarray  # each row's shape, counted from 0
     is_ck: bool
     is_plain_gemm: bool  # TFLOPS and latency follow from each other by 2·m·n·k
+    has_unit: bool = True  # without one, the latencies give an order and no rate
 
     def __len__(self) -> int:
         return len(self.shape)
@@ -89,10 +90,11 @@ def gather(
     vendor_ms: np.ndarray | None = None,
     names: np.ndarray | None = None,
     is_ck: bool = False,
+    has_unit: bool = True,
 ) -> Timings:
     """Group rows by shape, take the median of repeats, and drop shapes on which nothing ran."""
     count = len(next(iter(measured.values())))
-    measured, is_plain_gemm = _completed(problem, measured)
+    measured, is_plain_gemm = _completed(problem if has_unit else {}, measured)
     ran = ~np.isnan(next(iter(measured.values())))
     if not ran.any():
         raise InputError("No row has a valid timing: every time is empty or zero, or is marked invalid.")
@@ -105,7 +107,16 @@ def gather(
     medians = {name: _medians(values, pair) for name, values in measured.items()}
     kept_names = None if names is None else names[first]
     timings = Timings(
-        columns, list(problem), list(config), medians, vendor_ms, kept_names, shape[first], is_ck, is_plain_gemm
+        columns,
+        list(problem),
+        list(config),
+        medians,
+        vendor_ms,
+        kept_names,
+        shape[first],
+        is_ck,
+        is_plain_gemm,
+        has_unit,
     ).of_shapes(np.bincount(shape, ran) > 0)
     if timings.vendor_ms is not None and ("latency" not in measured or np.isnan(timings.vendor_ms).any()):
         return dataclasses.replace(timings, vendor_ms=None)
