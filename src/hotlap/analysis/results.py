@@ -5,12 +5,11 @@ import statistics
 from collections import Counter
 from typing import Any
 
-import psutil
-
 from hotlap.analysis.baseline import stored
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
 from hotlap.hardware.detect import chip_for
+from hotlap.hardware.memory import total_memory
 from hotlap.measure.latencies import Latencies
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
@@ -26,7 +25,7 @@ _PARTS = 3
 def describe_machine() -> dict[str, Any]:
     machine = this_machine()
     runtimes = {name: installed_version(name) for name in ("onnxruntime", "openvino", "torch")}
-    return {**machine, "memory_bytes": psutil.virtual_memory().total, "runtimes": runtimes}
+    return {**machine, "memory_bytes": total_memory(), "runtimes": runtimes}
 
 
 def describe_lanes(lanes: list[Lane], load: Workload, pmode: str | None) -> list[dict[str, Any]]:

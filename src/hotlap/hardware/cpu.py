@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from hotlap.hardware.cgroups import cgroup_folders
+
 # The features that decide which kernels a runtime has, by Linux's names. Others would only split the cache.
 _FEATURES = frozenset(
     {"sse4_2", "avx", "avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx_vnni_int8", "avx512_bf16", "avx512_fp16"}
@@ -78,18 +80,13 @@ def is_restricted() -> bool:
 def cgroup_quota(root: Path = Path("/")) -> float | None:
     """The tightest CPU quota, in cores, on this process's cgroup or one above it."""
     quotas = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount, path = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-        for folder in (mount / part for part in (path, *path.parents)):
-            limit = _read(folder / "cpu.max").split() or [
-                _read(folder / "cpu.cfs_quota_us"),
-                _read(folder / "cpu.cfs_period_us"),
-            ]
-            if len(limit) == 2 and all(number.isdigit() for number in limit):
-                quotas.append(int(limit[0]) / int(limit[1]))
+    for folder in cgroup_folders("cpu", root):
+        limit = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(limit) == 2 and all(number.isdigit() for number in limit):
+            quotas.append(int(limit[0]) / int(limit[1]))
     return min(quotas, default=None)
 
 

@@ -10,12 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import psutil
-
 from hotlap.errors import brief
 from hotlap.hardware import linux, macos, nvidia, windows
 from hotlap.hardware.chips import KINDS, Chip
 from hotlap.hardware.cpu import cpu_info
+from hotlap.hardware.memory import total_memory
 
 QUICK_S = 1.5
 # A healthy driver can take seconds to wake. Choosing a device waits for it: a GPU must not go unused for that.
@@ -35,7 +34,7 @@ def detect(wait: float = PATIENT_S) -> list[Chip]:
 def cpu_chip() -> Chip:
     name = cpu_info().name
     vendor = next((vendor for vendor in ("intel", "amd", "apple") if vendor in name.lower()), "")
-    return Chip("cpu", vendor, name, memory_bytes=psutil.virtual_memory().total)
+    return Chip("cpu", vendor, name, memory_bytes=total_memory())
 
 
 def numbered(chips: Iterable[Chip]) -> list[Chip]:

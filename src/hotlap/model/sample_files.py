@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 
 from hotlap.errors import InputError, brief
+from hotlap.hardware.memory import available_memory
 from hotlap.model.signature import Feed, Signature, quoted
 
 MAX_BYTES = 8 << 30
@@ -144,11 +145,8 @@ def _check_size(size: int, path: Path) -> None:
     amount = f"{min(size, 1 << 90) / 2**30:,.1f} GiB of samples"
     if size > MAX_BYTES:
         raise InputError(f"{path} holds {amount}, and the limit is {MAX_BYTES >> 30} GiB. Use fewer.")
-    if size > _ALWAYS_FITS:
-        import psutil
-
-        if size > (free := psutil.virtual_memory().available):
-            raise InputError(f"{path} holds {amount}, and {free / 2**30:.1f} GiB of memory is free. Use fewer.")
+    if size > _ALWAYS_FITS and size > (free := available_memory()):
+        raise InputError(f"{path} holds {amount}, and {free / 2**30:.1f} GiB of memory is free. Use fewer.")
 
 
 def _natural_order(path: Path) -> list[str]:
