@@ -11,10 +11,10 @@ import threading
 from collections import deque
 from pathlib import Path
 
-import psutil
 import torch
 
 from hotlap.hardware.cpu import cpu_info
+from hotlap.hardware.memory import available_memory
 from hotlap.search.worker import Worker, WorkerError
 
 _MOST_SPARES = 6
@@ -36,7 +36,7 @@ class Spares:
         self._count = min(
             _MOST_SPARES,
             cpu_info().cores // _CORES_EACH - 1,
-            psutil.virtual_memory().available // _HOST_BYTES_EACH,
+            available_memory() // _HOST_BYTES_EACH,
             torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_EACH,
         )
         self._fill()

@@ -17,11 +17,12 @@ from typing import Any
 
 import psutil
 
+from hotlap.hardware.memory import available_memory
 from hotlap.search.lifeline import Lifeline
 
 _POLL_SECONDS = 0.25
 _MEMORY_FLOOR = 200 << 20
-"""With less than this left on the machine, the worker is stopped before the system picks a victim."""
+"""With less than this left to take, the worker is stopped before the system picks a victim."""
 
 
 class WorkerError(Exception):
@@ -110,7 +111,7 @@ class Worker:
             process = psutil.Process(self._process.pid)
             launched = process.children() if sys.platform == "win32" else []  # a venv's python.exe is only a launcher
             used = sum(each.memory_info().rss for each in (process, *launched))
-            starving = psutil.virtual_memory().available < _MEMORY_FLOOR < used
+            starving = available_memory() < _MEMORY_FLOOR < used
             if starving or used > (self._memory_limit or used):
                 raise WorkerError(f"ran out of memory at {used / 2**30:.1f} GiB")
 
