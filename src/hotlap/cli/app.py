@@ -8,6 +8,7 @@ import typer
 
 from hotlap import __version__
 from hotlap.cli import bench, cache, compare, devices, export, inspect, kernels, run, tune
+from hotlap.runtimes import switch_telemetry_off
 
 app = typer.Typer(
     help="Find the fastest correct way to run a model on this hardware, prove it, and keep it.",
@@ -37,6 +38,7 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    switch_telemetry_off()  # a user's module may import a runtime before hotlap does
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a console or a pipe on Windows may lack ★, or a file name's letters
     app(arguments, prog_name="hotlap")

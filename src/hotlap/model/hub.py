@@ -1,10 +1,10 @@
 """hf://owner/repo/file.onnx: the one place where hotlap uses the network."""
 
-import os
 import posixpath
 from pathlib import Path
 
 from hotlap.errors import InputError, brief, import_extra
+from hotlap.runtimes import switch_telemetry_off
 
 SCHEME = "hf://"
 
@@ -18,7 +18,7 @@ def download(address: str, beside: str | None = None) -> Path:
     repo, _, revision = repo.partition("@")
     if beside:
         file = posixpath.join(posixpath.dirname(file), beside)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    switch_telemetry_off()
     hub = import_extra("huggingface_hub", "hub")
     try:
         return Path(hub.hf_hub_download(f"{owner}/{repo}", file, revision=revision or None))

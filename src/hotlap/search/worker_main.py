@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from hotlap.errors import DeviceError, HotlapError, brief
+from hotlap.runtimes import switch_telemetry_off
 
 
 def main() -> None:
+    switch_telemetry_off()  # a user's module may import a runtime before hotlap does
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # runtimes print, and that must not reach the reply pipe
