@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.errors import HotlapError
+from hotlap.permissions import ANYONE, OWNER, set_modes
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NEARLY_FULL = 1 << 16
@@ -36,28 +37,35 @@ def _beside(path: Path, role: str) -> Path:
 
 
 @contextmanager
-def replacing_file(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write; it becomes `path` only if the block succeeds."""
+def replacing_file(path: Path, readers: int = ANYONE) -> Iterator[Path]:
+    """Yield a scratch path to write; it becomes `path` only if the block succeeds. `readers` are its source's."""
     scratch = _beside(path, "partial")
     try:
         with _needing_room(path):
+            scratch.touch(0o666 & (OWNER if path.exists() else readers), exist_ok=False)
             yield scratch
             flush_to_disk(scratch)
-        scratch.replace(path)
+        replace_file(scratch, path, readers)
     finally:
         remove(scratch)
 
 
+def replace_file(written: Path, path: Path, readers: int = ANYONE) -> None:
+    set_modes(written, path, readers)
+    written.replace(path)
+
+
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder to fill; it becomes `path` only if the block succeeds."""
+def replacing_folder(path: Path, readers: int = ANYONE) -> Iterator[Path]:
+    """Yield a scratch folder to fill; it becomes `path` only if the block succeeds. `readers` are its source's."""
     scratch = _beside(path, "partial")
     remove_abandoned(path.parent, glob.escape(path.name[:50]))
     try:
         with _needing_room(path):
-            scratch.mkdir(parents=True)
+            scratch.mkdir(OWNER if path.exists() else readers, parents=True)
             yield scratch
             _require_room(scratch)  # some native writers cut their file short and say nothing
+        set_modes(scratch, path, readers)
         _put_in_place(scratch, path)
     finally:
         remove(scratch)

@@ -7,6 +7,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from hotlap.settings import make_cache_folder
+
 VERSION = 1
 
 
@@ -33,7 +35,7 @@ def read_records(content: bytes) -> list[Record]:
 
 def append_record(path: Path, record: Record) -> None:
     entry = {"version": VERSION, "problem": record.problem, "complete": record.complete, "timings": record.timings}
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_cache_folder(path.parent)
     with FileLock(path.with_suffix(".lock")), path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         torn = file.read(1) not in (b"", b"\n")

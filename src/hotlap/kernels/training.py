@@ -15,8 +15,9 @@ from hotlap.kernels.learned.model import MODEL_FILE, WEIGHTS_FILE
 from hotlap.kernels.model import CANDIDATES_FILE, FeatureEngine
 from hotlap.kernels.scoring import score
 from hotlap.kernels.tables.candidates import distinct_configs
-from hotlap.kernels.tables.read import Tables, Told, read_timings
+from hotlap.kernels.tables.read import Tables, Told, read_timings, table_paths
 from hotlap.kernels.tables.timings import Timings
+from hotlap.permissions import readers_of
 from hotlap.settings import StrPath
 
 Progress = Callable[[str], None]
@@ -53,12 +54,14 @@ def train(
     if compute_units is not None and compute_units < 1:
         raise InputError("The number of compute units must be at least 1.")
     _check_replaceable(folder)
-    timings = read_timings(tables, Told(problem, config, ignore, time))
+    paths = table_paths(tables)
+    timings = read_timings(paths, Told(problem, config, ignore, time))
     if format == "ck":
         export.check_is_ck(timings)
     if timings.counts.max() < 2:
         raise InputError("No shape was timed with two configurations, so there is no order to learn.")
-    with replacing_folder(folder) as scratch:  # first, so that an unwritable place is found before the work
+    # First, so that an unwritable place is found before the work.
+    with replacing_folder(folder, readers_of(*paths)) as scratch:
         validation = cross_validate(timings, folds, format, feature_engine, compute_units, progress)
         report = {**describe(timings), "validation": validation}
         if progress:

@@ -28,7 +28,7 @@ from hotlap.backends.providers.table import VITISAI
 from hotlap.errors import DeviceError, InputError
 from hotlap.files import file_digest, json_digest, write_json
 from hotlap.model.source import open_source, read_graph
-from hotlap.settings import cache_root
+from hotlap.settings import cache_root, make_cache_folder
 
 FOLDER = "compiled"
 RECORD = "hotlap.json"
@@ -171,7 +171,7 @@ class CompileCache:
         """One process compiles; the others wait, and then get a hit."""
         with contextlib.ExitStack() as stack:
             try:
-                self.folder.parent.mkdir(parents=True, exist_ok=True)
+                make_cache_folder(self.folder.parent)
                 stack.enter_context(FileLock(self.folder.with_name(f"{self.folder.name}.lock")))
             except OSError:
                 if not self.folder.is_dir():  # a finished cache may be shipped read-only
@@ -184,7 +184,7 @@ class CompileCache:
         if self.is_ours:
             if record is None:
                 self.discard()  # what an interrupted compile left
-                self.folder.mkdir(parents=True, exist_ok=True)
+                make_cache_folder(self.folder)
         elif record and record.get("key") != self.key:
             raise InputError(
                 f"{self.folder} was compiled from another model, other options or other versions, and would be used "

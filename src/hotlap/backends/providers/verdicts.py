@@ -7,7 +7,7 @@ from typing import Any
 
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.files import json_digest, write_json
-from hotlap.settings import cache_root
+from hotlap.settings import cache_root, make_cache_folder
 
 FOLDER = "compiled/checks"
 _VERSION = 1
@@ -24,6 +24,6 @@ def remembered(identity: Callable[[], Any], choice: DeviceChoice, check: Callabl
             return stored["verdict"]
     verdict = check()
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_cache_folder(path.parent)
         write_json(path, {"verdict": verdict, "checksum": json_digest(verdict)})
     return verdict

@@ -46,16 +46,19 @@ class Told:
         return [column_name(name) for part in parts for name in part.split(",") if name.strip()]
 
 
+def table_paths(tables: Tables) -> list[Path]:
+    return [Path(path).expanduser() for path in ([tables] if isinstance(tables, str | os.PathLike) else tables)]
+
+
 def read_timings(tables: Tables, told: Told | None = None) -> Timings:
     told = told or Told()
-    paths = [tables] if isinstance(tables, str | os.PathLike) else list(tables)
-    if not paths:
+    if not (paths := table_paths(tables)):
         raise InputError("Give at least one table.")
 
     def is_telling(name: str) -> bool:
         return roles.is_measurement(name) or name in SIZES or name in told.names("time")
 
-    sheets = [sheet for path in paths for sheet in read_sheets(Path(path).expanduser(), is_telling)]
+    sheets = [sheet for path in paths for sheet in read_sheets(path, is_telling)]
     for sheet in sheets:
         expand_kernel_names(sheet)
     for name in (name for role in ("problem", "config", "ignore", "time") for name in told.names(role)):

@@ -1,0 +1,35 @@
+"""The files that a named model is stored in."""
+
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hotlap.errors import InputError
+from hotlap.model.pytorch import is_module, split_reference
+from hotlap.permissions import readers_of
+
+
+def is_self_contained(path: Path) -> bool:
+    """An ONNX file that names no external weights need not be parsed here, which would double the time to load it."""
+    if path.suffix.lower() != ".onnx" or not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"location") < 0  # the key under which a tensor names its file
+
+
+def source_readers(model: Any, *others: Any) -> int:
+    """Who may read all of a model's files, and `others`, such as its weights. What is no path limits nothing."""
+    paths = [Path(other).expanduser() for other in others if isinstance(other, str | os.PathLike)]
+    if isinstance(model, str | os.PathLike):
+        reference = split_reference(os.fspath(model))
+        if reference and not reference[0].endswith(".py"):  # an installed package's
+            return readers_of(*paths)
+        paths.append(path := Path(reference[0] if reference else model).expanduser())
+        if path.is_file() and not is_module(model) and not is_self_contained(path):
+            from hotlap.model.source import open_source
+
+            with suppress(InputError):  # a .pte has no other files
+                paths += open_source(path).files
+    return readers_of(*paths)
