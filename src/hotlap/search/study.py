@@ -22,7 +22,7 @@ from hotlap.plans.plan import Plan, check_destination, read_plan, this_machine
 from hotlap.search.request import Request
 from hotlap.search.subject import Subject
 from hotlap.search.trial import Trial
-from hotlap.settings import cache_root
+from hotlap.settings import cache_root, make_cache_folder
 
 _VERSION = 1
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -50,7 +50,7 @@ class Study:
         """Hold the study for writing. A disk that refuses is reported as that, whichever write it was."""
         lock, root, started = entry_lock(self.folder), self.folder.parent.parent, False
         try:
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            make_cache_folder(self.folder.parent)
             try:
                 lock.acquire(timeout=0)
             except Timeout:
@@ -59,7 +59,7 @@ class Study:
             for folder in (self.folder, self.folder / "trials"):
                 if not folder.is_dir():
                     remove(folder)
-                    folder.mkdir()
+                    make_cache_folder(folder)
             started = True
             yield
         except OSError as error:
