@@ -43,6 +43,10 @@ def command(as_json: bool, verbose: bool) -> Iterator[Outcome]:
     except OSError as error:
         cause = f"{error.strerror}: {error.filename}" if error.strerror and error.filename else brief(error)
         outcome = _failure(cause, InputError.exit_status, verbose)
+    except RuntimeError as error:
+        if "home directory" not in str(error):  # pathlib has no kind of error for it
+            raise
+        outcome = _failure("A path starts with ~, and that user has no home folder. Give it in full.", 2, verbose)
     if as_json:
         print(json.dumps(_finite({"schema_version": SCHEMA_VERSION, **outcome.document}), indent=1))
     if outcome.exit_status:

@@ -29,6 +29,7 @@ def run(
         from hotlap.backends.keywords import device_request
         from hotlap.model.results import check_results_path, save_results
         from hotlap.model.samples import check_batch
+        from hotlap.model.stored import source_readers
         from hotlap.remote.running import run_here, run_remotely
         from hotlap.remote.target import Remote
 
@@ -37,7 +38,7 @@ def run(
         where, remote = device_request(flags.keywords(shared), device=device), Remote.among(shared)
         ran = run_remotely(model, samples, batch, where, remote) if remote else run_here(model, samples, batch, where)
         arrays, facts = ran.arrays, ran.facts
-        save_results(output, arrays)
+        save_results(output, arrays, source_readers(model, samples, shared.get("weights")))
         outcome.document = {
             "output": str(output),
             **facts,

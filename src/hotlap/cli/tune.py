@@ -1,7 +1,6 @@
 """`hotlap tune`."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -60,7 +59,11 @@ def tune(
         request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where)
         found = [model for argument in models for model in _expand(argument)]
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
-        search = partial(tune_to_plan, samples=samples, request=request, remote=remote, **loading)
+
+        def search(model: str, progress: Any) -> "Tuned":
+            tuned = tune_to_plan(model, samples, request, progress, remote=remote, **loading)
+            return tuned.as_private_as(model, loading["weights"])
+
         if remote and remote.scheme == "ray":
             _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
         elif found == models[:1]:
@@ -177,7 +180,7 @@ def _tune_fleet(
                 failures.append(error)
                 row = {"model": Path(models[index]).name, "failure": str(error), "exit_status": error.exit_status}
             else:
-                row = _saved(result.outcome, places[hardware][index])
+                row = _saved(result.outcome.as_private_as(models[index], loading["weights"]), places[hardware][index])
             rows[index, hardware] = {**row, "hardware": hardware}
     results = [rows[key] for key in sorted(rows)]
     outcome.document = {**(results[0] if single else {}), "results": results, "fleet": [k.to_json() for k in kinds]}

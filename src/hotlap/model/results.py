@@ -10,6 +10,7 @@ from hotlap.errors import InputError
 from hotlap.files import replacing_file
 from hotlap.model.samples import Samples
 from hotlap.model.signature import format_shape, is_native
+from hotlap.permissions import ANYONE
 
 
 def check_results_path(path: Path, samples: Path) -> None:
@@ -72,9 +73,9 @@ def _storable(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def save_results(path: Path, arrays: dict[str, np.ndarray]) -> None:
+def save_results(path: Path, arrays: dict[str, np.ndarray], readers: int = ANYONE) -> None:
     # Not numpy.savez, whose own keywords ("file") are names that an output can have.
-    with replacing_file(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+    with replacing_file(path, readers) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

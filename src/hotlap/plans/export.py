@@ -23,7 +23,7 @@ def export_plan(plan_path: StrPath, folder: StrPath) -> list[Path]:
     if route.recipe.backend not in ("onnxruntime", "openvino", "providers", "executorch"):
         raise InputError(f"This plan's winner, '{route.recipe.name}', runs only in Python. Open it with hotlap.load.")
     _check_destination(folder)
-    with replacing_folder(folder.resolve()) as scratch:
+    with replacing_folder(folder.resolve(), plan.readers) as scratch:
         write = {"openvino": _write_openvino, "executorch": _write_program}.get(route.recipe.backend, _write_onnx)
         settings = write(plan, route, scratch)
         report = plan.report

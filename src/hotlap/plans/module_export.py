@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError, import_extra
+from hotlap.files import replace_file
 from hotlap.measure.error import GUARD, OutputKind, measure_accuracy
+from hotlap.model.stored import source_readers
+from hotlap.permissions import readers_of
 from hotlap.settings import StrPath
 
 if TYPE_CHECKING:
@@ -88,10 +91,11 @@ def export(
     opened = open_module(module, weights, allow_pickle)
     calls = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs).calls
     study = study_module(opened.module, calls, input_names=input_names, output_names=output_names)
+    readers = source_readers(module, weights) & readers_of(target)
     if lowering:
         from hotlap.plans.program_export import export_program
 
-        return export_program(study, target, lowering, tolerance, list(opened.notices))
+        return export_program(study, target, lowering, tolerance, list(opened.notices), readers)
     if not dynamic:
         study = conversion.fixed(study, set(study.interface.axes()))
     tolerance = export_tolerance(study) if tolerance is None else tolerance
@@ -102,7 +106,7 @@ def export(
         converted = conversion.convert(study, written, judge_within(tolerance), opset)
         for file in (written.with_name(f"{written.name}.data"), written):  # the weights first
             if file.exists():
-                file.replace(target.with_name(file.name))
+                replace_file(file, target.with_name(file.name), readers)
 
     interface = converted.study.interface
     notices = [*opened.notices, *converted.study.notices]

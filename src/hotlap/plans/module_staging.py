@@ -25,12 +25,13 @@ from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.study import Study, study_module
 from hotlap.model.signature import Signature, ValueSpec
 from hotlap.model.source import OnnxSource, open_source
+from hotlap.permissions import OWNER
 from hotlap.plans.cache import LABEL_FILE, entry_lock
 from hotlap.plans.held import HeldFiles
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_source import FORMAT_VERSION, ONNX_FILE, PROGRAM_FILE, Live
 from hotlap.runtimes import import_runtime, installed_version
-from hotlap.settings import cache_root
+from hotlap.settings import cache_root, make_cache_folder
 
 log = logging.getLogger("hotlap")
 
@@ -111,7 +112,7 @@ def stage(
     ]
     folder = cache_root(request.cache_dir) / "exports" / json_digest(key)[:24]
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        make_cache_folder(folder.parent)
         with entry_lock(folder):
             if not (record := _recall(folder)) and before_export:
                 before_export(device)
@@ -169,7 +170,7 @@ def _export(name: str, study: Study, folder: Path, wants_onnx: bool, on_gpu: boo
     from hotlap.model.pytorch.programs import write_program
 
     judge, no_onnx = judge_within(export_tolerance(study)), None
-    with replacing_folder(folder) as scratch:
+    with replacing_folder(folder, OWNER) as scratch:
         (scratch / ONNX_FILE).parent.mkdir()
         try:
             if not wants_onnx:

@@ -11,6 +11,7 @@ from hotlap.errors import CheckError, DeviceError, brief
 from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
+from hotlap.model.stored import source_readers
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_model import TunedModule
 from hotlap.plans.module_opening import as_it_is
@@ -33,7 +34,7 @@ def open_untuned_module(
     eager = Route(Options(staged.device).recipe(), staged.source_model)
     report = {"model": staged.name, "device": eager.recipe.device, "tuned": False, "notes": staged.notes}
     plan = Plan(staged.folder, staged.signature, [eager], KIND, staged.files, this_machine(), report=report)
-    plan = replace(plan, extra=staged.plan_extra())
+    plan = replace(plan, extra=staged.plan_extra(), readers=source_readers(model))
     try:
         result = _exported(staged, plan, request)
     except (CheckError, DeviceError) as error:

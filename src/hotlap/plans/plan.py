@@ -13,6 +13,7 @@ from hotlap.errors import InputError, brief
 from hotlap.files import file_digest, flush_to_disk, replacing_folder
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.signature import Signature
+from hotlap.permissions import ANYONE, readers_of
 from hotlap.plans import confinement, manifest
 from hotlap.plans.held import HeldFiles
 from hotlap.plans.manifest import MANIFEST
@@ -57,6 +58,8 @@ class Plan:
     report: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     """What a kind other than "onnx" needs."""
+    readers: int = field(default=ANYONE, compare=False, repr=False)
+    """Who may read its source, and so its copies, as mode bits."""
     held: HeldFiles = field(default_factory=HeldFiles, compare=False, repr=False)
 
     def hold(self) -> "Plan":
@@ -108,7 +111,7 @@ class Plan:
         destination = check_destination(destination)
         if destination == self.folder.resolve() and self.held.are_in(self.folder, self.files):
             return self
-        with replacing_folder(destination) as scratch:
+        with replacing_folder(destination, self.readers) as scratch:
 
             def fill(origin: Path) -> None:
                 for name in self.files:
@@ -175,6 +178,7 @@ def _read_plan(folder: Path) -> Plan:
             Signature.from_json(document["signature"]),
             [Route.from_json(route) for route in document["routes"]],
             **{part: document[part] for part in _PLAIN_PARTS},
+            readers=readers_of(folder),
         )
     except TypeError as error:
         raise manifest.invalid(folder, brief(error)) from error

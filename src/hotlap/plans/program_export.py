@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hotlap.errors import CheckError, DeviceError, InputError
+from hotlap.files import replace_file
 from hotlap.model.executorch.lowering import Lowering, lower
 from hotlap.model.executorch.program import read_program
 from hotlap.model.executorch.runtime import HostProgram
@@ -27,7 +28,7 @@ def with_fixed_shapes(study: Study) -> Study:
 
 
 def export_program(
-    study: Study, target: Path, lowering: Lowering, tolerance: float | None, notices: list[str]
+    study: Study, target: Path, lowering: Lowering, tolerance: float | None, notices: list[str], readers: int
 ) -> ExportResult:
     study = with_fixed_shapes(study)
     tolerance = export_tolerance(study) if tolerance is None else tolerance
@@ -45,7 +46,7 @@ def export_program(
             )
         else:
             error = _checked_error(study, written, lowering, tolerance)
-        written.replace(target)
+        replace_file(written, target, readers)
     if lowering.backend != "portable" and not delegation.delegated:
         notices.append(f"{lowering.backend} took none of the operators, so all run on the portable kernels.")
     for notice in notices:

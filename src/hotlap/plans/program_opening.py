@@ -12,6 +12,7 @@ from hotlap.files import folder_digests
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
+from hotlap.permissions import readers_of
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, is_plan, read_plan
@@ -67,14 +68,15 @@ class _ProgramFile(Model):
         with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
             folder, recipe = Path(scratch), plan.routes[0].recipe
             written = self._router.use(lambda file: write_program_plan(folder, read_program(file), recipe))
-            return replace(written, report=plan.report).copy_to(Path(path)).folder
+            return replace(written, report=plan.report, readers=plan.readers).copy_to(Path(path)).folder
 
 
 def open_program(path: Path, request: DeviceRequest) -> Model:
     program = read_program(path)
     routes = [Route(Recipe("executorch", KIND), program.path.name)]
     report = {"model": program.path.name, "tuned": False}
-    return _ProgramFile(_FileRouter(Plan(program.path.parent, program.signature, routes, KIND, report=report), request))
+    plan = Plan(program.path.parent, program.signature, routes, KIND, report=report, readers=readers_of(program.path))
+    return _ProgramFile(_FileRouter(plan, request))
 
 
 def open_program_plan(plan: Plan, request: DeviceRequest) -> Model:

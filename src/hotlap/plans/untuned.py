@@ -9,6 +9,7 @@ from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.request import DeviceRequest
 from hotlap.files import folder_digests
 from hotlap.model.source import OnnxSource, open_source
+from hotlap.permissions import readers_of
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.placing import place
@@ -35,7 +36,9 @@ class _UntunedModel(Model):
             # A plan's last route must work on any machine.
             routes = [Route(each, model) for each in ([recipe] if recipe == BASELINE else [recipe, BASELINE])]
             report, files = {**plan.report, "device": recipe.device}, folder_digests(folder, "source")
-            saved = Plan(folder, plan.signature, routes, files=files, machine=plan.machine, report=report)
+            saved = Plan(
+                folder, plan.signature, routes, files=files, machine=plan.machine, report=report, readers=plan.readers
+            )
             return saved.copy_to(Path(path)).folder
 
 
@@ -47,6 +50,6 @@ def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) ->
     plan = Plan(
         source.path.parent, source.signature, [Route(recipe, source.path.name)], machine=this_machine(), report=report
     )
-    router = LooseRouter(plan, request, source.weight_files)
+    router = LooseRouter(replace(plan, readers=readers_of(*source.files)), request, source.weight_files)
     router.adopt(runner)
     return _UntunedModel(router, source)

@@ -34,7 +34,7 @@ from hotlap.search.session import Progress, fatal
 from hotlap.search.summary import describe_trial
 from hotlap.search.trial import Trial
 from hotlap.search.worker import WorkerError
-from hotlap.settings import cache_root
+from hotlap.settings import cache_root, make_cache_folder
 
 MOST_SAMPLES = 72
 """Each one is a start of the runner."""
@@ -223,6 +223,7 @@ class _Race:
         plan = replace(plan, machine=machine, report={**self._report(winner, baseline), "machine": machine})
         key = json_digest([plan.files, self._workspace.address])[:24]
         entry = cache_root(self._request.device.cache_dir) / STUDIES / key
+        make_cache_folder(entry)
         plan = plan.copy_to(entry / f"tolerance-{self._tolerance!r}.lap")
         write_json(entry / LABEL_FILE, {"model": self._module.name})
         shutil.rmtree(scratch)

@@ -1,6 +1,5 @@
 """Adding a model and its samples to a job."""
 
-import mmap
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -10,6 +9,7 @@ from hotlap.errors import InputError
 from hotlap.model import sample_files
 from hotlap.model.executorch import is_program
 from hotlap.model.signature import Feed
+from hotlap.model.stored import is_self_contained
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.plan import is_plan, read_plan
 from hotlap.remote.job import Job
@@ -33,7 +33,7 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
 
         path, kind = read_program(Path(model)).path, "executorch"
         files = {path.name: path}
-    elif _is_self_contained(path):
+    elif is_self_contained(path):
         path = Path(model).expanduser().absolute()
         files = {path.name: path}
     else:
@@ -46,14 +46,6 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
     job.files.update({f"{folder}/{name}": file for name, file in files.items()})
     job.names[f"{folder}/{path.name}"] = called or os.fspath(model)
     return f"{folder}/{path.name}"
-
-
-def _is_self_contained(path: Path) -> bool:
-    """An ONNX file that names no external weights need not be parsed here, which would double the time to load it."""
-    if path.suffix.lower() != ".onnx" or not path.is_file() or not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b"location") < 0  # the key under which a tensor names its file
 
 
 def add_samples(job: Job, samples: Path) -> str:

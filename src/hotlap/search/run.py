@@ -3,10 +3,13 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError, InputError
 from hotlap.model.samples import Samples, feed_digest
+from hotlap.model.stored import source_readers
+from hotlap.permissions import close_to_others
 from hotlap.plans.plan import Plan
 from hotlap.search.confirm import Confirmation, reserve_seconds
 from hotlap.search.evidence import Evidence, gather_evidence
@@ -28,6 +31,12 @@ log = logging.getLogger("hotlap")
 class Tuned:
     plan: Plan
     cached: bool
+
+    def as_private_as(self, model: Any, weights: Any) -> Self:
+        """The cache knows a model by its content, so who may read it is asked of the files that were named now."""
+        readers = source_readers(model, weights)
+        close_to_others(self.plan.folder, readers)
+        return replace(self, plan=replace(self.plan, readers=readers))
 
 
 def default_budget(latency: float) -> float:

@@ -69,7 +69,7 @@ def tune(
     request = Request(tolerance, goal, batch, shapes, budget, metric, where)
     tuned = tune_to_plan(
         model, samples, request, Progress(), to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
-    )
+    ).as_private_as(model, weights)
     result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
     result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
     if page:
