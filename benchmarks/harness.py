@@ -62,7 +62,7 @@ def alarms(folder: Path, size: str) -> bool:
         result = hotlap.bench(model, baseline=baseline)
         verdicts.append(_told(result.baseline))
         medians.append(result.latency_ms["p50"])
-    raised = sum(verdict["regressed"] for verdict in verdicts)
+    raised = sum(verdict["regressed"] or verdict["inconclusive"] for verdict in verdicts)
     print(f"alarms, {size}: {raised} in {UNCHANGED_RUNS} runs of an unchanged model (target: at most 1)")
     print(f"  {_described(verdicts)}; its p50 was {min(medians):.3g} to {max(medians):.3g} ms")
     return raised <= 1

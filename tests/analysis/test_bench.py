@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hotlap.analysis.models import Inputs, name_model
 from hotlap.errors import InputError
 from hotlap.hardware import energy
 from hotlap.hardware.detect import detect
+from hotlap.measure.regression import Best
 
 
 def slowed(path, seconds):
@@ -165,6 +167,7 @@ def test_a_baseline_that_has_only_undisturbed_ms(cli, model, baseline):
     assert min(baseline.report.pop("undisturbed_ms")) >= 0.9 * baseline.report.pop("undisturbed")["best_ms"]
     done = cli("bench", model, "--baseline", baseline(undisturbed_ms=[3e6, 1e6, 2e6]), "--json")
     assert done.status == 0 and done.json["baseline"]["before_ms"] == 1e6
+    assert done.json["baseline"]["after_ms"] == min(done.json["undisturbed_ms"])
 
 
 def test_a_baseline(cli, model, baseline):
@@ -177,12 +180,76 @@ def test_a_baseline(cli, model, baseline):
         assert faster.status == 0 and faster.json["baseline"]["change"] < 0
 
 
+def recorded(path, benchmark, **undisturbed):
+    for result in benchmark.results:
+        result["undisturbed"] = {"inputs": result["undisturbed"]["inputs"], "best_ms": 1e6, **undisturbed}
+    path.write_text(json.dumps(benchmark.to_json()))
+    return path
+
+
+def test_a_baseline_is_for_its_own_inputs(tmp_path, quickly):
+    model, ids = graphs.lookup(tmp_path / "m.onnx"), np.arange(3 * 64).reshape(3, 1, 64) % 5
+    file = recorded(tmp_path / "b.json", hotlap.bench(model, ids))
+    assert hotlap.bench(graphs.lookup(tmp_path / "new.onnx", 9), ids[::-1].astype(np.int32), baseline=file).passed
+    for others in (ids // 2, ids[:2], [*ids, ids[:, 0]]):
+        with pytest.raises(InputError, match="other inputs"):
+            hotlap.bench(model, others, baseline=file)
+    recorded(file, hotlap.bench(model))
+    assert hotlap.bench(tmp_path / "new.onnx", baseline=file).passed
+    with pytest.raises(InputError, match="other inputs"):
+        hotlap.bench(model, highest_int_value=0, baseline=file)
+
+
+def test_a_renamed_model_never_takes_anothers_baseline(model, tmp_path, quickly):
+    second, third = (graphs.dense(tmp_path / f"{name}.onnx") for name in "bc")
+    file = recorded(tmp_path / "b.json", hotlap.bench([model, second]))
+    results = hotlap.bench([third, model], baseline=file).results
+    assert [result["baseline"]["model"] for result in results] == [str(second), str(model)]
+    assert hotlap.bench(second, baseline=file).baseline["model"] == str(second)
+
+
+def test_every_shape_is_held_to_the_baseline(model, tmp_path, quickly):
+    samples = [np.ones((rows, 16), np.float32) for rows in (1, 3)]
+    first = hotlap.bench(model, samples)
+    assert set(first.undisturbed["shapes_over_best"]) == {"[1, 16]", "[3, 16]"}
+    file = recorded(tmp_path / "b.json", first, shapes_over_best={"[3, 16]": 1e-11})
+    assert hotlap.bench(model, samples, baseline=file).baseline["regressed"]
+
+
+def test_each_time_is_put_down_to_its_own_shape(model, quickly, monkeypatch):
+    loaded, clock = hotlap.load(model), SimpleNamespace(now=0.0)
+
+    def run(names, feed):
+        clock.now += len(feed["x"])
+
+    loaded.run = run
+    monkeypatch.setattr("hotlap.measure.load.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    result = hotlap.bench(loaded, [np.ones((rows, 16), np.float32) for rows in range(1, 8)])
+    assert result.undisturbed["shapes_over_best"] == pytest.approx({f"[{rows}, 16]": rows for rows in range(1, 8)})
+
+
+def test_an_inconclusive_run_fails(cli, model, baseline, monkeypatch):
+    def crowded(lane, load):
+        return Best(18, other_load=0.5)
+
+    monkeypatch.setattr("hotlap.analysis.results._best_of", crowded)
+    monkeypatch.setattr("hotlap.analysis.baseline._PATIENCE_WITH_OTHER_WORK", 0)
+    done = cli("bench", model, "--baseline", baseline(undisturbed={"best_ms": 10}), "--json")
+    assert (done.status, done.json["passed"], done.json["baseline"]["runs"]) == (1, False, 3)
+    assert done.json["baseline"]["inconclusive"] and "is inconclusive" in done.err
+
+
 def test_a_baseline_that_cannot_be_compared(cli, model, baseline, tmp_path):
     machine = baseline.report["machine"]
     for changes, cause in [
         ({"machine": {**machine, "cpu": "Pentium"}}, "other hardware (CPU Pentium"),
         ({"machine": {**machine, "cores": 999}}, "usable cores 999"),
         ({"device": "npu:0"}, "measured on npu"),
+        ({"shapes": {"x": [64, 16]}}, "other inputs (generated inputs of shape [64, 16], here"),
+        ({"generated_inputs": False}, "other inputs (samples"),
+        ({"overloaded": True}, "was overloaded"),
+        ({"results": []}, "holds no result"),
+        ({"results": [{**baseline.report, "model": name} for name in "ab"]}, "It has a, b"),
         ({"threads": 4}, "same --batch, --threads and --rate"),
         ({"undisturbed": {"best_ms": "1"}}, "not the output of hotlap bench"),
         ({"schema_version": 2}, "newer hotlap"),

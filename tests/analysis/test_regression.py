@@ -32,11 +32,29 @@ def test_a_regression_is_the_models_and_not_the_machines(before, runs, regressed
     assert change_since(before, Best.among(runs), 0.1).regressed is regressed
 
 
-def test_other_programs_can_explain_a_long_call_only():
-    def verdict(before, after):
-        change = change_since(before, after, 0.1)
-        return "regressed" if change.regressed else "inconclusive" if change.inconclusive else "passed"
+def verdict(before, after):
+    change = change_since(before, after, 0.1)
+    return "regressed" if change.regressed else "inconclusive" if change.inconclusive else "passed"
 
+
+def test_a_baseline_that_other_programs_slowed_proves_less():
+    starved = Best(40, other_load=0.5, cores=1)
+    assert verdict(starved, Best(21, cores=2)) == "passed"
+    assert verdict(starved, Best(30, cores=2)) == "inconclusive"
+    assert verdict(starved, Best(50, cores=2)) == "regressed"
+    assert verdict(starved, Best(40, cores=1)) == "passed"  # it has no use for the core that they took
+    assert verdict(starved, Best(40, other_load=0.45, cores=1.1)) == "passed"
+
+
+def test_the_fastest_call_does_not_speak_for_the_others():
+    before = Best(1, by_shape={"small": 1, "large": 9}, mean=6)
+    assert verdict(before, Best(1, by_shape={"small": 1, "large": 12}, mean=7)) == "regressed"
+    assert verdict(before, Best(1, by_shape={"small": 1, "large": 9.5}, mean=9)) == "passed"
+    assert verdict(Best(1, mean=2), Best(1, mean=4)) == "regressed"
+    assert verdict(Best(1, mean=2), Best(1, mean=4, other_load=0.5)) == "passed"
+
+
+def test_other_programs_can_explain_a_long_call_only():
     assert verdict(Best(10), Best(18, other_load=0.5)) == "inconclusive"
     assert verdict(Best(10), Best(30, other_load=0.5)) == "regressed"
     assert verdict(Best(10), Best(10, other_load=0.5)) == "passed"
@@ -51,7 +69,7 @@ def judged(monkeypatch, first, later, yardstick=YARDSTICK):
 
     def time_again():
         clock.now += 3
-        return next(later)
+        return {"undisturbed": baseline.stored(next(later))}
 
     earlier = {"undisturbed": {**baseline.stored(run(10, 1)), "yardstick": yardstick}}
     result = {"undisturbed": baseline.stored(first), "notes": []}
@@ -64,6 +82,12 @@ def test_timing_goes_on_while_the_verdict_is_in_doubt(monkeypatch):
     assert judged(monkeypatch, run(13, 1), [run(13, 1)] * 9) == (True, 3)
     assert judged(monkeypatch, run(16, 1.5), [*[run(16, 1.5)] * 4, run(10, 1)]) == (False, 6)
     assert judged(monkeypatch, run(11.5, 1), [run(11.5, 1)] * 9) == (True, 8)
+
+
+def test_other_work_is_waited_out(monkeypatch):
+    crowded = Best(18, other_load=0.5)
+    assert judged(monkeypatch, crowded, [*[crowded] * 15, Best(10)]) == (False, 17)
+    assert judged(monkeypatch, crowded, [*[crowded] * 15, Best(14), Best(14)]) == (True, 17)
 
 
 def test_another_yardstick_excuses_nothing(monkeypatch):

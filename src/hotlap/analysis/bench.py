@@ -10,14 +10,13 @@ from typing import Any
 
 from hotlap.analysis import baseline as baselines
 from hotlap.analysis.models import Inputs, Named, calls_for, name_models
-from hotlap.analysis.results import best_of, describe_lanes, describe_machine
+from hotlap.analysis.results import describe_lanes, describe_machine
 from hotlap.analysis.rounds import Lane, run_rounds
 from hotlap.analysis.workload import Workload, check_whole, is_number
 from hotlap.backends.keywords import device_request
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.hardware.power import POWER_MODES, power_mode
-from hotlap.measure.regression import Best
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import Samples
 from hotlap.model.signature import shapes_of
@@ -41,9 +40,10 @@ class Benchmark:
 
     @property
     def passed(self) -> bool:
-        """Nothing regressed from the baseline, and nothing broke `max_latency`."""
-        regressed = any(result.get("baseline", {}).get("regressed") for result in self.results)
-        return not regressed and all(result.get("max_latency_met", True) for result in self.results)
+        """Everything was shown to keep to the baseline, and nothing broke `max_latency`."""
+        changes = [result["baseline"] for result in self.results if "baseline" in result]
+        kept = not any(change["regressed"] or change["inconclusive"] for change in changes)
+        return kept and all(result.get("max_latency_met", True) for result in self.results)
 
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints. Saved to a file, it is a baseline."""
@@ -105,8 +105,11 @@ def bench(
     """
     asked = dict(locals())
     remote = Remote.among(asked)
+    if not (is_number(threshold) and 0 <= threshold <= 1):
+        raise InputError(f"--threshold is a share from 0 to 1, such as 0.1 for 10%, not {threshold!r}.")
+    integers = _integer_range(lowest_int_value, highest_int_value, samples)
     loads = [
-        Workload(inferences, warmup_runs, callers, rows, duration, rate, max_latency)
+        Workload(inferences, warmup_runs, callers, rows, duration, rate, max_latency, integers)
         for rows, callers in itertools.product(_listed(batch, "batch"), _listed(threads, "threads"))
     ]
     where = device_request(asked, device="auto", pmode=None, vai_config=None)
@@ -114,7 +117,7 @@ def bench(
     models = _listed(model, "model")
     if len(models) * len(devices) * len(loads) > _MOST_RESULTS:
         raise InputError(f"That is over {_MOST_RESULTS} combinations of model, device, batch and threads. Give fewer.")
-    inputs = Inputs(samples, shapes, None, _integer_range(lowest_int_value, highest_int_value, samples), to_inputs)
+    inputs = Inputs(samples, shapes, None, integers, to_inputs)
     pages = [destinations.check(file, suffix) if file else None for file, suffix in ((html, ".html"), (csv, ".csv"))]
     if remote:
         from hotlap.remote.benching import bench_remotely
@@ -123,7 +126,7 @@ def bench(
         return _written(Benchmark(*measured), pages)
     requests, notes = _requests(where, devices, pmode, vai_config)
     machine = describe_machine()
-    earlier = _read_baseline(baseline, threshold, machine, loads)
+    earlier = _read_baseline(baseline, machine, loads)
     named = name_models(models, weights, allow_pickle)
     calls = {rows: _calls(named, replace(inputs, batch=rows)) for rows in dict.fromkeys(load.batch for load in loads)}
     say = progress or (lambda _: None)
@@ -138,7 +141,8 @@ def bench(
             for lane, result in zip(lanes, describe_lanes(lanes, load, mode), strict=True):
                 result["notes"] = list(dict.fromkeys([*notes, *result["notes"]]))
                 if earlier:
-                    baselines.hold_to(earlier.match(result), result, threshold, partial(_time_again, lane, load, say))
+                    standard = earlier.match(result, [each.name for each in named])
+                    baselines.hold_to(standard, result, threshold, partial(_time_again, lane, load, say))
                 results.append(result)
     return _written(Benchmark(results, machine), pages)
 
@@ -198,11 +202,7 @@ def _integer_range(lowest: int | None, highest: int | None, samples: Any) -> tup
     return low, high
 
 
-def _read_baseline(
-    file: StrPath | None, threshold: float, machine: dict[str, Any], loads: list[Workload]
-) -> baselines.Baseline | None:
-    if not (is_number(threshold) and 0 <= threshold <= 1):
-        raise InputError(f"--threshold is a share from 0 to 1, such as 0.1 for 10%, not {threshold!r}.")
+def _read_baseline(file: StrPath | None, machine: dict[str, Any], loads: list[Workload]) -> baselines.Baseline | None:
     if file is None:
         return None
     if loads[0].max_latency and not loads[0].rate:
@@ -241,8 +241,8 @@ def _stage(lanes: list[Lane], load: Workload, sweeping: bool) -> str:
     return f"{action} {names}" + (f" (batch {load.batch or 'as given'}, {load.threads} thread(s))" if sweeping else "")
 
 
-def _time_again(lane: Lane, load: Workload, say: Callable[[str], None]) -> Best:
-    say(f"{lane.model.name} looks slower than the baseline; timing it again")
+def _time_again(lane: Lane, load: Workload, say: Callable[[str], None]) -> dict[str, Any]:
+    say(f"{lane.model.name} may be slower than the baseline; timing it again")
     again = Lane(lane.model, lane.request, lane.calls)
     run_rounds([again], load)
-    return best_of(again, load)
+    return describe_lanes([again], load, None)[0]

@@ -138,9 +138,10 @@ class Hosted:
         with _blaming(None), self._contention.watching():
             worked, began = time.process_time(), time.perf_counter()
             turn = loop(self._calls[first:] + self._calls[:first], **settings)
-            busy_cores = (time.process_time() - worked) / (time.perf_counter() - began)
+            turn.busy_cores = (time.process_time() - worked) / (time.perf_counter() - began)
+        turn.fastest_each = turn.fastest_each[-first:] + turn.fastest_each[:-first]  # back in the held order
         if self._handle.details["device"] == "cpu":
-            turn.yardstick = time_yardstick(busy_cores)
+            turn.yardstick = time_yardstick(turn.busy_cores)
         if then_rest:
             wait_until_quiet()
         return turn

@@ -1,11 +1,12 @@
 """What the rounds measured, as the JSON that `hotlap bench --json` gives."""
 
 import itertools
+import math
 import statistics
 from collections import Counter
 from typing import Any
 
-from hotlap.analysis.baseline import stored
+from hotlap.analysis.baseline import inputs_mark, stored
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
 from hotlap.hardware.detect import chip_for
@@ -14,12 +15,13 @@ from hotlap.measure.latencies import Latencies
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
 from hotlap.measure.regression import Best, Moment
-from hotlap.model.signature import shapes_of
+from hotlap.model.signature import format_shape, shapes_of
 from hotlap.plans.plan import this_machine
 from hotlap.runtimes import installed_version
 
 _BINS = 144
 _PARTS = 3
+_CALLS_FOR_A_MEAN = 16
 
 
 def describe_machine() -> dict[str, Any]:
@@ -72,7 +74,7 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "noise": noise,
         "processes": lane.processes,
         "undisturbed_ms": _undisturbed_ms(lane, load),
-        "undisturbed": stored(best_of(lane, load)),
+        "undisturbed": {**stored(_best_of(lane, load)), "inputs": inputs_mark(lane.calls, load.integer_range)},
         "rounds_ms": [median * 1e3 for median in medians],
         "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
         "notes": [*lane.calls.notes, *facts["notes"]],
@@ -99,13 +101,17 @@ def _undisturbed_ms(lane: Lane, load: Workload) -> list[float]:
     """
     if load.rate:
         return [median * 1e3 for median in lane.medians]
+    return [part.quantile(0.1 if load.threads == 1 else 0.5) * 1e3 for part in _thirds(lane)]
+
+
+def _thirds(lane: Lane) -> list[Latencies]:
     parts = [Latencies() for _ in range(min(_PARTS, len(lane.turns)))]
     for number, turn in enumerate(lane.turns):
         parts[number * len(parts) // len(lane.turns)].merge(turn.latencies)
-    return [part.quantile(0.1 if load.threads == 1 else 0.5) * 1e3 for part in parts]
+    return parts
 
 
-def best_of(lane: Lane, load: Workload) -> Best:
+def _best_of(lane: Lane, load: Workload) -> Best:
     """The fastest call. Where calls wait for each other, the median of the best third of the run."""
     if load.rate or load.threads > 1:
         medians = lane.medians
@@ -113,13 +119,31 @@ def best_of(lane: Lane, load: Workload) -> Best:
         edges = [len(medians) * part // parts for part in range(parts + 1)]
         seconds = min(statistics.median(medians[start:end]) for start, end in itertools.pairwise(edges))
     else:
-        seconds = min(min(turn.latencies.fastest, turn.fastest_untimed) for turn in lane.turns)
+        seconds = min(min([turn.latencies.fastest, *turn.fastest_each]) for turn in lane.turns)
     moments = [
         Moment(turn.yardstick * 1e3, max(seconds, turn.latencies.fastest) * 1e3)
         for turn in lane.turns
         if turn.yardstick
     ]
-    return Best(seconds * 1e3, min(moments, default=None), lane.contention.share or 0.0)
+    means = [part.mean * 1e3 for part in _thirds(lane) if part.count >= _CALLS_FOR_A_MEAN]
+    return Best(
+        seconds * 1e3,
+        min(moments, default=None),
+        lane.contention.share or 0.0,
+        max(turn.busy_cores for turn in lane.turns) or None,
+        _fastest_by_shape(lane),
+        min(means, default=None),
+    )
+
+
+def _fastest_by_shape(lane: Lane) -> dict[str, float]:
+    fastest: dict[str, float] = {}
+    for turn in lane.turns:
+        for feed, seconds in zip(lane.held, turn.fastest_each, strict=False):
+            shapes = " ".join(sorted(map(format_shape, shapes_of(feed).values())))
+            if seconds * 1e3 < fastest.get(shapes, math.inf):
+                fastest[shapes] = seconds * 1e3
+    return fastest if len(fastest) > 1 else {}
 
 
 def _versus(first: Lane, lane: Lane, load: Workload) -> dict[str, Any]:

@@ -55,6 +55,8 @@ class Lane:
     contention: Contention = field(default_factory=Contention)
     rate_trials: list[RateTrial] = field(default_factory=list)
     processes: int = 0
+    held: list[Feed] = field(default_factory=list)
+    """The calls that are made, in their order."""
 
     @property
     def latencies(self) -> Latencies:
@@ -101,7 +103,7 @@ def run_rounds(lanes: list[Lane], load: Workload, *, several_processes: bool = T
 
 @contextlib.contextmanager
 def _started(lane: Lane, load: Workload, *, alone: bool) -> Iterator[Running]:
-    feeds = _fair_order(lane.calls.feeds)
+    feeds = lane.held = _fair_order(lane.calls.feeds)
     opener = lane.model.opener(lane.request, feeds)
     before = {chip.id: used_bytes(chip.id) for chip in ([] if lane.request.choice.is_plain_cpu else detect())}
 

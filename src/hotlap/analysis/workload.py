@@ -23,6 +23,8 @@ class Workload:
     rate: float | None = None
     max_latency: float | None = None
     """In milliseconds."""
+    integer_range: tuple[int, int] | None = None
+    """Of generated inputs."""
 
     def __post_init__(self) -> None:
         check_whole("--inferences", self.inferences, 1, MAX_CALLS)

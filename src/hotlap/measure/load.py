@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from hotlap.measure.latencies import Latencies
 from hotlap.measure.timing import Call
 
@@ -35,8 +37,9 @@ class Turn:
     """On a schedule, the work that arrived as a share of what the callers can do. From 1 up, the queue only grows."""
     abandoned: bool = False
     """The schedule was given up before its end."""
-    fastest_untimed: float = math.inf
-    """Of the calls that came before the counted ones."""
+    fastest_each: list[float] = field(default_factory=list)
+    """With one caller, the least time of each of the calls, the untimed ones included."""
+    busy_cores: float = 0.0
     yardstick: float | None = None
     """Its seconds just after the turn."""
 
@@ -48,13 +51,13 @@ def closed_loop(
     clock, stop = time.perf_counter, threading.Event()
     queue = itertools.islice(itertools.cycle(calls), count)
 
-    def caller(started: float) -> tuple[Latencies, int, float, float, float]:
-        untimed, fastest, warm = 0, math.inf, itertools.cycle(calls)
+    def caller(started: float) -> tuple[Latencies, int, float, list[float], float]:
+        untimed, fastest = 0, [math.inf] * len(calls)
         while settle and clock() < started + settle:
-            function, arguments = next(warm)
+            function, arguments = calls[at := untimed % len(calls)]
             start = clock()
             function(*arguments)
-            fastest = min(fastest, clock() - start)
+            fastest[at] = min(fastest[at], clock() - start)
             untimed += 1
         latencies, begun = Latencies(), clock()
         deadline, end = begun + seconds, begun
@@ -68,6 +71,9 @@ def closed_loop(
                 record(end - start)
                 if end >= deadline or (shared and stop.is_set()):
                     break
+            for step in range(0 if shared else min(len(times), len(calls))):
+                at = (latencies.count + step) % len(calls)
+                fastest[at] = min(fastest[at], float(np.asarray(times)[step :: len(calls)].min()))
             latencies.add(times)
             if len(times) < _CHUNK or end >= deadline:
                 break
@@ -75,7 +81,7 @@ def closed_loop(
 
     shared = callers > 1
     started, results = _together(caller, callers, stop)
-    turn = Turn(fastest_untimed=min(fastest for *_, fastest, _ in results))
+    turn = Turn(fastest_each=[] if shared else results[0][3])
     for latencies, *_ in results:
         turn.latencies.merge(latencies)
     turn.finished, turn.medians = turn.latencies.count, [turn.latencies.quantile(0.5)]

@@ -69,6 +69,8 @@ def verdict(results: list[Result]) -> str:
     named = list(zip(labels(results), results, strict=True))
     if regressed := [(label, r["baseline"]) for label, r in named if r.get("baseline", {}).get("regressed")]:
         return " ".join(f"{label} regressed: {_change(change)}." for label, change in regressed)
+    if doubted := [(label, r["baseline"]) for label, r in named if r.get("baseline", {}).get("inconclusive")]:
+        return " ".join(f"{label} is inconclusive: {_change(change)}. {_doubt(change)}" for label, change in doubted)
     if "max_latency_ms" in results[0]:
         return " ".join(_rate_verdict(label, result) for label, result in named)
     if len(results) == 1:
@@ -115,6 +117,12 @@ def _change(change: dict[str, Any]) -> str:
     return f"{times} at best ({change['change']:+.0%}{allowing}; threshold {change['threshold']:.0%})"
 
 
+def _doubt(change: dict[str, Any]) -> str:
+    if change["change"] > change["threshold"]:
+        return "Other work on the CPU could explain that: stop it, and run again."
+    return "Other work slowed the baseline's own run, which could hide a regression: record it again."
+
+
 def labelled(results: list[Result], sentences: list[list[str]]) -> list[str]:
     """What holds for all results is said once, and the rest with the result's label."""
     lines = [
@@ -134,12 +142,7 @@ def warnings(results: list[Result]) -> list[str]:
             f"Overloaded: calls arrive at {rate}, faster than they are served, so latency grows as the run goes on."
         ]
 
-    def doubt(result: Result) -> list[str]:
-        if not (change := result.get("baseline", {})).get("inconclusive"):
-            return []
-        return [f"No verdict on the baseline: {_change(change)}, but other work on the CPU could explain that."]
-
-    lines, causes = labelled(results, [overload(result) + doubt(result) for result in results]), []
+    lines, causes = labelled(results, [overload(result) for result in results]), []
     spread, other_load = (max(result["noise"][key] or 0 for result in results) for key in ("spread", "other_load"))
     if spread >= NOISY_SPREAD:
         causes.append(f"its rounds differ by {spread:.0%}")

@@ -40,6 +40,7 @@ def _row(result: Result, machine: dict[str, Any]) -> dict[str, Any]:
         "baseline_change": result.get("baseline", {}).get("change"),
         "regressed": result.get("baseline", {}).get("regressed"),
         "device_name": result["device_name"] or machine["cpu"],
+        "inconclusive": result.get("baseline", {}).get("inconclusive"),
     }
 
 
