@@ -134,7 +134,9 @@ def test_bench_and_compare_run_there(ssh, without_hotlap, tmp_path):
     report = hotlap("bench", "a.onnx", "--inferences", 30, "--html", "page.html", *flags, cwd=tmp_path)
     assert (report["model"], report["inferences"], report["target"]) == ("a.onnx", 30, "ssh://board")
     assert report["latency_ms"]["p50"] > 0 and "ssh://board" in (tmp_path / "page.html").read_text()
-    (tmp_path / "quick.json").write_text(json.dumps({**report, "undisturbed": {"best_ms": 1e-6}}))
+    (tmp_path / "quick.json").write_text(
+        json.dumps({**report, "shapes": {"x": [3, 16]}, "undisturbed": {"best_ms": 1e-6}})
+    )
     keywords = {**ssh.keywords, "remote_python": sys.executable}
     again = library.bench(
         tmp_path / "a.onnx", [x[:3], x[3:6]], inferences=6, baseline=tmp_path / "quick.json", **keywords

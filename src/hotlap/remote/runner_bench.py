@@ -52,7 +52,7 @@ def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any]
     for result, timings in zip(results, measured, strict=True):
         _correct(result, timings, workspace.address, machine["cpu"])
         if earlier:
-            baselines.hold_to(earlier.match(result), result, asked["threshold"])
+            baselines.hold_to(earlier.match(result, [model.name for model in models]), result, asked["threshold"])
     return results, machine
 
 
