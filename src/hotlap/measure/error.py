@@ -96,11 +96,11 @@ def measure_accuracy(
         else:
             errors.append(error)
     faulty = any(error.fault for error in errors)
-    value = None if metric is None or faulty else _apply_metric(metric, errors, reference, outputs)
+    value = None if metric is None or faulty else apply_metric(metric, errors, reference, outputs)
     return Accuracy(errors, len(reference), unverifiable, value)
 
 
-def _apply_metric(metric: Metric, errors: list[OutputError], reference: Outputs, outputs: Outputs) -> float:
+def apply_metric(metric: Metric, errors: list[OutputError], reference: Outputs, outputs: Outputs) -> float:
     # An output that the metric says nothing about keeps its plain error.
     if metric == "top1":
         shares = [(e.top1_changed or 0) / e.top1_total if e.top1_total else e.error for e in errors]
