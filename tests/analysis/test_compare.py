@@ -1,10 +1,16 @@
+import tracemalloc
+
 import numpy as np
 import pytest
+import toy
 from analysis import graphs
 from analysis.graphs import node, value
+from faults.made import rewrite_manifest, write_plan
 from onnx import TensorProto
 
 import hotlap
+from hotlap.files import folder_digests
+from hotlap.measure.difference import Tally
 
 SAMPLES = np.random.default_rng(1).standard_normal((20, 1, 16)).astype(np.float32)
 
@@ -115,3 +121,73 @@ def test_one_model_on_two_runtimes(cli, model, quickly):
     pytest.importorskip("openvino")
     done = cli("compare", model, "--device", "cpu", "--device", "cpu", "--provider", "openvino-native", "--json")
     assert done.status == 0 and done.json["other"]["provider"] == "openvino-native" and done.json["error"] > 0
+
+
+def spread(path, width, limit=np.inf):
+    """`width` copies of its input, which is cut at `limit`."""
+    nodes = [node("Min", ["x", "limit"], ["cut"], "cut"), node("Expand", ["cut", "shape"], ["y"], "spread")]
+    weights = {"limit": np.float32(limit), "shape": np.array([64, width // 64])}
+    return graphs.save(path, nodes, [value("x", [1, 1])], [value("y", [64, width // 64])], weights)
+
+
+@pytest.mark.slow
+def test_the_last_sample_of_gigabytes_is_judged_in_little_memory(tmp_path):
+    samples = np.ones((300, 1, 1), np.float32)
+    samples[-1] = 2
+    tracemalloc.start()
+    result = hotlap.compare(spread(tmp_path / "a.onnx", 1 << 20), spread(tmp_path / "b.onnx", 1 << 20, 1), samples)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (result.passed, result.samples, result.outputs[0]["worst_sample_index"]) == (False, 300, 299)
+    assert peak < 600 << 20
+
+
+@pytest.mark.parametrize("metric", [None, "top1", "cosine", lambda want, got: float(np.abs(want[0] - got[0]).max())])
+def test_parts_add_up_to_the_whole(model, tmp_path, quickly, monkeypatch, metric):
+    other = graphs.dense(tmp_path / "other.onnx", damage={1: 0.6})
+    samples = SAMPLES * np.repeat([0, 1e-3, 1, 1e-2], 5).astype(np.float32)[:, None, None]
+    whole = hotlap.compare(model, other, samples, metric=metric, layers=True)
+    monkeypatch.setattr("hotlap.analysis.compare._PART_BYTES", 100)
+    parts = hotlap.compare(model, other, samples, metric=metric, layers=True)
+    assert parts.outputs[0] == pytest.approx(whole.outputs[0]) and parts.error == pytest.approx(whole.error)
+    assert (parts.samples, parts.layers) == (20, whole.layers)
+
+
+def test_a_part_that_is_all_masked_hides_no_error():
+    scores = np.array([1, -1, -1e9], np.float32)
+    parts = [[(np.full(3, -1e9, np.float32),) * 2], [(scores, scores + np.float32(0.5))]]
+    for order in (parts, parts[::-1]):
+        tally = Tally("scores")
+        for part in order:
+            tally.add(part)
+        assert tally.result(True).error == pytest.approx(np.sqrt(0.5 / 6))
+
+
+def test_every_example_of_a_long_list_is_judged(tmp_path, quickly):
+    samples = [np.ones((1, 1), np.float32)] * 10_000 + [np.full((1, 1), 2, np.float32)]
+    result = hotlap.compare(spread(tmp_path / "a.onnx", 64), spread(tmp_path / "b.onnx", 64, 1), samples)
+    assert (result.passed, result.samples, result.outputs[0]["worst_sample_index"]) == (False, 10_001, 10_000)
+
+
+def test_a_little_randomness_excuses_no_large_error(tmp_path, quickly):
+    def make(name, noise, gain):
+        nodes = [node("RandomNormalLike", ["x"], ["noise"], scale=noise), node("Mul", ["x", "gain"], ["scaled"])]
+        nodes += [node("Add", ["scaled", "noise"], ["y"]), node("Abs", ["x"], ["steady"])]
+        ports = [value("y", [1, 16]), value("steady", [1, 16])]
+        return graphs.save(tmp_path / name, nodes, [value("x", [1, 16])], ports, {"gain": np.float32(gain)})
+
+    for noise, unverifiable in [(1e-4, []), (0.02, ["y"])]:
+        alike = hotlap.compare(make("a.onnx", noise, 1), make("b.onnx", noise * 1.1, 1), SAMPLES)
+        assert alike.passed and alike.unverifiable == unverifiable
+        for gain in (2, np.nan):
+            assert not hotlap.compare(tmp_path / "a.onnx", make("b.onnx", noise, gain), SAMPLES).passed
+    assert alike.verdict.startswith("Passed, with 'y' unchecked")
+
+
+def test_a_plan_alone_is_compared_with_its_source(tmp_path, quickly):
+    plan = write_plan(tmp_path / "m.lap")
+    assert hotlap.compare(plan).passed
+    toy.mlp(plan / "model-1/model.onnx", seed=1)
+    rewrite_manifest(plan, lambda it: it["files"].update(folder_digests(plan, "model-1")))
+    result = hotlap.compare(plan)
+    assert not result.passed and result.reference["model"] == f"the source of {plan}"

@@ -1,5 +1,6 @@
 """PyTorch modules as arguments."""
 
+import numpy as np
 import pytest
 from analysis import graphs
 
@@ -78,3 +79,33 @@ def test_a_named_module_its_export_and_its_plan(cli, tmp_path):
     plan = hotlap.load(changed, torch.ones(2, 8)).save(tmp_path / "net.lap")
     assert hotlap.compare(changed, plan).passed and not hotlap.compare(name, plan).passed
     assert hotlap.bench(plan).inferences == 100
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, limit=1e9, label="cat"):
+        super().__init__()
+        self.limit, self.label = limit, label
+
+    def forward(self, x, shift=None):
+        return x * 2, int((x < self.limit).sum()), [self.label] * int(x[0].sum() % 3)
+
+
+def test_python_values_in_a_result_are_compared():
+    x = [torch.arange(4.0) + start for start in range(3)]
+    assert hotlap.compare(Counting(), Counting(), x).passed
+    assert not hotlap.compare(Counting(), Counting(limit=2), x).passed
+    assert not hotlap.compare(Counting(), Counting(label="dog"), x).passed
+
+
+def test_none_of_a_modules_samples_is_left_out(tmp_path):
+    np.save(file := tmp_path / "s.npy", rows := np.arange(10_050, dtype=np.float32)[:, None])
+    for samples in (file, list(rows)):
+        result = hotlap.compare(Counting(), Counting(limit=10_049), samples, tolerance=0)
+        assert (result.passed, result.samples) == (False, 10_050)
+    with pytest.raises(hotlap.HotlapError, match="1 samples have other arguments"):
+        hotlap.compare(Counting(), Counting(), [(torch.ones(2),), (torch.ones(2), torch.ones(2))])
+
+
+def test_a_module_alone_on_one_device_proves_nothing():
+    with pytest.raises(hotlap.HotlapError, match="compared with itself on cpu"):
+        hotlap.compare(Counting(), samples=torch.ones(2), device="cpu")

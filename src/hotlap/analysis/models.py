@@ -40,6 +40,8 @@ class Inputs:
     count: int = 8
     """Of generated calls."""
     table_sizes: dict[str, int] = field(default_factory=dict)
+    whole: bool = False
+    """No sample may be left out."""
 
 
 class Named:

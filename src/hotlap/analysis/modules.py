@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -27,8 +27,8 @@ from hotlap.model.pytorch.interface import Arguments, Call, forward_signature
 from hotlap.model.pytorch.isolation import device_of, private_copy, tf32
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array, to_tensor
-from hotlap.model.pytorch.trees import Mismatch, describe, gather, leaf_paths
-from hotlap.model.samples import Samples
+from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths
+from hotlap.model.samples import MAX_CALLS, Samples
 from hotlap.model.signature import Feed, quoted
 from hotlap.plans.module_model import call_without_gradients
 from hotlap.plans.module_staging import stage
@@ -56,13 +56,21 @@ class NamedModule(Named):
         return dict.fromkeys(names, "derived") if self._has_floats else {}
 
     def read_calls(self, inputs: Inputs) -> Samples:
+        is_file = isinstance(inputs.samples, str | os.PathLike)
         calls, layout = read_inputs(
-            self.opened, inputs.samples, shapes=inputs.shapes, batch=inputs.batch, to_inputs=inputs.to_inputs
+            self.opened,
+            inputs.samples,
+            shapes=inputs.shapes,
+            batch=inputs.batch,
+            to_inputs=inputs.to_inputs,
+            **({"limit": MAX_CALLS} if inputs.whole and is_file else {}),
         )
         # A shape given beside samples or a program's own example is the last call, and the one that was asked for.
         if inputs.shapes and self.opened.example and inputs.samples is None:
             calls = calls[-1:]
         samples = self._flat(calls, layout)
+        if inputs.whole and (unlike := len(calls) - len(samples.feeds)):
+            raise InputError(f"{unlike} samples have other arguments than the first. Give each kind of call by itself.")
         if inputs.integer_range:
             rng = np.random.default_rng(0)
             for feed in samples.feeds:
@@ -87,7 +95,8 @@ class NamedModule(Named):
         return replace(adopted, notes=[*calls.notes, *adopted.notes])
 
     def _flat(self, calls: list[Call], layout: Any) -> Samples:
-        self._arguments = Arguments.of(forward_signature(self.opened.module), calls[0])
+        if not hasattr(self, "_arguments"):  # the very first call's, where samples are read in lots
+            self._arguments = Arguments.of(forward_signature(self.opened.module), calls[0])
         names, feeds, notes = self.input_names, [], list(self.opened.notices)
         for call in calls:
             try:
@@ -96,7 +105,7 @@ class NamedModule(Named):
                 continue
         if len(feeds) < len(calls):
             notes.append(f"{len(calls) - len(feeds)} samples have other arguments than the first, and were left out.")
-        self._has_floats |= any("float" in array.dtype.name for array in feeds[0].values())
+        self._has_floats |= any("float" in array.dtype.name for feed in feeds[:1] for array in feed.values())
         return Samples(feeds, layout, notes)
 
     def call_on(self, feed: Feed, device: str | torch.device) -> Call:
@@ -160,11 +169,31 @@ def _eager(module: torch.nn.Module, arguments: Arguments, name: str, as_referenc
             result = call_without_gradients(module, (), *_placed(arguments, feed, device))
         tree, leaves = describe(result), list[Any]()
         gather(tree, result, leaves, "result")
-        paths = [path if path and isinstance(path[0], str) else ("output", *path) for path in leaf_paths(tree)]
-        details["output_names"] = ["_".join(map(str, path)) for path in paths]
-        return [to_array(leaf).copy() for leaf in leaves]
+        values = dict(_plain_values(tree))
+        details["plain_values"] = list(map(_output_name, values))
+        details["output_names"] = [*map(_output_name, leaf_paths(tree)), *details["plain_values"]]
+        return [*(to_array(leaf).copy() for leaf in leaves), *values.values()]
 
     return Handle(outputs, lambda feed: _timed(module, _placed(arguments, feed, device), device), details)
+
+
+def _plain_values(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], np.ndarray | None]]:
+    """The Python numbers and text in a result, such as a count or labels, each with its place."""
+    if tree.kind == "constant" and isinstance(tree.value, int | float | str | np.number | np.bool_):
+        yield path, np.array(tree.value)
+        return
+    found = [
+        pair for key, child in zip(tree.keys, tree.children, strict=True) for pair in _plain_values(child, (*path, key))
+    ]
+    if tree.cls is list and not any(True for _ in leaf_paths(tree)):  # its length may vary, so it is one output
+        values = [item for _, array in found if array is not None for item in array.ravel().tolist()]
+        yield path, np.array(values) if values else None
+    else:
+        yield from found
+
+
+def _output_name(path: tuple[Any, ...]) -> str:
+    return "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
 
 
 def call_of_tuned(model: Any) -> Callable[[Feed], Timed]:

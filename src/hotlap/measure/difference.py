@@ -1,8 +1,8 @@
 """How far one output is from the reference's, over many calls."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -66,72 +66,148 @@ def is_comparable(output: Any) -> bool:
 
 def compare_output(name: str, pairs: list[tuple[Any, Any]], derived: bool) -> OutputError | None:
     """None when the reference holds nothing to compare with."""
-    arrays: list[tuple[np.ndarray, np.ndarray]] = []
-    for expected, actual in pairs:
-        wanted, got = dict(_leaves(expected)), dict(_leaves(actual))
-        if wanted.keys() != got.keys():
-            return OutputError(name, math.inf, fault="has another structure")
-        for label, want in wanted.items():
-            have = got[label]
-            if want.dtype.kind in "OSU" and have.dtype.kind in "OSU":
-                want, have = as_text(want), as_text(have)
-            if want.shape != have.shape:
-                fault = f"has shape {format_shape(have.shape)}, not {format_shape(want.shape)}"
-                return OutputError(name, math.inf, fault=fault)
-            if want.dtype != have.dtype:
-                return OutputError(name, math.inf, fault=f"is {have.dtype.name}, not {want.dtype.name}")
-            arrays.append((want, have))
-    if not any(want.size for want, _ in arrays):
-        return None
-    if is_float(arrays[0][0].dtype):
-        return _compare_floats(name, arrays)
-    differing = sum(int(np.count_nonzero(want != have)) for want, have in arrays)
-    total = sum(want.size for want, _ in arrays)
-    inexact = f"differs in {differing} of {total} values that must be exact" if differing and not derived else None
-    return OutputError(name, differing / total, fault=inexact)
+    tally = Tally(name)
+    tally.add(pairs)
+    return tally.result(derived)
 
 
-def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> OutputError | None:
-    axes = _channel_axes([want.shape for want, _ in arrays])
-    channel_error: dict[int, Any] = dict.fromkeys(axes, 0.0)
-    channel_size: dict[int, Any] = dict.fromkeys(axes, 0.0)
-    rows = []  # per sample: squared error, squared size, number of values
-    cosines: list[float] = []
-    finite_values = changed = answers = 0
-    unit_of = _rescaler([want for want, _ in arrays])
+class Tally:
+    """One output's error over calls that come in parts, of which it keeps only sums."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.fault: str | None = None
+        self._floats: _Sums | None = None
+        self._differing = self._total = 0
+
+    def add(self, pairs: list[tuple[Any, Any]]) -> None:
+        """Each is the reference's value and the other's."""
+        if self.fault:
+            return
+        try:
+            arrays = [leaf for expected, actual in pairs for leaf in _alike_leaves(expected, actual)]
+            if arrays and is_float(arrays[0][0].dtype):
+                sums = _sum_floats(arrays)
+                self._floats = self._floats.joined(sums) if self._floats else sums
+            else:
+                self._differing += sum(int(np.count_nonzero(want != have)) for want, have in arrays)
+                self._total += sum(want.size for want, _ in arrays)
+        except _Fault as fault:
+            self.fault = str(fault)
+
+    def result(self, derived: bool) -> OutputError | None:
+        """None when the reference held nothing to compare with."""
+        if self.fault:
+            return OutputError(self._name, math.inf, fault=self.fault)
+        if self._floats and not self._differing:
+            return _float_error(self._name, self._floats)
+        if not self._total:
+            return None
+        inexact = f"differs in {self._differing} of {self._total} values that must be exact"
+        return OutputError(
+            self._name, self._differing / self._total, fault=inexact if self._differing and not derived else None
+        )
+
+
+class _Fault(Exception):
+    """What makes an output wrong at any tolerance."""
+
+
+def _alike_leaves(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    wanted, got = dict(_leaves(expected)), dict(_leaves(actual))
+    if wanted.keys() != got.keys():
+        raise _Fault("has another structure")
+    for label, want in wanted.items():
+        have = got[label]
+        if want.dtype.kind in "OSU" and have.dtype.kind in "OSU":
+            want, have = as_text(want), as_text(have)
+        if want.shape != have.shape:
+            raise _Fault(f"has shape {format_shape(have.shape)}, not {format_shape(want.shape)}")
+        if want.dtype != have.dtype:
+            raise _Fault(f"is {have.dtype.name}, not {want.dtype.name}")
+        yield want, have
+
+
+@dataclass
+class _Sums:
+    """Squares are in units of `scale`."""
+
+    scale: float
+    least_masked: float
+    """Infinite where no value is a mask's constant."""
+    shapes: set[tuple[int, ...]]
+    rows: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
+    """For each sample: squared error, squared size, number of values."""
+    channels: dict[int, np.ndarray] = field(default_factory=dict)
+    """By axis: each channel's squared error, and its squared size."""
+    cosines: list[float] = field(default_factory=list)
+    finite_values: int = 0
+    changed: int = 0
+    answers: int = 0
+
+    def joined(self, other: "_Sums") -> "_Sums":
+        # A part with nothing but masked values must not drown one that has real values too.
+        ours, theirs = (b.scale if a.scale >= b.least_masked else a.scale for a, b in ((self, other), (other, self)))
+        # Nor may a part whose reference is all zero, and whose unit is therefore arbitrary.
+        scale = max((each for each, sums in ((ours, self), (theirs, other)) if sums.rows[:, 1].any()), default=1.0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            one, two = np.square([ours / scale, theirs / scale])
+        shapes = self.shapes | other.shapes
+        return _Sums(
+            scale,
+            min(self.least_masked, other.least_masked),
+            shapes,
+            np.concatenate([self.rows * [one, one, 1], other.rows * [two, two, 1]]),
+            {axis: self.channels[axis] * one + other.channels[axis] * two for axis in _channel_axes(list(shapes))},
+            self.cosines + other.cosines,
+            self.finite_values + other.finite_values,
+            self.changed + other.changed,
+            self.answers + other.answers,
+        )
+
+
+def _sum_floats(arrays: list[tuple[np.ndarray, np.ndarray]]) -> _Sums:
+    scale, least_masked = _scales([want for want, _ in arrays])
+    sums, rows = _Sums(scale, least_masked, {want.shape for want, _ in arrays}), []
+    sums.channels = {axis: np.zeros((2, arrays[0][0].shape[axis])) for axis in _channel_axes(list(sums.shapes))}
     for original, candidate in arrays:
         wide = np.complex128 if original.dtype.kind == "c" else np.float64
         want, have = original.astype(wide), candidate.astype(wide)
         finite = np.isfinite(want)
         if not (np.isfinite(have) == finite).all() or not np.array_equal(want[~finite], have[~finite], equal_nan=True):
-            return OutputError(name, math.inf, fault="has a NaN or infinity that differs from the reference")
-        finite_values += int(finite.sum())
+            raise _Fault("has a NaN or infinity that differs from the reference")
+        sums.finite_values += int(finite.sum())
         classes = 1 if want.ndim >= 4 and 1 < want.shape[1] <= want.shape[-1] else -1  # a channels-first map
         if want.size and want.ndim and want.shape[classes] > 1 and wide is np.float64:
             moved = want.argmax(classes) != have.argmax(classes)
-            changed, answers = changed + int(moved.sum()), answers + moved.size
+            sums.changed, sums.answers = sums.changed + int(moved.sum()), sums.answers + moved.size
         want, have = np.where(finite, want, 0), np.where(finite, have, 0)
-        unit = unit_of(want)
+        peak = least_masked * _SUMMED_MASKS
+        unit = np.where(np.abs(want) >= least_masked, peak, scale) if least_masked < math.inf else scale
         want, have = want / unit, have / unit
         error, size = np.abs(have - want) ** 2, np.abs(want) ** 2
         rows.append((float(error.sum()), float(size.sum()), want.size))
         if want.size:
-            cosines.append(_cosine(want, have))
-        for axis in axes:
+            sums.cosines.append(_cosine(want, have))
+        for axis, (errors, sizes) in sums.channels.items():
             others = tuple(other for other in range(want.ndim) if other != axis)
-            channel_error[axis] = channel_error[axis] + error.sum(others)
-            channel_size[axis] = channel_size[axis] + size.sum(others)
-    if not finite_values:
+            errors += error.sum(others)
+            sizes += size.sum(others)
+    sums.rows = np.array(rows)
+    return sums
+
+
+def _float_error(name: str, sums: _Sums) -> OutputError | None:
+    if not sums.finite_values:
         return None
-    errors, sizes, counts = np.array(rows).T
+    errors, sizes, counts = sums.rows.T
     # The mean square is the typical size. Where the reference is all zero, errors are absolute.
     typical = sizes.sum() / counts.sum() or 1.0
     by_sample = np.sqrt(errors / np.maximum(sizes, typical * np.maximum(counts, 1)))
     worst_channel = 0.0
-    for axis in axes if sizes.sum() else ():
-        floor = CHANNEL_FLOOR**2 * sizes.sum() / len(channel_size[axis])
-        worst = np.sqrt(channel_error[axis] / np.maximum(channel_size[axis], floor)).max()
-        worst_channel = max(worst_channel, float(worst))
+    for channel_error, channel_size in sums.channels.values() if sizes.sum() else ():
+        floor = CHANNEL_FLOOR**2 * sizes.sum() / len(channel_size)
+        worst_channel = max(worst_channel, float(np.sqrt(channel_error / np.maximum(channel_size, floor)).max()))
     pooled = math.sqrt(errors.sum() / (sizes.sum() or 1.0))
     if not math.isfinite(pooled):
         return OutputError(name, math.inf, fault="is too large to compare")
@@ -142,9 +218,9 @@ def _compare_floats(name: str, arrays: list[tuple[np.ndarray, np.ndarray]]) -> O
         worst_sample_index=int(by_sample.argmax()),
         worst_channel=worst_channel,
         uncertainty=_standard_error(errors, sizes),
-        cosine=float(np.mean(cosines)),
-        top1_changed=changed if answers else None,
-        top1_total=answers or None,
+        cosine=float(np.mean(sums.cosines)),
+        top1_changed=sums.changed if sums.answers else None,
+        top1_total=sums.answers or None,
     )
 
 
@@ -153,14 +229,14 @@ def _finite_sizes(array: np.ndarray) -> np.ndarray:
     return sizes[np.isfinite(sizes)].astype(np.float64)
 
 
-def _rescaler(reference: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray | float]:
-    """What to divide a sample by, given its reference. It is one rule for all samples, so that none outweighs another.
+def _scales(reference: list[np.ndarray]) -> tuple[float, float]:
+    """What to divide every sample by, so that none outweighs another, and the size from which a value is a mask's.
 
     Squares then neither overflow nor vanish, and scores masked with -1e9 or the like count at the other values' size.
     """
     peak = max(float(_finite_sizes(array).max(initial=0)) for array in reference)
     if peak < _LEAST_MASK_CONSTANT:
-        return lambda _: peak or 1.0
+        return peak or 1.0, math.inf
     least_masked = peak / _SUMMED_MASKS
     highest, count, varied = 0.0, 0, False
     for sizes in map(_finite_sizes, reference):
@@ -169,12 +245,11 @@ def _rescaler(reference: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray 
         varied = varied or bool((sizes[sizes >= least_masked] != peak).any())
     is_sparse = varied and not highest  # zeros among large values that differ are data, not a mask
     if not count or is_sparse or highest > peak / _MASK_GAP:
-        return lambda _: peak
+        return peak, math.inf
     squares = sum(
         np.sum((sizes[sizes < least_masked] / (highest or 1)) ** 2) for sizes in map(_finite_sizes, reference)
     )
-    typical = highest * math.sqrt(squares / count) or 1.0
-    return lambda want: np.where(np.abs(want) >= least_masked, peak, typical)
+    return highest * math.sqrt(squares / count) or 1.0, least_masked
 
 
 def _standard_error(errors: np.ndarray, sizes: np.ndarray) -> float:
