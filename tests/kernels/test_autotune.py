@@ -51,7 +51,7 @@ class Accumulator:
             return [1 + abs(np.log2(4 * self.block / self.size))] * 3
 
         configs = [triton.Config({"BLOCK": block}, pre_hook=before) for block in blocks]
-        tune = kernels.autotune(configs, ["size"], do_bench=stopwatch, restore_value=["total"], **options)
+        tune = kernels.autotune(configs, ["size"], do_bench=stopwatch, **options)
         self.kernel = tune(triton.jit(source))
 
     def __call__(self, size, dtype=torch.float32):
@@ -60,6 +60,16 @@ class Accumulator:
         self.kernel[lambda meta: (-(-size // meta["BLOCK"]),)](x, total, size=size)
         assert torch.equal(total, x + 1)
         return self.kernel.best_config.kwargs["BLOCK"], len(self.timed)
+
+
+@pytest.mark.parametrize("options", [{}, {"restore_value": ["total"]}, {"reset_to_zero": ["total"]}])
+def test_a_kernel_that_writes_in_place_runs_once_on_the_callers_data(triton, options):
+    tuned, x, whole = Accumulator(triton, **options), torch.arange(64.0, requires_grad=True), torch.ones(192)
+    tuned.size, loss = 64, (x * x).sum()
+    tuned.kernel[lambda meta: (-(-64 // meta["BLOCK"]),)](x, whole[64:128], size=64)
+    added = x.detach() + ("reset_to_zero" not in options)
+    assert len(tuned.timed) == 6 and torch.equal(whole, torch.cat([torch.ones(64), added, torch.ones(64)]))
+    loss.backward()  # which raises if x looks changed
 
 
 def test_a_key_is_timed_once_even_across_runs(triton):

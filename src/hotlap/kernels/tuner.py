@@ -1,11 +1,13 @@
 """`autotune`: triton.autotune that remembers its timings and learns which configurations to skip."""
 
+import contextlib
 import hashlib
 import inspect
 import math
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -113,10 +115,11 @@ class LearningAutotuner(triton.runtime.Autotuner):
             fresh.append(at)
 
         try:
-            for at in advice.to_time:
-                measure(at)
-            while self._top and reserve and not any(map(math.isfinite, times.values())):
-                measure(reserve.pop(0))
+            with _put_back(named.values() if advice.to_time or (self._top and reserve) else ()):
+                for at in advice.to_time:
+                    measure(at)
+                while self._top and reserve and not any(map(math.isfinite, times.values())):
+                    measure(reserve.pop(0))
         finally:
             self.nargs = None
         # If everything failed, launching one anyway raises Triton's own account of why.
@@ -165,6 +168,30 @@ class LearningAutotuner(triton.runtime.Autotuner):
                 cache_root(self._cache_dir) / "kernels" / name, self._top, self._explore, given
             )
         return self._advisors[device]
+
+
+@contextlib.contextmanager
+def _put_back(arguments: Iterable[Any]) -> Iterator[None]:
+    """Timing runs a kernel many times, and one that adds to its arguments would leave the sum of all those runs."""
+    kept = [(memory, memory.to("cpu", copy=True)) for memory in _memories(arguments)]  # the GPU may have no room
+    try:
+        yield
+    finally:
+        for memory, content in kept:
+            memory.copy_(content)
+
+
+def _memories(arguments: Iterable[Any]) -> Iterator[Any]:
+    """The bytes that each tensor spans. Autograd does not see writes to them, and any dtype or strides will do."""
+    torch = sys.modules.get("torch")
+    for argument in arguments if torch else ():
+        tensor = getattr(argument, "base", argument)  # Triton's descriptors and reinterpreted tensors wrap one
+        if isinstance(argument, tuple):
+            yield from _memories(argument)
+        elif torch and isinstance(tensor, torch.Tensor) and tensor.numel():
+            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            memory, width = torch.empty(0, dtype=torch.uint8, device=tensor.device), tensor.element_size()
+            yield memory.set_(tensor.untyped_storage(), tensor.storage_offset() * width, (span * width,))
 
 
 def _device_name() -> str:
