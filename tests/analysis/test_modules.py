@@ -93,6 +93,7 @@ class Counting(torch.nn.Module):
 def test_python_values_in_a_result_are_compared():
     x = [torch.arange(4.0) + start for start in range(3)]
     assert hotlap.compare(Counting(), Counting(), x).passed
+    assert [output["name"] for output in hotlap.inspect(Counting(), x)["outputs"]] == ["output_0"]
     assert not hotlap.compare(Counting(), Counting(limit=2), x).passed
     assert not hotlap.compare(Counting(), Counting(label="dog"), x).passed
 

@@ -44,7 +44,11 @@ def facts_from_a_call(model: NamedModule, feed: Feed, request: DeviceRequest, pr
     flops = {str(operator): count for operator, count in counter.get_flop_counts().get("Global", {}).items()}
     facts = {
         "inputs": [described(name, array) for name, array in feed.items()],
-        "outputs": list(map(described, handle.details["output_names"], outputs)),
+        "outputs": [
+            described(*pair)
+            for pair in zip(handle.details["output_names"], outputs, strict=True)
+            if pair[0] not in handle.details["plain_values"]
+        ],
         "flops": sum(flops.values()),
         "flops_by_operator": flops,
     }
