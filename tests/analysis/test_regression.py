@@ -85,6 +85,8 @@ def test_timing_goes_on_while_the_verdict_is_in_doubt(monkeypatch):
 
 
 def test_other_work_is_waited_out(monkeypatch):
+    short = change_since(Best(0.04), Best(0.056, other_load=0.6), 0.1)
+    assert short.regressed and not short.beyond_doubt
     crowded = Best(18, other_load=0.5)
     assert judged(monkeypatch, crowded, [*[crowded] * 15, Best(10)]) == (False, 17)
     assert judged(monkeypatch, crowded, [*[crowded] * 15, Best(14), Best(14)]) == (True, 17)

@@ -108,6 +108,8 @@ def _change(before: Best, after: Best, threshold: float) -> Change:
     squeeze = (1 - before.other_load) / (1 - min(after.other_load, _MOST_LOAD)) if crowded else 1
     regressed = slower and now > then * (1 + threshold) * squeeze
     worst_case = before.model * (1 + max(0, machine or 0)) * (1 + threshold + _LUCK)
+    if after.other_load >= NOISY_CONTENTION:  # other work can slow even a short call, through the caches
+        worst_case *= 2
     beyond_doubt = regressed and not crowded and after.model > worst_case
     unproven = slower or ((share := _earlier_share(before, after)) < 1 and now > then * (1 + threshold) * share)
     return Change(
