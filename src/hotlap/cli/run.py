@@ -30,6 +30,7 @@ def run(
         from hotlap.model.results import check_results_path, save_results
         from hotlap.model.samples import check_batch
         from hotlap.plans.load import with_weights
+        from hotlap.model.stored import source_readers
         from hotlap.remote.running import run_here, run_remotely
         from hotlap.remote.target import Remote
 
@@ -39,7 +40,7 @@ def run(
         source = with_weights(model, shared["weights"], shared["allow_pickle"])
         ran = run_remotely(source, samples, batch, where, remote) if remote else run_here(source, samples, batch, where)
         arrays, facts = ran.arrays, ran.facts
-        save_results(output, arrays)
+        save_results(output, arrays, source_readers(model, samples, shared.get("weights")))
         outcome.document = {
             "output": str(output),
             **facts,

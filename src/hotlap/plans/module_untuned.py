@@ -12,6 +12,7 @@ from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.plans.carried_code import record_as_own
+from hotlap.model.stored import source_readers
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_model import TunedModule
 from hotlap.plans.module_opening import as_it_is
@@ -34,7 +35,7 @@ def open_untuned_module(
     eager = Route(Options(staged.device).recipe(), staged.source_model)
     report = {"model": staged.name, "device": eager.recipe.device, "tuned": False, "notes": staged.notes}
     plan = Plan(staged.folder, staged.signature, [eager], KIND, staged.files, this_machine(), report=report)
-    plan = replace(plan, extra=staged.plan_extra())
+    plan = replace(plan, extra=staged.plan_extra(), readers=source_readers(model))
     try:
         result = _exported(staged, plan, request)
     except (CheckError, DeviceError) as error:

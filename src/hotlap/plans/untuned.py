@@ -10,6 +10,7 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.files import folder_digests
 from hotlap.model.source import OnnxSource, open_source
 from hotlap.plans.carried_code import record_as_own
+from hotlap.permissions import readers_of
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.placing import place
@@ -36,7 +37,9 @@ class _UntunedModel(Model):
             # A plan's last route must work on any machine.
             routes = [Route(each, model) for each in ([recipe] if recipe == BASELINE else [recipe, BASELINE])]
             report, files = {**plan.report, "device": recipe.device}, folder_digests(folder, "source")
-            saved = Plan(folder, plan.signature, routes, files=files, machine=plan.machine, report=report)
+            saved = Plan(
+                folder, plan.signature, routes, files=files, machine=plan.machine, report=report, readers=plan.readers
+            )
             return record_as_own(saved).copy_to(Path(path)).folder
 
 
@@ -48,6 +51,6 @@ def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) ->
     plan = Plan(
         source.path.parent, source.signature, [Route(recipe, source.path.name)], machine=this_machine(), report=report
     )
-    router = LooseRouter(plan, request, source.weight_files)
+    router = LooseRouter(replace(plan, readers=readers_of(*source.files)), request, source.weight_files)
     router.adopt(runner)
     return _UntunedModel(router, source)

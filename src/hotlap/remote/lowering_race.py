@@ -36,7 +36,7 @@ from hotlap.search.session import Progress, fatal, valid_part
 from hotlap.search.stress import Stress, worst_kind
 from hotlap.search.trial import Trial, describe_trial, finite
 from hotlap.search.worker import Worker, WorkerError
-from hotlap.settings import cache_root
+from hotlap.settings import cache_root, make_cache_folder
 
 MOST_SAMPLES = 72
 """Each one is a start of the runner."""
@@ -274,6 +274,7 @@ class _Race:
         plan = replace(plan, machine=machine, report={**self._report(winner, baseline), "machine": machine})
         key = json_digest([plan.files, self._workspace.address])[:24]
         entry = cache_root(self._request.device.cache_dir) / STUDIES / key
+        make_cache_folder(entry)
         plan = plan.copy_to(entry / f"tolerance-{self._tolerance!r}.lap")
         write_json(entry / LABEL_FILE, {"model": self._module.name})
         shutil.rmtree(scratch)

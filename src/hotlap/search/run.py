@@ -6,10 +6,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Self
 
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError, InputError
 from hotlap.model.samples import Samples, feed_digest
+from hotlap.model.stored import source_readers
+from hotlap.permissions import close_to_others
 from hotlap.plans.plan import Plan
 from hotlap.search.confirm import Confirmation
 from hotlap.search.evidence import Evidence, gather_evidence
@@ -32,6 +35,12 @@ _REFERENCE_SHARE, _SIZES_SHARE = 0.12, 0.025
 class Tuned:
     plan: Plan
     cached: bool
+
+    def as_private_as(self, model: Any, weights: Any) -> Self:
+        """The cache knows a model by its content, so who may read it is asked of the files that were named now."""
+        readers = source_readers(model, weights)
+        close_to_others(self.plan.folder, readers)
+        return replace(self, plan=replace(self.plan, readers=readers))
 
 
 def default_budget(latency: float) -> float:

@@ -74,7 +74,7 @@ def tune(
     with TerminalProgress(only_live=True) as progress:
         tuned = tune_to_plan(
             model, samples, request, progress, to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
-        )
+        ).as_private_as(model, weights)
     for note in tuned.plan.report.get("notes", []):
         log.warning(note)
     result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
