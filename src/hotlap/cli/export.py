@@ -72,11 +72,13 @@ def export(
 
 def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
     from hotlap.plans.export import export_plan
+    from hotlap.report.export import show_exported_plan
 
-    files = [str(file) for file in export_plan(plan, folder)]
+    exported = export_plan(plan, folder)
+    document = {**vars(exported), "plan": str(plan), "files": [str(file) for file in exported.files]}
     if not as_json:
-        print("\n".join(f"Wrote {file}" for file in files))
-    return {"plan": str(plan), "files": files}
+        show_exported_plan(document)
+    return document
 
 
 def _targets(sources: list[str], output: Path, suffix: str) -> list[tuple[str, Path]]:

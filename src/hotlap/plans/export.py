@@ -1,52 +1,81 @@
 """A plan's winner as plain files, for a program that has no hotlap in it."""
 
 import json
-import shutil
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from hotlap.backends.onnxruntime import UNOPTIMIZED
 from hotlap.errors import InputError
 from hotlap.files import replacing_folder, write_json
+from hotlap.plans.export_writers import WRITERS
 from hotlap.plans.plan import Plan, read_plan
+from hotlap.plans.refusals import Inexpressible
 from hotlap.plans.route import Route
-from hotlap.runtimes import import_runtime
 from hotlap.settings import StrPath
 
 SETTINGS = "settings.json"
 FORMAT, FORMAT_VERSION = "hotlap-export", 1
 
 
-def export_plan(plan_path: StrPath, folder: StrPath) -> list[Path]:
-    """Write the model as ONNX or OpenVINO IR, and the settings to run it with. Returns the files."""
+@dataclass(frozen=True)
+class ExportedPlan:
+    files: list[Path]
+    recipe: str
+    passed_over: list[dict[str, str]]
+    """The `recipe` of each faster route, and the `reason` why its files could have given wrong answers."""
+
+
+def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
+    """Write the first route whose limits its files can hold, and the settings to run it with."""
     plan, folder = read_plan(Path(plan_path).expanduser().absolute()), Path(folder).expanduser()
-    route = plan.routes[0]
-    if route.recipe.backend not in ("onnxruntime", "openvino", "providers", "executorch"):
-        raise InputError(f"This plan's winner, '{route.recipe.name}', runs only in Python. Open it with hotlap.load.")
+    if (winner := plan.routes[0].recipe).backend not in WRITERS:
+        raise InputError(f"This plan's winner, '{winner.name}', runs only in Python. Open it with hotlap.load.")
     _check_destination(folder)
-    with replacing_folder(folder.resolve()) as scratch:
-        write = {"openvino": _write_openvino, "executorch": _write_program}.get(route.recipe.backend, _write_onnx)
-        settings = write(plan, route, scratch)
-        report = plan.report
-        document = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "recipe": route.recipe.name,
-            **settings,
-            **{part: specs for part, specs in plan.signature.to_json().items() if part != "defaults"},
-            # hotlap sends other calls to the source; without hotlap, that is the caller's job.
-            "checked_for": {
-                "fixed_shapes": route.buckets,
-                "sizes": route.sizes,
-                "longest": route.longest,
-                "value_bounds": route.bounds,
-                "column_bounds": route.columns,
-            },
-            "evidence": {key: report.get(key) for key in ("speedup", "speedup_interval", "error", "tolerance")},
-            "machine": plan.machine,
-            "files": sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file()),
-        }
-        write_json(scratch / SETTINGS, document)
-    return [folder / name for name in (*document["files"], SETTINGS)]  # type: ignore[misc]
+    passed_over: list[dict[str, str]] = []
+    for route in _candidates(plan):
+        try:
+            with replacing_folder(folder.resolve()) as scratch:
+                settings = WRITERS[route.recipe.backend](plan, route, scratch)
+                files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
+                write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings, "files": files})
+        except Inexpressible as reason:
+            passed_over.append({"recipe": route.recipe.name, "reason": str(reason)})
+        else:
+            return ExportedPlan([folder / name for name in (*files, SETTINGS)], route.recipe.name, passed_over)
+    raise InputError(
+        f"This plan's winner, '{winner.name}', needs hotlap, because {passed_over[0]['reason']}. "
+        "Open it with hotlap.load."
+    )
+
+
+def _candidates(plan: Plan) -> list[Route]:
+    """A module's last route is eager mode, for which its ONNX export stands in as it was checked."""
+    exports = [Route(UNOPTIMIZED, file) for file in plan.extra.get("stand_ins", ()) if file.endswith(".onnx")]
+    return [route for route in plan.routes if route.recipe.backend in WRITERS] + exports
+
+
+def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> dict[str, Any]:
+    evidence = {key: plan.report.get(key) for key in ("speedup", "speedup_interval", "error", "tolerance")}
+    if passed_over:  # those figures are the winner's
+        evidence |= dict.fromkeys(("speedup", "speedup_interval", "error"))
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "recipe": route.recipe.name,
+        "passed_over": passed_over,
+        **{part: specs for part, specs in plan.signature.to_json().items() if part != "defaults"},
+        "checked_for": {
+            "fixed_shapes": route.buckets,
+            "sizes": route.sizes,
+            "shortest": route.shortest,
+            "longest": route.longest,
+            "value_bounds": route.bounds,
+            "column_bounds": route.columns,
+        },
+        "evidence": evidence,
+        "machine": plan.machine,
+    }
 
 
 def _check_destination(folder: Path) -> None:
@@ -61,39 +90,3 @@ def _check_destination(folder: Path) -> None:
         raise InputError(
             f"{folder} holds files that are not an earlier export, so it was left alone. Choose a new folder."
         )
-
-
-def _write_program(plan: Plan, route: Route, folder: Path) -> dict[str, Any]:
-    shutil.copyfile(plan.checked_path(route.model), folder / "model.pte")
-    return {"runtime": "executorch", "model": "model.pte", "device": route.recipe.device}
-
-
-def _write_openvino(plan: Plan, route: Route, folder: Path) -> dict[str, Any]:
-    from hotlap.backends.openvino import properties
-
-    ov = import_runtime("openvino")
-    model = ov.Core().read_model(str(plan.checked_path(route.model)))
-    ov.save_model(model, str(folder / "model.xml"), compress_to_fp16=False)
-    return {"runtime": "openvino", "model": "model.xml", "device": "CPU", "properties": properties(route.recipe)}
-
-
-def _write_onnx(plan: Plan, route: Route, folder: Path) -> dict[str, Any]:
-    from hotlap.backends.interface import Target
-    from hotlap.backends.onnxruntime_session import session_settings
-
-    main, home = plan.checked_path(route.model), PurePosixPath(route.model).parent
-    for name in map(PurePosixPath, plan.files):
-        if name.is_relative_to(home):
-            copy = folder / name.relative_to(home)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(main.parent / name.relative_to(home), copy)
-    options = route.recipe.options
-    shapes = {name: tuple(shape) for name, shape in route.buckets[0].items()} if route.buckets else None
-    return {
-        "runtime": "onnxruntime",
-        "model": main.name,
-        "device": route.recipe.device,
-        "provider": options.get("provider", "cpu"),
-        "provider_options": options.get("options", {}),
-        **session_settings(Target(main, plan.signature, shapes), options),
-    }

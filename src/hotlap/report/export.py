@@ -1,4 +1,4 @@
-"""Exported modules in a terminal."""
+"""Exported modules and plans in a terminal."""
 
 from typing import Any
 
@@ -33,3 +33,11 @@ def show_exports(results: list[dict[str, Any]]) -> None:
     for result in results:
         if result["status"] != "ok":
             print(f"{result['module']}: {result['reason']}")
+
+
+def show_exported_plan(result: dict[str, Any]) -> None:
+    for route in result["passed_over"]:
+        print(f"'{route['recipe']}' needs hotlap, because {route['reason']}.")
+    print(f"Exported '{result['recipe']}'")
+    for file in result["files"]:
+        print(f"Wrote {file}")

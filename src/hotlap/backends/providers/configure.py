@@ -1,6 +1,7 @@
 """Turn a pairing and a choice into the exact options to send."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from hotlap.backends.providers import installed
@@ -21,16 +22,8 @@ def configure(pairing: Pairing, choice: DeviceChoice, shapes: Shapes | None = No
     `shapes` are the only input shapes that the session will see, where those are known.
     """
     provider, chip = pairing.provider, pairing.chip
-    setup = Setup(chip, installed.form_of(provider) == "plugin", dict(provider.defaults))
-    if provider.device_key and (value := pairing.device_value) is not None:
-        setup.options[provider.device_key] = value
-    if provider is VITISAI and choice.vai_config:
-        setup.options["config_file"] = choice.vai_config
-    for key, value in choice.options.items():
-        if key.startswith(_SESSION_PREFIXES):
-            setup.session_config[key] = {"true": "1", "false": "0"}.get(value.lower(), value)
-        else:
-            setup.options[key] = _spelt_for(provider, key, value)
+    config = {"config_file": choice.vai_config} if provider is VITISAI and choice.vai_config else {}
+    setup = with_options(provider, Setup(chip, installed.form_of(provider) == "plugin"), {**config, **choice.options})
     _check_options(provider, setup)
     _profile_shapes(provider, setup, shapes)
     _limit_memory(provider, setup, choice)
@@ -42,6 +35,19 @@ def configure(pairing: Pairing, choice: DeviceChoice, shapes: Shapes | None = No
         setup.notes.append(f"{provider.name} may compute float32 in {setup.precision} on {chip.id}.")
     if chip.kind == "cpu" and provider.cpu_note:
         setup.notes.append(provider.cpu_note)
+    return setup
+
+
+def with_options(provider: Provider, setup: Setup, options: Mapping[str, str]) -> Setup:
+    """The provider's defaults, the option that picks the chip, and over those, `options`."""
+    setup.options.update(provider.defaults)
+    if provider.device_key and (value := Pairing(provider, setup.chip).device_value) is not None:
+        setup.options[provider.device_key] = value
+    for key, value in options.items():
+        if key.startswith(_SESSION_PREFIXES):
+            setup.session_config[key] = {"true": "1", "false": "0"}.get(value.lower(), value)
+        else:
+            setup.options[key] = _spelt_for(provider, key, value)
     return setup
 
 
