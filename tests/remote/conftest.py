@@ -40,6 +40,10 @@ class Target:
         servers.wait_for(is_clean, f"{self.address} to be left clean", seconds)
         assert not list(self.folder.parent.rglob("pwned"))
 
+    def assert_holds_none_of(self, *arrays):
+        for file in filter(Path.is_file, self.folder.rglob("*")):
+            assert not any(array[-1].tobytes() in file.read_bytes() for array in arrays), file
+
 
 @pytest.fixture(scope="session")
 def sshd(tmp_path_factory):

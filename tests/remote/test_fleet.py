@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ class Fleet:
 
     def __init__(self):
         self.network, self.folder = servers.PrivateNetwork(), Path(tempfile.mkdtemp(dir="/tmp"))  # Ray's paths are long
-        settings = {"HOME": self.folder, "RAY_TMPDIR": self.folder, "RAY_USAGE_STATS_ENABLED": 0}
+        settings = {**dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), self.folder), "RAY_USAGE_STATS_ENABLED": 0}
         self._settings = [f"{name}={value}" for name, value in settings.items()]
         command = [*self.network.prefix, "env", *self._settings, f"HOTLAP_CACHE={self.folder}/cache"]
         self._process = subprocess.Popen(
@@ -58,6 +59,9 @@ class Fleet:
                     if is_tune and "hotlap.zip" not in process.parent().cmdline():
                         found.append(environment["RAY_RAYLET_PID"])
         return found
+
+    def assert_clean(self):
+        servers.wait_for(lambda: not list(self.folder.glob("*/job.json")), "the nodes to be left clean", 20)
 
     def stop(self):
         self.network.stop()
@@ -116,6 +120,17 @@ def test_a_lost_node_costs_only_its_job_which_is_retried(fleet, tmp_path):
     assert [kind["nodes"] for kind in report["fleet"]] == [2]
     assert [Path(result["plan"], "plan.json").is_file() for result in report["results"]] == [True, True]
     assert not fleet.tunes()
+    fleet.assert_clean()
+
+
+@pytest.mark.slow
+def test_an_interrupted_tune_leaves_no_samples_on_its_node(fleet, tmp_path):
+    process, _, _ = start_tune(fleet, tmp_path, HEAD, {"a": 5})
+    servers.wait_for(fleet.tunes, "a tune", 120)
+    assert list(fleet.folder.glob("*/evidence.bin"))
+    psutil.Process(process.pid).children()[0].send_signal(signal.SIGINT)
+    assert process.wait()
+    fleet.assert_clean()
 
 
 @pytest.mark.slow

@@ -34,14 +34,23 @@ def without_hotlap(tmp_path_factory):
 
 def test_run_gives_the_answers_and_uploads_large_files_once(ssh, without_hotlap, tmp_path):
     model, samples, output = tmp_path / "-m" / f"{AWKWARD}.onnx", tmp_path / f"{AWKWARD}.npz", tmp_path / "out.npz"
-    weight, x = write_model(model, 600, external=True), write_samples(samples, width=600)
+    weight, x = write_model(model, 600, external=True), write_samples(samples, 480, 600)
     arguments = ["run", model, "--samples", samples, "-o", output, *ssh.flags, "--remote-python", without_hotlap]
     first, second = hotlap(*arguments), hotlap(*arguments)
     np.testing.assert_allclose(np.load(output)["y"], np.maximum(x @ weight, 0), atol=1e-3)
-    assert (second["calls"], second["device"], second["target"]) == (24, "cpu", "ssh://board")
+    assert (second["calls"], second["device"], second["target"]) == (480, "cpu", "ssh://board")
     assert "Uploading the weights.bin (1.4 MB)" in first["stderr"]
-    assert "Uploading" not in second["stderr"]
+    assert "Uploading the weights" not in second["stderr"] and "Uploading hotlap" not in second["stderr"]
     ssh.assert_clean()
+    ssh.assert_holds_none_of(x, np.load(output)["y"])
+
+
+def test_hotlaps_own_code_is_reused_only_as_it_was_sent(ssh):
+    keywords = {"trials": False, **ssh.keywords, "remote_python": sys.executable}
+    expected = library.devices(**keywords)[0].name
+    (agent,) = ssh.folder.glob("*/code-*/hotlap/remote/agent.py")
+    agent.write_text("1/0".ljust(agent.stat().st_size))
+    assert library.devices(**keywords)[0].name == expected
 
 
 def test_an_error_there_keeps_its_status_and_the_users_names(ssh, tmp_path):
@@ -59,7 +68,7 @@ def test_an_error_there_keeps_its_status_and_the_users_names(ssh, tmp_path):
 def test_the_target_is_told_exactly_what_it_lacks(ssh, tmp_path):
     venv.create(tmp_path / "bare env", symlinks=True)
     (packages,) = (tmp_path / "bare env").glob("lib/*/site-packages")
-    for name, version in (("numpy", "1.19.5"), ("psutil", "7.0.0")):
+    for name, version in (("numpy", "1.19.5"), ("psutil", "7.0.0"), ("openvino_telemetry", "2025.2.0")):
         (packages / f"{name}.py").touch()
         (packages / f"{name}-{version}.dist-info").mkdir()
         (packages / f"{name}-{version}.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
@@ -68,6 +77,7 @@ def test_the_target_is_told_exactly_what_it_lacks(ssh, tmp_path):
     assert raised.value.exit_status == 3
     assert re.search(r"lacks numpy \S+ or later \(it has 1.19.5\), onnx, onnx-ir, onnxruntime", str(raised.value))
     assert 'pip install "numpy>=' in str(raised.value) and "psutil" not in str(raised.value)
+    assert str(raised.value).endswith('"openvino-telemetry>=2026.5"')
     for absent in ("/no/python", "python0 $(touch pwned)"):
         with pytest.raises(library.HotlapError, match=r"has no Python at .*--remote-python"):
             library.devices(**ssh.keywords, remote_python=absent)
@@ -156,6 +166,7 @@ def test_tune_survives_a_dropped_connection_and_brings_the_plan_back(ssh, withou
         assert "dropped" in interrupted.stderr.read()
     assert interrupted.returncode == 3 and not (tmp_path / "m.lap").exists()
     ssh.assert_clean(seconds=15)
+    ssh.assert_holds_none_of(x)
 
     report = hotlap(*tune, cwd=tmp_path)
     assert report["resumed_trials"] >= 1 and not report["cached"] and report["error"] <= 0.01

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from remote import servers
 from remote.conftest import AWKWARD
 
 from hotlap.errors import DeviceError, InputError
+from hotlap.remote import devicefarm as farm
 from hotlap.remote.target import PROGRESS_LOG, Remote
 from hotlap.remote.workspace import LARGE_BYTES, STORE, open_workspace
 
@@ -31,7 +33,7 @@ def test_status_output_and_files_arrive_whatever_their_names(target, tmp_path):
         reply = workspace.run("echo out; echo err >&2; printf 'no newline'; exit 7", doing="echo")
         assert (reply.status, reply.lines) == (7, ["out", "err", "no newline"])
         assert workspace.run("kill -9 $$", doing="kill").status == 137
-        workspace.put(files)
+        workspace.put(files, keep=files)
         for copy in (workspace.get("files"), workspace.get("files")):
             assert {name: (copy / name).read_bytes() for name in contents} == contents
         with pytest.raises(DeviceError, match="Downloading from"):
@@ -39,24 +41,47 @@ def test_status_output_and_files_arrive_whatever_their_names(target, tmp_path):
     target.assert_clean()
 
 
-def test_a_large_file_is_uploaded_once_and_again_if_its_copy_is_damaged(target, tmp_path, caplog):
+@pytest.mark.parametrize("target", ["ssh", "adb"], indirect=True)
+def test_a_large_model_is_uploaded_once_kept_private_and_reused_only_by_content(target, tmp_path, caplog):
     caplog.set_level("INFO", PROGRESS_LOG)
     file = tmp_path / "weights"
     file.write_bytes(os.urandom(LARGE_BYTES))
 
     def upload():
         with opened(target) as workspace:
-            workspace.put({"a": file, "b": file})
+            workspace.put({"a": file, "b": file}, keep=["a", "b"])
             assert (target.folder / workspace.folder / "b").read_bytes() == file.read_bytes()
         return len(caplog.messages)
 
     assert (upload(), upload()) == (1, 1)
     assert caplog.messages[0].startswith("Uploading weights (1.0 MB)")
     (stored,) = (target.folder / STORE).iterdir()
-    stored.write_bytes(b"cut off")
-    assert upload() == 2
+    assert [path.stat().st_mode & 0o777 for path in (stored.parent, stored)] == [0o700, 0o600]
+    for count, damaged in enumerate([b"cut off", bytes(LARGE_BYTES)], 2):
+        stored.write_bytes(damaged)
+        assert upload() == count
     file.write_bytes(os.urandom(LARGE_BYTES))
-    assert upload() == 3
+    assert upload() == 4
+
+
+def test_nothing_stays_on_the_farms_shared_device(devicefarm, tmp_path):
+    (devicefarm.folder / STORE).mkdir(parents=True)
+    (file := tmp_path / "weights").write_bytes(os.urandom(LARGE_BYTES))
+    with opened(devicefarm) as workspace:
+        workspace.put({"model": file}, keep=["model"])
+    assert not list(devicefarm.folder.iterdir())
+
+
+def test_what_earlier_runs_left_is_removed_and_a_store_that_was_open_is_not_trusted(target):
+    store, abandoned, live = (target.folder / name for name in (STORE, "hotlap-run-old", "hotlap-run-live"))
+    for folder in (store / "cache", store / "code-1", abandoned, live):
+        folder.mkdir(parents=True)
+    (store / ("0" * 64)).write_text("samples")
+    store.chmod(0o777)
+    os.utime(abandoned, (time.time() - 3600,) * 2)
+    with opened(target):
+        assert not list(store.glob("*")) and not abandoned.exists() and live.exists()
+        assert not store.exists() or store.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_command_past_its_limit_is_stopped_with_its_children(target):
@@ -71,6 +96,24 @@ def test_a_dropped_connection_is_an_error_and_the_target_clears_up(target):
     with pytest.raises(DeviceError, match=r"connection to .* dropped"), opened(target) as workspace:
         workspace.run(ENDLESS, doing="The nap", on_line=lambda line: line == "started" and target.drop())
     target.assert_clean(seconds=10)
+
+
+@pytest.mark.parametrize("target", ["ssh", "adb"], indirect=True)
+def test_the_target_clears_up_after_a_connection_that_drops_between_commands(target, tmp_path):
+    (tmp_path / "samples").write_text("private")
+    with opened(target) as workspace:
+        workspace.put({"samples": tmp_path / "samples"})
+        target.drop()
+        target.assert_clean(seconds=10)
+
+
+def test_the_farms_device_clears_up_when_it_hears_nothing_more(devicefarm, tmp_path, monkeypatch):
+    monkeypatch.setattr(farm, "LEASE_SECONDS", 2)
+    with opened(devicefarm) as workspace:
+        lease, renewals = Path(workspace.folder, ".lease"), set()
+        servers.wait_for(lambda: renewals.add(lease.read_text()) or len(renewals) > 16, "twice its term in renewals")
+        (tmp_path / "bin" / "devicefarm-cli.unreserved").touch()
+        devicefarm.assert_clean(seconds=15)
 
 
 def test_an_interrupt_ends_the_remote_command(target):
@@ -103,7 +146,7 @@ def test_runs_at_the_same_time_do_not_meet(ssh, tmp_path):
 
     def use():
         with opened(ssh) as workspace:
-            workspace.put({"model": file})
+            workspace.put({"model": file}, keep=["model"])
             if Path(workspace.folder, "model").read_bytes() == file.read_bytes():
                 folders.append(workspace.folder)
 
@@ -127,7 +170,7 @@ def test_a_full_disk_is_named_and_keeps_nothing(adb, android, tmp_path, size):
     android.network.run("mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", adb.folder, check=True)
     (tmp_path / "weights").write_bytes(os.urandom(size))
     with pytest.raises(DeviceError, match=r"disk of adb://.* is full"), opened(adb) as workspace:
-        workspace.put({"model": tmp_path / "weights"})
+        workspace.put({"model": tmp_path / "weights"}, keep=["model"])
     assert android.network.run("find", adb.folder, "-type", "f").stdout == ""
 
 

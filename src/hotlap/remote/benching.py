@@ -89,7 +89,6 @@ def on_target(models: dict[str, str], samples: str | None, asked: dict[str, Any]
         file = asked["baseline"] = Path(_BASELINE).absolute()
         earlier, here = read_baseline(file), {name: path for path, name in paths.items()}
         results = [{**each, "model": here.get(each.get("model", ""), each.get("model"))} for each in earlier.unmatched]
-        file.unlink()  # it may be a link into the store
         file.write_text(json.dumps({"machine": earlier.machine, "results": results}))
     benchmark = bench(list(paths), given, **asked)
     return {"results": benchmark.results, "machine": benchmark.machine}

@@ -52,8 +52,17 @@ def _obstacle(needs: "list[list[str]]") -> str:
     )
 
 
+def _matches(archive: str, folder: Path) -> bool:
+    files = [file for file in folder.rglob("*") if "__pycache__" not in file.parts and file.is_file()]
+    found = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    with zipfile.ZipFile(archive) as code:
+        return found == {name: code.read(name) for name in code.namelist()}
+
+
 def _unpack(archive: str, folder: Path) -> None:
     """Once, so that later runs find their bytecode."""
+    if folder.is_dir() and not _matches(archive, folder):
+        shutil.rmtree(folder)
     if not folder.is_dir():
         scratch = tempfile.mkdtemp(dir=str(folder.parent))
         try:
@@ -70,7 +79,7 @@ def _unpack(archive: str, folder: Path) -> None:
 def main() -> None:
     job = json.loads(Path("job.json").read_text())
     Path("out").mkdir()
-    obstacle = _obstacle(job["needs"])
+    obstacle = _obstacle(job["needs"] + [need for need in job["if_present"] if importlib.util.find_spec(need[0])])
     if obstacle:
         Path("out", "result.json").write_text(json.dumps({"failure": obstacle, "exit_status": 3}))
         return
@@ -82,6 +91,9 @@ def main() -> None:
         Path(cache).mkdir(exist_ok=True)
         os.utime(cache)
         os.environ.setdefault("HOTLAP_CACHE", str(Path(cache).resolve()))
+    # Here they go with the job's folder, even when it is killed.
+    Path("tmp").mkdir()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(Path("tmp").resolve())
     importlib.import_module("hotlap.remote.agent").perform(job)
 
 

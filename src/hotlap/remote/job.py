@@ -16,7 +16,7 @@ from hotlap.errors import CheckError, DeviceError, HotlapError, InputError
 from hotlap.files import file_digest
 from hotlap.remote.client import last_words
 from hotlap.remote.target import Remote
-from hotlap.remote.workspace import STORE, Workspace, is_large, shell_path
+from hotlap.remote.workspace import Workspace, shell_path
 
 log = logging.getLogger("hotlap")
 
@@ -24,6 +24,8 @@ CODE = "hotlap.zip"
 EVENT = "hotlap-event "
 RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock", "rich")
 """What the target must have. Without OpenVINO or NNCF, their recipes are reported as unavailable."""
+_IF_PRESENT = [("openvino_telemetry", "openvino-telemetry", "2026.5")]
+"""OpenVINO brings it, and earlier ones report every import with no way to opt out."""
 
 
 @dataclass
@@ -36,6 +38,8 @@ class Job:
     seconds: float = 3600.0
     names: dict[str, str] = field(default_factory=dict)
     """What the user calls each shipped path, for messages."""
+    models: list[str] = field(default_factory=list)
+    """The files that may stay on the target for the next run."""
 
     def add_device(self, request: DeviceRequest) -> None:
         """The cache and the VitisAI configuration are this machine's; the rest describes the target."""
@@ -54,7 +58,7 @@ class Job:
         """Every file that the target needs."""
         needs = [(package.replace("-", "_"), package, _least_version(package)) for package in self.packages]
         description = {"task": self.task, "arguments": self.arguments, "needs": needs, "names": self.names}
-        (scratch / "job.json").write_text(json.dumps(description))
+        (scratch / "job.json").write_text(json.dumps({**description, "if_present": _IF_PRESENT}))
         return {**self.files, "job.json": scratch / "job.json", CODE: _pack_code(scratch / CODE)}
 
 
@@ -69,8 +73,9 @@ def perform(job: Job, workspace: Workspace, remote: Remote, progress: Any = None
     """`progress` is a search's `Progress`."""
     python = _find_python(job, workspace, remote)
     files = job.packed(workspace.scratch)
-    workspace.put(files, keep=lambda name: name == CODE or is_large(files[name]))
-    script = f"exec {quote(python)} {CODE} ../{STORE}/code-{file_digest(files[CODE])[:24]} ../{STORE}/cache"
+    workspace.put(files, keep=[CODE, *job.models])
+    store = workspace.store
+    script = f"exec {quote(python)} {CODE} {store}/code-{file_digest(files[CODE])[:24]} {store}/searches"
     reply = workspace.run(
         script, doing=f"hotlap {job.task}", timeout=remote.timeout or job.seconds, on_line=lambda x: relay(x, progress)
     )

@@ -47,7 +47,7 @@ class DeviceRunner:
         self._command = "./enn_executor_runner" if self._enn else "./executor_runner"
         self._programs: dict[Path, str] = {}
         self._numbers = itertools.count()
-        workspace.put({self._command[2:]: remote.runner})
+        workspace.put({self._command[2:]: remote.runner}, keep=[self._command[2:]])
 
     def check(self, program: Program) -> None:
         """Raise if this kind of runner cannot run the program."""
@@ -98,7 +98,7 @@ class DeviceRunner:
         workspace, batch = self._workspace, f"calls{next(self._numbers)}"
         if program.path not in self._programs:
             name = f"model{len(self._programs) or ''}.pte"
-            workspace.put({name: program.path})
+            workspace.put({name: program.path}, keep=[name])
             self._programs[program.path] = name
         folder, files = workspace.scratch / batch, {}
         folder.mkdir()
@@ -106,7 +106,7 @@ class DeviceRunner:
             for index, content in enumerate(program.raw_inputs(feed)):
                 file = files[f"{batch}/{call}/input_{index}.bin"] = folder / f"{call}-{index}"
                 file.write_bytes(content)
-        workspace.put(files, keep=lambda _: False)
+        workspace.put(files)
         shutil.rmtree(folder)
         return batch
 

@@ -44,6 +44,7 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
         files = dict(zip((path.name, *source.weight_files), source.files, strict=True))
     job.packages = tuple(dict.fromkeys((*job.packages, *_FOR_PLANS.get(kind, ()))))
     job.files.update({f"{folder}/{name}": file for name, file in files.items()})
+    job.models += [f"{folder}/{name}" for name in files]
     job.names[f"{folder}/{path.name}"] = called or os.fspath(model)
     return f"{folder}/{path.name}"
 

@@ -1,12 +1,14 @@
 """What every way of reaching a device offers: run, push and pull."""
 
+import contextlib
 import math
 import re
 import shlex
+import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,15 +18,17 @@ from hotlap.remote.client import KEPT_LINES, Finished, last_words
 ANDROID_FOLDER = "/data/local/tmp"
 JOB_FILE = ".job"
 """In a command's folder while it runs: its process group."""
-STOP_JOB = 'kill -s KILL -- "-$job" || { pkill -KILL -P "$job"; kill -s KILL "$job"; }'
+_STOP_JOB = 'kill -s KILL -- "-$job" || { pkill -KILL -P "$job"; kill -s KILL "$job"; }'
 GRACE_SECONDS = 10
 """The target's own limit ends a command first; this much later, the host stops waiting."""
 _HEARTBEAT = "\x06"
+_LONGEST_RUN_SECONDS = 30 * 86400
+_WATCH_START_SECONDS = 5
 
 # Plain POSIX sh, for dash, BusyBox and Android's mksh. Ending a client does not end its remote command, so a watcher
 # writes a byte each second, and ends the job when nobody reads it any more or when its time is up. The last line
 # carries the status, because adb exits 0 when its daemon dies and the farm's tool may always do so.
-_STOP = f"{{ {STOP_JOB}; }} 2>/dev/null"
+_STOP = f"{{ {_STOP_JOB}; }} 2>/dev/null"
 _ABANDON = '[ -z "$folder" ] || rm -rf "$folder"'
 _WATCHER = f"""\
 while [ "$left" -gt 0 ]; do
@@ -48,6 +52,14 @@ wait "$job" 2>/dev/null; status=$?
 [ -z "$folder" ] || rm -f "$folder/{JOB_FILE}"
 echo "$mark:$status" || {_ABANDON}
 """
+CLEAR = f'job=$(cat "$folder/{JOB_FILE}" 2>/dev/null) && [ -n "$job" ] && {{ {_STOP}; sleep 1; }}; rm -rf "$folder"'
+"""Ends whatever still runs in $folder, and removes it."""
+# The touch tells other runs that the folder is in use.
+_CLEAR_WHEN_UNREAD = f"""\
+trap '' HUP PIPE
+while [ -d "$folder" ] && printf "\\006\\n" 2>/dev/null; do touch -c "$folder"; sleep 1; done
+{CLEAR}
+"""
 
 
 class RanOutOfTime(DeviceError):
@@ -55,6 +67,10 @@ class RanOutOfTime(DeviceError):
 
 
 class Disconnected(DeviceError):
+    pass
+
+
+class _WatchEnded(Exception):
     pass
 
 
@@ -73,6 +89,8 @@ class Transport(ABC):
     address: str
     default_folder = ANDROID_FOLDER
     umask = "077"
+    is_shared = False
+    """Others get the same account after this user, so nothing may stay there."""
     patience = 60.0
     """Seconds for a command that should be instant."""
 
@@ -90,6 +108,29 @@ class Transport(ABC):
 
     def close(self) -> None:  # noqa: B027 - most have nothing to close
         pass
+
+    @contextlib.contextmanager
+    def watching(self, folder: str) -> Iterator[None]:
+        """Have the target remove a folder if this process or the connection is lost, in or between commands."""
+        started, ended = threading.Event(), threading.Event()
+
+        def on_line(line: str) -> None:
+            if ended.is_set():
+                raise _WatchEnded
+            if _HEARTBEAT in line:
+                started.set()
+
+        def watch() -> None:
+            with contextlib.suppress(_WatchEnded, DeviceError):
+                self.shell(f"folder={shlex.quote(folder)}\n{_CLEAR_WHEN_UNREAD}", _LONGEST_RUN_SECONDS, on_line)
+            started.set()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            started.wait(_WATCH_START_SECONDS)
+            yield
+        finally:
+            ended.set()
 
     def no_answer(self, finished: Finished) -> str:
         """Why a command never started."""

@@ -1,4 +1,4 @@
-"""One run's folder on a target, and the store beside it that keeps large files from one run to the next."""
+"""One run's folder on a target, and the store beside it that keeps models and code, and never samples."""
 
 import contextlib
 import logging
@@ -8,24 +8,34 @@ import tarfile
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from shlex import quote
 
 from hotlap.errors import DeviceError
 from hotlap.files import file_digest
 from hotlap.remote.target import Remote, tell
-from hotlap.remote.transport import JOB_FILE, STOP_JOB, Disconnected, Reply, Transport
+from hotlap.remote.transport import CLEAR, Disconnected, Reply, Transport
 
 log = logging.getLogger("hotlap")
 
 STORE = "hotlap-store"
 LARGE_BYTES = 1 << 20
 KEPT_DAYS = 30
+_ABANDONED_MINUTES = 10  # the folder of a live run is touched each second
 _FILES_PER_COMMAND = 40  # adb limits a command's length
 _NEARLY_FULL_KB = 1024
 _PROGRESS_SECONDS = 2.0
 _FILE_WORK_SECONDS = 900
+# Code is run from the store, so it must be this user's, and always have been closed to other writers.
+# Entries named by a bare digest, and `cache`, are an earlier release's and hold samples.
+_OPEN_STORE = f"""\
+[ ! -e {STORE} ] || [ -O {STORE} ] || {{ echo '{STORE} is not yours'; exit 1; }}
+[ -z "$(find {STORE}/ -prune '(' -perm -020 -o -perm -002 ')' 2>/dev/null)" ] || rm -rf {STORE}/code-* {STORE}/searches
+mkdir -p {STORE} && chmod 700 {STORE} || exit
+rm -rf {STORE}/{"[0-9a-f]" * 16}* {STORE}/cache
+find {STORE}/* -prune -mtime +{KEPT_DAYS} -exec rm -rf {{}} ';' 2>/dev/null
+"""
 
 
 class DiskFull(DeviceError):
@@ -38,11 +48,10 @@ class Workspace:
         self._transport = transport
         parent, name = parent or transport.default_folder, f"hotlap-run-{uuid.uuid4().hex[:12]}"
         reply = transport.run(
-            f"mkdir -p {shell_path(parent)} && cd {shell_path(parent)} && mkdir {name} || exit\n"
-            "printf 'in:%s\\n' \"$PWD\"\n"
-            # Code is run from the store, so it must not be one that another user made.
-            f"[ ! -e {STORE} ] || [ -O {STORE} ] || {{ rmdir {name}; echo '{STORE} is not yours'; exit 1; }}\n"
-            f"find {STORE}/* hotlap-run-* -prune -mtime +{KEPT_DAYS} -exec rm -rf {{}} ';' 2>/dev/null; true",
+            f"mkdir -p {shell_path(parent)} && cd {shell_path(parent)} || exit\n"
+            + (f"rm -rf {STORE} 2>/dev/null\n" if transport.is_shared else _OPEN_STORE)
+            + f"find hotlap-run-* -prune -mmin +{_ABANDONED_MINUTES} -exec rm -rf {{}} ';' 2>/dev/null\n"
+            f"mkdir {name} && printf 'in:%s\\n' \"$PWD\"",
             doing="Making a folder",
         )
         found = [line.partition("in:")[2] for line in reply.lines if "in:/" in line]
@@ -50,16 +59,18 @@ class Workspace:
             raise DeviceError(
                 f"Could not work in {parent} on {self.address} ({reply.said}). Choose one with --remote-dir."
             )
-        self.folder, self.store = posixpath.join(found[0], name), posixpath.join(found[0], STORE)
+        self.folder = posixpath.join(found[0], name)
+        self.store = "." if transport.is_shared else f"../{STORE}"
+        """Where to put what later runs can use, from the run's folder."""
 
     def run(
         self, script: str, *, doing: str, timeout: float | None = None, on_line: Callable[[str], None] | None = None
     ) -> Reply:
         return self._transport.run(script, folder=self.folder, timeout=timeout, on_line=on_line, doing=doing)
 
-    def put(self, files: Mapping[str, Path], keep: Callable[[str], bool] | None = None) -> None:
-        """Upload files under these relative names. Large ones, or those that `keep` picks, go through the store."""
-        stored = [name for name, file in files.items() if (keep(name) if keep else is_large(file))]
+    def put(self, files: Mapping[str, Path], keep: Collection[str] = ()) -> None:
+        """Upload files under these relative names. The large ones among `keep` go through the store."""
+        stored = [name for name in keep if files[name].stat().st_size >= LARGE_BYTES and not self._transport.is_shared]
         try:
             for start in range(0, len(stored), _FILES_PER_COMMAND):
                 self._put_stored({name: files[name] for name in stored[start : start + _FILES_PER_COMMAND]})
@@ -70,24 +81,25 @@ class Workspace:
 
     def _put_stored(self, files: Mapping[str, Path]) -> None:
         digests = {name: file_digest(file) for name, file in files.items()}
+        entries = {name: f"{self.store}/file-{digest}" for name, digest in digests.items()}
         steps = []
         for name, digest in digests.items():
-            size, entry = files[name].stat().st_size, f"../{STORE}/{digest}"
+            # The run's own copy is checked, so that nothing can change between the check and the use.
+            path = quote(f"./{name}")
             steps.append(
-                f'if [ -f {entry} ] && [ "$(wc -c <{entry})" -eq {size} ]; then touch {entry} && {_link(entry, name)}; '
-                f"else echo missing:{digest}; fi"
+                f'[ -f {entries[name]} ] && {_link(entries[name], name)} && case "$(sha256sum <{path})" in {digest}*) '
+                f"touch {entries[name]};; *) false;; esac || {{ rm -f {path}; echo missing:{digest}; }}"
             )
-        missing = "\n".join(self._must(" &&\n".join(steps)).lines)
+        missing = "\n".join(self._must("\n".join(steps)).lines)
         uploaded = set()
         for name, digest in digests.items():
             if f"missing:{digest}" in missing:
-                entry, steps = f"../{STORE}/{digest}", []
+                steps = []
                 if digest not in uploaded:
-                    # Its name in the store vouches for its content, so it gets there only once it is checked.
-                    steps = [self._upload(files[name], files[name].name, digest), f"mkdir -p ../{STORE}"]
-                    steps.append(f"mv -f {digest} {entry}")
+                    steps = [self._upload(files[name], files[name].name, digest), f"chmod 600 {digest}"]
+                    steps.append(f"mv -f {digest} {entries[name]}")
                     uploaded.add(digest)
-                self._must(" && ".join([*steps, _link(entry, name)]))
+                self._must(" && ".join([*steps, _link(entries[name], name)]))
 
     def _put_archive(self, files: Mapping[str, Path]) -> None:
         path = self.scratch / "files.tar"
@@ -150,10 +162,8 @@ class Workspace:
 
     def remove(self, patience: float) -> None:
         """End whatever still runs, and remove the run's folder."""
-        folder = quote(self.folder)
-        script = f'job=$(cat {folder}/{JOB_FILE}) && [ -n "$job" ] && {{ {STOP_JOB}; sleep 1; }}; rm -rf {folder}'
         try:
-            failed = bool(self._transport.run(script, timeout=patience).status)
+            failed = bool(self._transport.run(f"folder={quote(self.folder)}; {CLEAR}", timeout=patience).status)
         except DeviceError:
             failed = True
         if failed:
@@ -164,17 +174,14 @@ class Workspace:
 def open_workspace(remote: Remote) -> Iterator[Workspace]:
     with contextlib.closing(remote.connect()) as transport, tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
         workspace, patience = Workspace(transport, remote.folder, Path(scratch)), transport.patience
-        try:
-            yield workspace
-        except Disconnected:
-            patience = 3  # the target clears up by itself when it loses the connection
-            raise
-        finally:
-            workspace.remove(patience)
-
-
-def is_large(file: Path) -> bool:
-    return file.stat().st_size >= LARGE_BYTES
+        with transport.watching(workspace.folder):
+            try:
+                yield workspace
+            except Disconnected:
+                patience = 3  # the target clears up by itself when it loses the connection
+                raise
+            finally:
+                workspace.remove(patience)
 
 
 def shell_path(path: str) -> str:
