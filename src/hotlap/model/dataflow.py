@@ -31,6 +31,8 @@ _SHAPE_DECIDERS = {
 class GraphFacts:
     table_sizes: dict[str, int]
     """For each input used as an index into a constant table, the smallest such table's rows."""
+    whole_table_sizes: dict[str, int]
+    """Likewise, where every value of the input is looked up, and not only a slice of it."""
     from_floats: frozenset[str]
     """Outputs computed from float values, whatever their own type."""
     random: frozenset[str]
@@ -66,6 +68,7 @@ def read_facts(model: onnx.ModelProto) -> GraphFacts:
     from_floats = flow.downstream(flow.origins(_FLOATS, _COMPUTES_IN_FLOAT))
     return GraphFacts(
         table_sizes={name: size for name in inputs if (size := flow.table_size(name))},
+        whole_table_sizes={name: size for name in inputs if (size := flow.table_size(name, _KEEPS_VALUES - {"Slice"}))},
         from_floats=frozenset(outputs & from_floats),
         random=frozenset(outputs & flow.random_values()),
         has_protected_floats=bool(flow.protected_values() & from_floats & flow.data_values()),
@@ -197,9 +200,9 @@ class _Flow:
 
         return self._reach(names, step)
 
-    def table_size(self, name: str) -> int | None:
+    def table_size(self, name: str, through: set[str] = _KEEPS_VALUES) -> int | None:
         sizes = []
-        for value in self.copies_of([name], _KEEPS_VALUES):
+        for value in self.copies_of([name], through):
             for node in self.readers.get(value, ()):
                 if node.op_type in ("Gather", "GatherElements") and node.input[1] == value:
                     shape = self.table_shape(node.input[0])
