@@ -1,11 +1,18 @@
 """What the tests of real providers do in their child process."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from hardware import graphs
 
 import hotlap
+from hotlap.backends.interface import Target
+from hotlap.backends.providers import backend
+from hotlap.backends.providers.selection import pairings_for
+from hotlap.backends.request import DeviceRequest
+from hotlap.model.source import open_source
+from hotlap.plans.export import export_plan
 
 
 def error(loaded, path, feed):
@@ -17,6 +24,24 @@ def load(path, feed, settings):
     """The report, with the error on `feed` as measured here."""
     loaded = hotlap.load(path, feed, **settings)
     return {**loaded.report, "measured": error(loaded, path, feed)}
+
+
+def lookups(path, feeds, settings):
+    """Each call's output or error: through hotlap, and then from the exported files on the same provider."""
+
+    def outcome(run, feed):
+        try:
+            return run(["y"], feed, None)[0]
+        except Exception as refusal:
+            return str(refusal)
+
+    loaded, folder = hotlap.load(path, **settings), path.parent / "app"
+    export_plan(loaded.save(path.with_suffix(".lap")), folder)
+    file = folder / json.loads((folder / "settings.json").read_text())["model"]
+    target = Target(file, open_source(path).signature, None, DeviceRequest(**settings, compile_cache=False))
+    choice = target.request.choice
+    bare = backend.open_on(pairings_for(choice)[0], target, choice, None)
+    return [[outcome(run, feed) for feed in feeds] for run in (loaded.run, bare.run)]
 
 
 def replay(path, settings):

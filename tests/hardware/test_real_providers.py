@@ -173,6 +173,24 @@ def test_openvino_runs_at_full_precision_and_never_serves_old_weights(openvino, 
         assert second["compile_cache"]["state"] == "hit"
 
 
+def assert_bad_indices_raise(call, folder):
+    signature, body = "(int64[2] ids) => (float[2, 16] y)", "e = Gather(table, ids) y = MatMul(e, a)"
+    path = graphs.save(folder / "m.onnx", signature, body, table=(10, 16), a=(16, 16))
+    feeds = [{"ids": np.array([0, last])} for last in (9, -10, 10, -11)]
+    for outcomes in call(scenarios.lookups, path, feeds):
+        for feed, y in zip(feeds[:2], outcomes, strict=False):
+            np.testing.assert_allclose(y, graphs.reference(path, feed)[0], atol=0.01)
+        assert [type(refusal) for refusal in outcomes[2:]] == [str, str]
+
+
+def test_openvino_refuses_an_index_outside_its_table_and_so_does_its_export(openvino, tmp_path):
+    assert_bad_indices_raise(openvino, tmp_path)
+
+
+def test_webgpu_refuses_an_index_outside_its_table_and_so_does_its_export(webgpu, tmp_path):
+    assert_bad_indices_raise(webgpu, tmp_path)
+
+
 def test_openvino_is_really_sent_its_properties(openvino, model):
     with pytest.raises(DeviceError, match="NO_SUCH_PROPERTY"):
         openvino(scenarios.load, model, graphs.feed(), options={"NO_SUCH_PROPERTY": "1"})

@@ -184,12 +184,13 @@ def test_a_model_that_rounds_by_itself_keeps_its_device(machine, vendor_runtime,
 def test_a_named_device_in_lower_precision_reports_its_error(machine, vendor_runtime, model, device_scales_by, caplog):
     machine(RYZEN_AI["Strix"])
     vendor_runtime("VitisAI")
-    device_scales_by(lambda: 1.1)
-    assert hotlap.load(model, graphs.feed(), device="npu").report["error"] == pytest.approx(0.1, rel=1e-3)
-    assert "may compute float32 in bf16" in caplog.text and "differs from the CPU by 0.1" in caplog.text
-    device_scales_by(lambda: np.float32("nan"))
-    with pytest.raises(DeviceError, match="NaN"):
-        hotlap.load(model, device="npu")
+    device_scales_by(lambda: 1.04)
+    assert hotlap.load(model, graphs.feed(), device="npu").report["error"] == pytest.approx(0.04, rel=1e-3)
+    assert "may compute float32 in bf16" in caplog.text and "differs from the CPU by 0.04" in caplog.text
+    for factor, cause in ((1.1, r"by 0\.1, and 0\.05 is allowed"), (np.float32("nan"), "NaN")):
+        device_scales_by(lambda: factor)  # noqa: B023 - used at once
+        with pytest.raises(DeviceError, match=cause):
+            hotlap.load(model, device="npu")
 
 
 def test_a_device_that_fails_later_is_a_device_error(machine, vendor_runtime, model, device_scales_by):

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.backends.onnxruntime import BASELINE
+from hotlap.backends.providers.table import CPU
+from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.files import folder_digests
 from hotlap.model.source import OnnxSource, open_source
@@ -32,11 +34,21 @@ class _UntunedModel(Model):
             folder = Path(scratch)
             copy = self._router.use(lambda file: replace(self._source, path=file).copy_to(folder / "source"))
             recipe, model = plan.routes[0].recipe, copy.relative_to(folder).as_posix()
+            first = replace(plan.routes[0], model=model)
             # A plan's last route must work on any machine.
-            routes = [Route(each, model) for each in ([recipe] if recipe == BASELINE else [recipe, BASELINE])]
+            routes = [first] if recipe == BASELINE else [first, Route(BASELINE, model)]
             report, files = {**plan.report, "device": recipe.device}, folder_digests(folder, "source")
             saved = Plan(folder, plan.signature, routes, files=files, machine=plan.machine, report=report)
             return saved.copy_to(Path(path)).folder
+
+
+def _routes(source: OnnxSource, recipe: Recipe) -> list[Route]:
+    """A device answers an index outside its table with zeros, so the CPU gets such a call, and refuses it."""
+    name, tables = source.path.name, source.facts.whole_table_sizes
+    bounds = {key: [-rows, rows - 1, 0.0] for key, rows in tables.items() if key in source.signature.input_names}
+    if recipe.options.get("provider", CPU.name) == CPU.name or not bounds:
+        return [Route(recipe, name)]
+    return [Route(recipe, name, bounds=bounds), Route(BASELINE, name)]
 
 
 def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) -> Model:
@@ -44,9 +56,7 @@ def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) ->
     source = open_source(model)
     recipe, runner = place(source, samples, request)
     report = {"model": source.path.name, "tuned": False}
-    plan = Plan(
-        source.path.parent, source.signature, [Route(recipe, source.path.name)], machine=this_machine(), report=report
-    )
+    plan = Plan(source.path.parent, source.signature, _routes(source, recipe), machine=this_machine(), report=report)
     router = LooseRouter(plan, request, source.weight_files)
     router.adopt(runner)
     return _UntunedModel(router, source)
