@@ -16,6 +16,16 @@ class Scorer(torch.nn.Module):
         return {"scores": scores, "best": scores.argmax(1), "dropped": ~keep, "steps": [ids + n for n in range(9)]}
 
 
+class Windowed(torch.nn.Linear):
+    """An export of it holds only up to 100 steps."""
+
+    def __init__(self):
+        super().__init__(8, 4)
+
+    def forward(self, x):
+        return super().forward(x if x.shape[1] <= 100 else -x)
+
+
 def classifier():
     layers = [torch.nn.Conv2d(3, 32, 3), torch.nn.BatchNorm2d(32), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 3)]
     return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(32 * 8 * 8, 10)).eval()

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnxruntime as ort
+import openvino as ov
 import pytest
 from remote import servers
 from remote.commands import HOTLAP, hotlap, write_model, write_samples
@@ -201,3 +203,26 @@ def test_a_module_is_tuned_on_a_target_with_no_torch(ssh, without_hotlap):
     assert isinstance(tuned, torch.nn.Module) and tuned.report["target"] == "ssh://board"
     for x in (torch.randn(3, 8), torch.randn(2, 3, 8)):  # the second is outside the export, and runs eagerly
         torch.testing.assert_close(tuned(x), module(x).detach(), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.slow
+def test_a_module_that_is_tuned_there_keeps_its_limits(ssh, tmp_path):
+    torch = pytest.importorskip("torch")
+    from remote.networks import Windowed
+
+    module, samples = Windowed().eval(), [torch.randn(1, length, 8) for length in (3, 4, 5, 6) * 3]
+    tuned = library.tune(module, samples, budget=1, **ssh.keywords, remote_python=sys.executable)
+    short, long = torch.randn(2, 100, 8), torch.randn(2, 101, 8)
+    torch.testing.assert_close(tuned(long), module(long).detach())
+    loaded = library.load(tuned.save(tmp_path / "m.lap"))
+    torch.testing.assert_close(loaded(short), module(short).detach(), atol=0.02, rtol=0.02)
+    with pytest.raises(library.HotlapError, match=r"\[2, 101, 8\], and the module's export holds only for .* to 100"):
+        loaded(long)
+    hotlap("export", tmp_path / "m.lap", "-o", tmp_path / "app")
+    settings = json.loads((tmp_path / "app" / "settings.json").read_text())
+    file, feed = tmp_path / "app" / settings["model"], {"x": long.numpy()}
+    with pytest.raises(Exception, match=r"checked only for|input tensor .* incompatible"):
+        if settings["runtime"] == "openvino":
+            ov.Core().compile_model(file, "CPU", settings["properties"])(feed)
+        else:
+            ort.InferenceSession(file).run(None, feed)

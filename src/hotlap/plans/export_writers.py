@@ -25,7 +25,7 @@ Settings = dict[str, Any]
 
 
 def _add_limits(graph: Refusals, plan: Plan, route: Route, runtime: str) -> None:
-    limit_shapes(graph, route, plan.extra["interface"] if plan.kind == "module" else None)
+    limit_shapes(graph, route, plan.extra.get("interface"))
     limit_values(graph, route)
     if any(step.get("narrow") is False for step in route.recipe.rewrites):
         require_full_int8(graph, runtime)

@@ -2,46 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from hotlap.model.signature import ValueSpec, is_float
+from hotlap.plans.axes import describe, limited_axes
 from hotlap.plans.refusals import Inexpressible, Refusals
 from hotlap.plans.route import Route, setting_digest
 
-_ANY_SIZE = 2**31 - 1
 _EXACT_IN_FLOAT = 2**24
 _GUESSES = (*range(257), *range(-1, -129, -1))
 _WIDEST_PATTERN = 8
 
 
-@dataclass
-class _Axis:
-    low: int = 0
-    high: int = _ANY_SIZE
-    only: list[int] = field(default_factory=list)
-    name: str | None = None
-    """Axes of one name have one size."""
-
-    def narrow(self, low: int | None = None, high: int | None = None) -> None:
-        self.low, self.high = max(self.low, low or 0), min(self.high, _ANY_SIZE if high is None else high)
-
-    def takes(self, size: int) -> bool:
-        return self.low <= size <= self.high and size in (self.only or [size])
-
-    def __str__(self) -> str:
-        span = f"{self.low} or more" if self.high == _ANY_SIZE else f"{self.low} to {self.high}"
-        sizes = " or ".join(map(str, self.only)) or (str(self.low) if self.low == self.high else span)
-        return f"{self.name} = {sizes}" if self.name else sizes
-
-
-def limit_shapes(graph: Refusals, route: Route | None, interface: Mapping[str, Any] | None) -> None:
-    """`interface` is a module's, as JSON."""
-    limited = _axes(route, interface)
+def limit_shapes(graph: Refusals, route: Route, interface: Mapping[str, Any] | None) -> None:
+    limited = limited_axes(route, interface)
     for name, axes in list(limited.items()):
         declared = graph.spec(name).shape
         if declared is not None and all(
@@ -69,30 +47,7 @@ def limit_shapes(graph: Refusals, route: Route | None, interface: Mapping[str, A
         if len(axis.only) > 1:
             matches = graph.count(graph.add("Equal", graph.add("Gather", sizes, np.array([at])), np.array(axis.only)))
             faults.append(graph.add("Less", matches, np.int64(1)))
-    described = ", ".join(f"{name} [{', '.join(map(str, each))}]" for name, each in limited.items())
-    graph.refuse(f"this model was checked only for the shapes {described}", *faults)
-
-
-def _axes(route: Route | None, interface: Mapping[str, Any] | None) -> dict[str, list[_Axis]]:
-    limited: dict[str, list[_Axis]] = {}
-
-    def each_axis(limits: Mapping[str, Sequence[Any]]) -> Iterator[tuple[_Axis, Any]]:
-        for name, values in limits.items():
-            yield from zip(limited.setdefault(name, [_Axis() for _ in values]), values, strict=True)
-
-    if route:
-        for axis, only in each_axis(route.sizes):
-            axis.only = only or []
-            axis.narrow(min(only or [1]), max(only) if only else None)
-        for axis, size in each_axis(route.shortest):
-            axis.narrow(low=size)
-        for axis, size in each_axis(route.longest):
-            axis.narrow(high=size)
-    if interface:
-        for axis, size in each_axis({port["name"]: port["shape"] for port in interface["inputs"]}):
-            axis.name = size if isinstance(size, str) else None
-            axis.narrow(*(interface["limits"].get(size, (1, None)) if axis.name else (size, size)))
-    return limited
+    graph.refuse(f"this model was checked only for the shapes {describe(limited)}", *faults)
 
 
 def limit_values(graph: Refusals, route: Route) -> None:
@@ -145,7 +100,7 @@ def _bound(graph: Refusals, route: Route, spec: ValueSpec) -> None:
     graph.refuse(why, graph.any_of(*outside), *faults)
 
 
-def _as_limit(bound: float, spec: ValueSpec, whole: Any) -> np.float32:
+def _as_limit(bound: float, spec: ValueSpec, whole: Callable[[float], int]) -> np.float32:
     with np.errstate(over="ignore"):
         if is_float(spec.dtype) or not math.isfinite(bound):
             return np.float32(bound)

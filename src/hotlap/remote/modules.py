@@ -29,6 +29,13 @@ class Studied:
         feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in self.study.inputs]
         return Samples(feeds, self.layout, [*self.notices, *self.study.notices])
 
+    @property
+    def covered_shapes(self) -> dict[str, Any]:
+        """The part of the interface that holds its limits on sizes, as JSON."""
+        interface = self.study.interface
+        inputs = [{"name": port.name, "shape": list(port.shape)} for port in interface.inputs]
+        return {"inputs": inputs, "limits": {axis: list(limit) for axis, limit in interface.limits.items()}}
+
     def open_eager(self, *_: object) -> "Handle":
         from hotlap.model.pytorch.tensors import to_array, to_tensor
         from hotlap.search.subject import Handle

@@ -68,6 +68,8 @@ class Prepared:
         with self.entry.locked(lambda: None):
             try:
                 plan = read_plan(folder)
+                if self.module:
+                    plan = replace(plan, extra={"interface": self.module.covered_shapes})
                 name = f"tolerance-{plan.report['tolerance']!r}-{json_digest([where, plan.machine])[:8]}.lap"
                 plan = replace(plan, report={**plan.report, **where}).copy_to(self.entry.folder / name)
             except InputError as error:
