@@ -88,6 +88,7 @@ _MODULE = {
     "stand_ins": [str],
     "machine": dict,
 }
+_OF_AN_EXPORT = {"interface?": {"inputs": [{"name": str, "shape": [(int, str)]}], "limits": _Each([(int, None)])}}
 _TYPE = re.compile(r"[a-z_]+\([a-z0-9_(),]+\)")
 
 
@@ -170,6 +171,8 @@ def _contradiction(document: dict[str, Any]) -> str | None:
             return fault
     elif not signature["outputs"]:
         return "it has no outputs"
+    elif document["kind"] == "onnx" and (fault := _fault(document["extra"], _OF_AN_EXPORT, ".extra")):
+        return fault
     for spec in (spec for part in ("inputs", "outputs", "defaults") for spec in signature[part]):
         if not _TYPE.fullmatch(spec["type"]):
             return f"'{spec['name']}' cannot have the type {spec['type']!r}"

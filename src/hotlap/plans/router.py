@@ -12,6 +12,7 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError, brief
 from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
 from hotlap.plans import confinement, forks
+from hotlap.plans.axes import require_module_shapes
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 
@@ -50,6 +51,8 @@ class Router:
 
     def route_for(self, shapes: Shapes, first: int = 0) -> int:
         """The first route from `first` on that takes these shapes."""
+        if self.plan.kind == "onnx" and "interface" in self.plan.extra:
+            require_module_shapes(self.plan.extra["interface"], shapes)
         routes = self.plan.routes
         index = next((at for at in range(first, len(routes) - 1) if routes[at].takes(shapes)), len(routes) - 1)
         if (device := routes[index].recipe.device) != routes[0].recipe.device:
