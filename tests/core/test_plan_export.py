@@ -56,7 +56,7 @@ def exported(plan):
     """The export's settings, and a function from a feed to its outputs by name."""
     folder = plan.parent / "out"
     export_plan(plan, folder)
-    settings = json.loads((folder / "settings.json").read_text())
+    settings = json.loads((folder / "settings.json").read_text(), parse_constant=pytest.fail)
     if settings["runtime"] == "openvino":
         compiled = ov.Core().compile_model(folder / settings["model"], settings["device"], settings["properties"])
         return settings, lambda feed: {name: value for port, value in compiled(feed).items() for name in port.names}
@@ -105,6 +105,11 @@ LIMITS = {
         [call(x=(ROW, 0)), call(x=(ONE, 1e6))],
         [call(x=(ONE, np.nan)), call(x=(ONE, np.inf))],
     ),
+    "masks": (
+        {"bounds": {"x": [-np.inf, 3, 0]}},
+        [call(x=(ONE, -1e6))],
+        [call(x=(ONE, np.nan)), call(x=(ONE, 4))],
+    ),
     "missing values": (
         {**FLOATS, "with_nan": ["x"]},
         [call(x=(ONE, np.nan)), call(x=(ROW, np.nan))],
@@ -124,7 +129,7 @@ LIMITS = {
     ),
     "flag": ({"switches": {"flag": switch(1, np.zeros(2, bool))}}, [call(5)], [call(flag=(1, True))]),
     "settings": (
-        {"switches": {"ids": switch(3, np.array([[1, 1, 1], [4, 4, 4], [0, 1, 0]]))}},
+        {"switches": {"ids": switch(3, np.array([[1, 1, 1], [4, 4, 4], [0, 1, 0], [16000] * 3]))}},
         [call(ids=(ROW, 4)), call(ids=(ROW, [0, 1, 0]))],
         [call(ids=(ROW, 2)), call(ids=(ROW, [1, 4, 1])), call(ids=(ROW, 2**32 + 4))],
     ),

@@ -168,4 +168,39 @@ def test_an_input_of_which_only_a_slice_is_looked_up_stays_on_the_device(gpu, tm
         first = Slice(ids, zero, one, one) e = Gather(w, first) y = MatMul(e, w) }"""
     loaded = hotlap.load(toy.write(tmp_path / "m.onnx", text, zero=[0], one=[1], w=WEIGHTS["w"]), device="gpu")
     loaded(np.array([[15, 1000]]))
-    assert loaded.calls == {"cuda on gpu:0": 1}
+    assert loaded.calls == {"cuda on gpu:0": 1, "ort default": 0}
+
+
+COMPUTED = {
+    "a shifted index": ("i = Add(ids, five) e = Gather(w, i)", [[10]], [[11]]),
+    "a sliced index": ("i = Slice(ids, start, one, one) e = Gather(w, i)", [[15, 99]], [[16, 0]]),
+    "a position": (
+        "c = Cast<to=9>(ids) m = Cast<to=7>(c) i = CumSum(m, axis) e = Gather(w, i)",
+        [[1] * 15],
+        [[1] * 16],
+    ),
+    "a hash": ("h = Mul(ids, big) i = Mod(h, rows) e = Gather(w, i)", [[3]], [[50_001]]),
+    "a NaN": ("f = Cast<to=1>(ids) l = Log(f) r = Relu(l) u = Unsqueeze(r, last) e = Mul(u, row)", [[3]], [[-1]]),
+}
+
+
+@pytest.mark.parametrize("kind", COMPUTED)
+def test_openvino_gets_no_call_that_it_would_answer_differently(tmp_path, kind):
+    body, plain, odd = COMPUTED[kind]
+    constants = {"five": 5, "start": [0], "one": [1], "axis": 1, "big": 100_003, "rows": 13, "last": [2]}
+    text = f"(int64[n, t] ids) => (float[n, s, 16] y) {{ {body} y = MatMul(e, w) }}"
+    path = toy.write(tmp_path / "m.onnx", text, w=WEIGHTS["w"], row=normal(16), **constants)
+    feeds = [{"ids": np.array(ids)} for ids in (plain, odd)]
+    loaded = hotlap.load(path, feeds[:1], provider="openvino-native", device="cpu")
+    np.testing.assert_allclose(loaded.run(None, feeds[0])[0], toy.reference(path, feeds[:1])[0][0], atol=1e-4)
+    assert list(loaded.calls.values()) == [1, 0]
+    if kind in ("a hash", "a NaN"):
+        np.testing.assert_allclose(loaded.run(None, feeds[1])[0], toy.reference(path, feeds[1:])[0][0], atol=1e-4)
+    else:
+        with pytest.raises(InputError, match="out of data bounds"):
+            loaded.run(None, feeds[1])
+
+
+def test_openvino_gets_no_nan_to_lose(model):
+    x = np.full((1, 16), np.nan, np.float32)
+    assert np.isnan(hotlap.load(model, provider="openvino-native", device="cpu")(x)).all()

@@ -17,13 +17,13 @@ class Scorer(torch.nn.Module):
 
 
 class Windowed(torch.nn.Linear):
-    """An export of it holds only up to 100 steps."""
+    """An export of it holds only up to 100,000 steps."""
 
     def __init__(self):
         super().__init__(8, 4)
 
     def forward(self, x):
-        return super().forward(x if x.shape[1] <= 100 else -x)
+        return super().forward(x if x.shape[1] <= 100_000 else -x)
 
 
 def classifier():

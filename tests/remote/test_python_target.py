@@ -212,11 +212,13 @@ def test_a_module_that_is_tuned_there_keeps_its_limits(ssh, tmp_path):
 
     module, samples = Windowed().eval(), [torch.randn(1, length, 8) for length in (3, 4, 5, 6) * 3]
     tuned = library.tune(module, samples, budget=1, **ssh.keywords, remote_python=sys.executable)
-    short, long = torch.randn(2, 100, 8), torch.randn(2, 101, 8)
+    short, long = torch.randn(2, 50, 8), torch.randn(1, 100_001, 8)
     torch.testing.assert_close(tuned(long), module(long).detach())
     loaded = library.load(tuned.save(tmp_path / "m.lap"))
     torch.testing.assert_close(loaded(short), module(short).detach(), atol=0.02, rtol=0.02)
-    with pytest.raises(library.HotlapError, match=r"\[2, 101, 8\], and the module's export holds only for .* to 100"):
+    with pytest.raises(
+        library.HotlapError, match=r"\[1, 100001, 8\], and the module's export holds only for .* to 100000"
+    ):
         loaded(long)
     hotlap("export", tmp_path / "m.lap", "-o", tmp_path / "app")
     settings = json.loads((tmp_path / "app" / "settings.json").read_text())

@@ -59,7 +59,7 @@ def describe(limited: Mapping[str, list[Axis]]) -> str:
 
 
 def require_module_shapes(interface: Mapping[str, Any], shapes: Shapes) -> None:
-    """For the plan of a module's ONNX export, which has no module to answer the calls that the export does not cover."""
+    """For the plan of a module's ONNX export, which has no module to answer the calls that it does not cover."""
     limited = limited_axes(None, interface)
     named: dict[str, int] = {}
     for name, axes in limited.items():

@@ -64,12 +64,13 @@ class DeviceCheck:
     def checked(self, runner: Runner, pairing: Pairing) -> Runner:
         """The runner, with its error in its details, or DeviceError."""
         choice, details, run = self.target.request.choice, runner.details, runner.run
-        allowed = ALLOWED_ERROR_IN_LOWER_PRECISION if details["lower_precision"] else ALLOWED_ERROR
+        chose_rounding = details["lower_precision"] and not choice.is_auto
+        allowed = ALLOWED_ERROR_IN_LOWER_PRECISION if chose_rounding else ALLOWED_ERROR
         inputs = "generated inputs" if self.samples is None else "the samples"
 
         def identity() -> Any:
             setup = setup_identity(pairing.provider, configure(pairing, choice))
-            return ["answer", _RULES, self.source.digest, setup, [feed_digest(feed) for feed in self.feeds]]
+            return ["answer", _RULES, allowed, self.source.digest, setup, [feed_digest(feed) for feed in self.feeds]]
 
         try:
             error = remembered(identity, choice, lambda: self._error(runner.run, self.feeds, allowed, inputs))
@@ -181,7 +182,7 @@ def _as_quantity(output: Any) -> Any:
 
 def _checking_first(run: Run, compare: Callable[[Feed], float], pairing: Pairing) -> Run:
     """For a device that was asked for, when only the caller's own inputs can show whether it is right."""
-    lock, pending, faults = threading.Lock(), [compare], []
+    lock, pending, faults = threading.Lock(), [compare], list[DeviceError]()
 
     def checked(names: list[str], feed: Feed, options: Any) -> list[Any]:
         if pending:

@@ -1,6 +1,7 @@
 """A plan's winner as plain files, for a program that has no hotlap in it."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> di
     evidence = {key: plan.report.get(key) for key in ("speedup", "speedup_interval", "error", "tolerance")}
     if passed_over:  # those figures are the winner's
         evidence |= dict.fromkeys(("speedup", "speedup_interval", "error"))
+    bounds = {name: [max(low, -sys.float_info.max), *rest] for name, (low, *rest) in route.bounds.items()}  # as JSON
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -70,7 +72,7 @@ def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> di
             "sizes": route.sizes,
             "shortest": route.shortest,
             "longest": route.longest,
-            "value_bounds": route.bounds,
+            "value_bounds": bounds,
             "column_bounds": route.columns,
         },
         "evidence": evidence,

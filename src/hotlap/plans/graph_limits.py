@@ -2,20 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from hotlap.model.signature import ValueSpec, is_float
+from hotlap.model.signature import EXACT_INTEGERS, ValueSpec, is_float
 from hotlap.plans.axes import describe, limited_axes
 from hotlap.plans.refusals import Inexpressible, Refusals
 from hotlap.plans.route import Route, setting_digest
 
-_EXACT_IN_FLOAT = 2**24
 _GUESSES = (*range(257), *range(-1, -129, -1))
-_WIDEST_PATTERN = 8
+_NARROW = 8  # a setting of so few values is quick to hash
 
 
 def limit_shapes(graph: Refusals, route: Route, interface: Mapping[str, Any] | None) -> None:
@@ -106,7 +105,7 @@ def _as_limit(bound: float, spec: ValueSpec, whole: Callable[[float], int]) -> n
             return np.float32(bound)
         limit = np.float32(whole(bound))
     # Beyond this, an integer just outside the limit can round to it.
-    return limit if abs(limit) < _EXACT_IN_FLOAT else np.nextafter(limit, np.float32(0))
+    return limit if abs(limit) < EXACT_INTEGERS else np.nextafter(limit, np.float32(0))
 
 
 def _pin(graph: Refusals, spec: ValueSpec, width: int, seen: set[str]) -> None:
@@ -122,10 +121,14 @@ def _pin(graph: Refusals, spec: ValueSpec, width: int, seen: set[str]) -> None:
 
 def _guessed(spec: ValueSpec, width: int, digests: set[str]) -> np.ndarray:
     """The settings behind these digests, one to a row. A plan holds only digests, as settings are part of a sample."""
-    patterns = itertools.product((0, 1), repeat=width) if width <= _WIDEST_PATTERN else ()
+    guesses: Iterable[Sequence[int]] = ([value] for value in _GUESSES)
+    if width <= _NARROW:
+        larger = ([value] for value in range(max(_GUESSES) + 1, 2**16))
+        guesses = itertools.chain(guesses, itertools.product((0, 1), repeat=width), larger)
     found = {}
-    for guess in itertools.chain(([value] for value in _GUESSES), patterns) if spec.dtype.kind != "O" else ():
-        run = np.array(guess).astype(spec.dtype)
+    for guess in guesses if spec.dtype.kind != "O" else ():
+        with np.errstate(over="ignore"):
+            run = np.array(guess).astype(spec.dtype)
         if (digest := setting_digest(np.broadcast_to(run, width).tobytes())) in digests:
             found[digest] = run.astype(np.float32)
         if len(found) == len(digests) > 0:

@@ -75,7 +75,7 @@ class Refusals(graphs.Editor):
         node = self.node("Reshape", [vector, np.zeros(0, np.int64)])
         node.name, self._zero = f"{node.name}: {why}", node.outputs[0]
 
-    def _finish(self, outputs: Sequence[ValueSpec]) -> tuple[onnx.ModelProto, str, str]:
+    def _finish(self, outputs: Sequence[ValueSpec], keep_shape: bool) -> tuple[onnx.ModelProto, str, str]:
         """The small model, the output that waits for it, and the name under which it reads that output.
 
         One output is enough to keep the nodes from being pruned, since runtimes compute them all. The smallest is
@@ -85,8 +85,11 @@ class Refusals(graphs.Editor):
         tied, unchecked = "", f"{self._prefix}_unchecked"
         if plain:  # otherwise it runs on ONNX Runtime's CPU provider, which runs nodes that nothing reads
             spec = min(plain, key=lambda each: math.prod(x if isinstance(x, int) else 64 for x in each.shape or ()))
-            stacked = self.with_axes("Unsqueeze", self.read(ValueSpec(unchecked, spec.type, None)), [0])
-            result = self.add("Gather", stacked, self._zero)
+            value = self.read(ValueSpec(unchecked, spec.type, None))
+            if keep_shape:  # a Reshape would make it dynamic in OpenVINO
+                result = self.add("Gather", self.with_axes("Unsqueeze", value, [0]), self._zero)
+            else:  # a device would have to read the index, and QNN cannot compile that
+                result = self.add("Reshape", value, self.add("Add", self.add("Shape", value), self._zero))
             tied = result.name = spec.name
             result.type = self.graph.inputs[-1].type
             self.graph.outputs.append(result)
@@ -103,7 +106,9 @@ class Refusals(graphs.Editor):
     def join_onnx(self, model: onnx.ModelProto) -> None:
         graph = model.graph
         computed = {name for node in graph.node for name in node.output}
-        small, tied, unchecked = self._finish([spec for spec in self.signature.outputs if spec.name in computed])
+        small, tied, unchecked = self._finish(
+            [spec for spec in self.signature.outputs if spec.name in computed], keep_shape=False
+        )
         for node in all_nodes(graph.node) if tied else ():
             for names in (node.input, node.output):
                 names[:] = [unchecked if name == tied else name for name in names]
@@ -117,7 +122,7 @@ class Refusals(graphs.Editor):
         """A model with the source's inputs and outputs. `in_half` says that it will run in bf16 or fp16."""
         signature, results = self.signature, model.get_results()
         outputs = [spec for spec in signature.outputs if spec.name not in signature.input_names]
-        proto, tied, unchecked = self._finish(outputs)
+        proto, tied, unchecked = self._finish(outputs, keep_shape=True)
         if not tied:
             raise Inexpressible("it has no output of its own")
         small, result = ov.Core().read_model(proto.SerializeToString()), results[signature.output_names.index(tied)]

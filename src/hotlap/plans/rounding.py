@@ -58,8 +58,10 @@ class Rounding:
             if value is None or Fed.SUMS not in self.fed[str(value.name)]:
                 continue
             if (element := value.dtype or ir.DataType.FLOAT).is_floating_point():
-                span = {"low": 1 - nudge, "high": 1 + nudge, "seed": float(seed), "dtype": ir.DataType.FLOAT}
-                factors = editor.add("Cast", editor.add("RandomUniformLike", value, **span), to=element)
+                span: dict[str, Any] = {"low": 1 - nudge, "high": 1 + nudge, "dtype": ir.DataType.FLOAT}
+                factors = editor.add(
+                    "Cast", editor.add("RandomUniformLike", value, seed=float(seed), **span), to=element
+                )
                 node.replace_input_with(_CHOOSES[node.op_type], editor.add("Mul", value, factors))
         with tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True) as scratch:
             run = onnxruntime.build(Target(graphs.save(model, Path(scratch)), signature), onnxruntime.UNOPTIMIZED).run
@@ -67,7 +69,7 @@ class Rounding:
 
 
 def nearest(actual: Any, answers: list[Any]) -> Any:
-    """The nearest to `actual` within the span of these right answers, value by value. The first, if none has its form."""
+    """The nearest to `actual` in the span of these right answers, value by value; the first if none has its form."""
     if not isinstance(actual, np.ndarray) or actual.dtype.kind not in "fiub":
         return answers[0]
     alike = [answer for answer in answers if (answer.shape, answer.dtype) == (actual.shape, actual.dtype)]

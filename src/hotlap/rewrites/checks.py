@@ -43,7 +43,7 @@ def apply(job: Job) -> None:
     for hazard in {(each.kind, each.value, each.kind == "mask" or each.node): each for each in hazards.found}.values():
         if (graph := hazard.node.graph) in reachable:
             assert graph is not None
-            conditions[graph] += _CHECKS[hazard.kind](editor.within(graph), hazard)
+            conditions[graph] += CHECKS[hazard.kind](editor.within(graph), hazard)
     for condition, way in unreached.choices.items():
         conditions[model.graph].append(condition if way else editor.add("Not", condition))
 
@@ -151,7 +151,7 @@ def _loop(editor: graphs.Editor, hazard: Hazard) -> list[ir.Value]:
     return [value for value in (count and editor.add("Greater", count, np.array(0)), going) if value]
 
 
-_CHECKS: dict[str, Callable[[graphs.Editor, Hazard], list[ir.Value]]] = {
+CHECKS: dict[str, Callable[[graphs.Editor, Hazard], list[ir.Value]]] = {
     "index": _index, "integer": _integer, "cast": _cast, "divisor": _divisor, "finite": _finite, "mask": _mask,
     "window": _window, "pads": _pads, "loop": _loop,
 }  # fmt: skip

@@ -17,7 +17,7 @@ def standalone_setup(recipe: Recipe) -> tuple[Provider, Setup]:
     setup = with_options(provider, Setup(chip, is_plugin=False), recipe.options["options"])
     if provider.graph_key in setup.options:
         # A replay reads the buffers that it recorded, whatever a plain call is given.
-        setup.options[cast(str, provider.graph_key)] = provider.booleans[1]
+        setup.options[provider.graph_key] = provider.booleans[1]
     if provider in (OPENVINO, OPENVINO_NATIVE):
         intel.adjust(setup)
     return provider, setup
