@@ -113,7 +113,8 @@ def test_the_callers_modes_do_not_enter_a_recording(tuned):
         fast = load()
     assert torch.equal(torch.cuda.get_rng_state(), state)
     assert_right(module, inputs, [fast(x) for x in inputs])
-    assert_right(module, inputs, [fast(x.t().contiguous().t().requires_grad_()) for x in inputs])
+    with torch.no_grad():
+        assert_right(module, inputs, [fast(x.t().contiguous().t().requires_grad_()) for x in inputs])
     assert_right(module, inputs, [fast(x.cpu()).cuda() for x in inputs])
     assert isinstance(fast(inputs[0].cpu().numpy()), np.ndarray)
 

@@ -10,14 +10,14 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from hotlap.backends.pytorch import compilers, proposals, pruning  # noqa: E402
+from hotlap.backends.pytorch import compilers, fp8, proposals, pruning  # noqa: E402
 from hotlap.backends.pytorch.build import build, make_files  # noqa: E402
 from hotlap.backends.pytorch.graphs import CudaRecorder  # noqa: E402
 from hotlap.backends.pytorch.options import Options  # noqa: E402
 from hotlap.errors import DeviceError  # noqa: E402
 from hotlap.model.pytorch.examples import calls_from  # noqa: E402
 from hotlap.model.pytorch.interface import FlatModule  # noqa: E402
-from hotlap.model.pytorch.isolation import private_copy, tf32  # noqa: E402
+from hotlap.model.pytorch.isolation import private_copy  # noqa: E402
 from hotlap.model.pytorch.study import study_module  # noqa: E402
 from hotlap.model.pytorch.trees import Mismatch  # noqa: E402
 
@@ -180,19 +180,79 @@ def test_compiled_recipes(device, tmp_path, compiler):
     assert (tmp_path / "bucket-0.pt2").exists() == (compiler == "aot")
 
 
-def test_the_tf32_switches_are_put_back():
-    def switches():
-        backends = torch.backends
-        new = [part.fp32_precision for part in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)]
-        return torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32, *new
+def switches():
+    backends = torch.backends
+    parts = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    return [part.fp32_precision for part in parts]
 
+
+@pytest.fixture
+def rounding_allowed():
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    yield
+    torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_a_call_leaves_the_switches_of_the_process_alone(device, tmp_path, precision):
+    seen, module, x = [], nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
+    module.register_forward_hook(lambda *_: seen.append(switches()))
     before = switches()
-    with tf32(True):
-        on = switches()
-        with tf32(False):
-            assert switches() == ("highest", False, "ieee", "ieee", "ieee")
-        assert switches() == on == ("high", True, "tf32", "tf32", "tf32")
-    assert switches() == before
+    built(module, x, tmp_path, device=device, precision=precision)[0](x)
+    assert seen and all(each == before for each in seen)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fp32_does_not_round_where_the_caller_allows_it(device, tmp_path, rounding_allowed, mode):
+    module, x = nn.Sequential(nn.Linear(256, 256)), torch.randn(2, 64, 256)
+    exact = private_copy(module).double()(x.double()).float()
+    run, _ = built(module, x, tmp_path, device=device, precision="fp32")
+    with mode():
+        assert error(run(x), exact) < (1e-9 if device == "cpu" else 1e-6)  # on the CPU, it is computed in float64
+
+
+def test_a_quiet_row_is_turned_away_from_fp16_whatever_its_batch(device, tmp_path):
+    x = torch.randn(4, 8)
+    run, _ = built(nn.Sequential(RmsNorm()), x, tmp_path, device=device, precision="fp16")
+    assert error(run(x), RmsNorm()(x)) < 0.003
+    with pytest.raises(Mismatch, match="underflow"):
+        run(x * torch.tensor([[1], [1], [1e-5], [1]]))
+
+
+@pytest.mark.parametrize("other_row", [3e4, math.nan])
+def test_fp8_gives_a_row_the_same_answer_in_any_batch(other_row):
+    layer, row = fp8.Fp8Linear(nn.Linear(256, 256, bias=False).half()), (torch.randn(1, 256) / 100).half()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(torch.cat([row, torch.full_like(row, other_row)]))[:1], layer(row))
+
+
+def test_a_recipe_that_converts_its_input_hands_back_what_the_module_wrote(device, tmp_path):
+    class Clipping(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x.clamp_(max=9) if x.max() > 9 else x)
+
+    x = torch.randn(1, 3, 4, 4, device=device)
+    run, _ = built(Clipping(3, 4, 1), x.cpu(), tmp_path, device=device, channels_last=True)
+    x[0, 1, 2, 3] = 50
+    run(x)
+    assert x.max() == 9
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("compiler", ["aot", "inductor"])
+def test_compiled_code_refuses_a_negative_index(tmp_path, compiler):
+    class Selecting(nn.Module):
+        def forward(self, rows):
+            return torch.arange(12.0).view(6, 2).index_select(0, rows) + 1
+
+    rows = torch.tensor([1, 2, 3])
+    with torch.no_grad():
+        run, _ = built(Selecting(), rows, tmp_path, compiler=compiler, buckets=[[[3]]])
+        torch.testing.assert_close(run(rows), Selecting()(rows))
+        with pytest.raises(RuntimeError):
+            run(torch.tensor([1, -1, 3]))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -56,13 +56,14 @@ class NamedModule(Named):
         return dict.fromkeys(names, "derived") if self._has_floats else {}
 
     def read_calls(self, inputs: Inputs) -> Samples:
-        calls, layout = read_inputs(
+        calls, layout, notes = read_inputs(
             self.opened, inputs.samples, shapes=inputs.shapes, batch=inputs.batch, to_inputs=inputs.to_inputs
         )
         # A shape given beside samples or a program's own example is the last call, and the one that was asked for.
         if inputs.shapes and self.opened.example and inputs.samples is None:
             calls = calls[-1:]
         samples = self._flat(calls, layout)
+        samples.notes.extend(notes)
         if inputs.integer_range:
             rng = np.random.default_rng(0)
             for feed in samples.feeds:

@@ -199,7 +199,12 @@ class _Flow:
 
     def table_size(self, name: str) -> int | None:
         sizes = []
-        for value in self.copies_of([name], _KEEPS_VALUES):
+        copies = self.copies_of([name], _KEEPS_VALUES)
+        # A module's export moves each negative index beyond its table, with Where(index < 0, far, index).
+        readers = [node for value in copies for node in self.readers.get(value, ())]
+        tests = self.copies_of([node.output[0] for node in readers if node.op_type == "Less"], {"Cast"})
+        moved = [node.output[0] for node in readers if node.op_type == "Where" and node.input[0] in tests]
+        for value in copies | self.copies_of(moved, _KEEPS_VALUES):
             for node in self.readers.get(value, ()):
                 if node.op_type in ("Gather", "GatherElements") and node.input[1] == value:
                     shape = self.table_shape(node.input[0])

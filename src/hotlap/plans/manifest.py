@@ -82,6 +82,7 @@ _MODULE = {
         "limits": _Each([(int, None)]),
     },
     "writes_inputs": bool,
+    "finite_inputs?": [int],
     "device": str,
     "gpu": (str, None),
     "weights": str,

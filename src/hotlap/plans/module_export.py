@@ -86,12 +86,16 @@ def export(
     lowering = _lowering(target, backend, chipset, opset)
     opset = _checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
     opened = open_module(module, weights, allow_pickle)
-    calls = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs).calls
-    study = study_module(opened.module, calls, input_names=input_names, output_names=output_names)
+    given = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs)
+    study = study_module(opened.module, given.calls, input_names=input_names, output_names=output_names)
+    notices = [*opened.notices, *given.notes]
+    notices += [f"Output '{name}' is random, so its spread was checked." for name in sorted(study.random_outputs)]
+    if study.writes_inputs:
+        notices.append("The module writes into its input. A file only returns results, and leaves its inputs alone.")
     if lowering:
         from hotlap.plans.program_export import export_program
 
-        return export_program(study, target, lowering, tolerance, list(opened.notices))
+        return export_program(study, target, lowering, tolerance, notices)
     if not dynamic:
         study = conversion.fixed(study, set(study.interface.axes()))
     tolerance = export_tolerance(study) if tolerance is None else tolerance
@@ -105,8 +109,7 @@ def export(
                 file.replace(target.with_name(file.name))
 
     interface = converted.study.interface
-    notices = [*opened.notices, *converted.study.notices]
-    notices += [f"Output '{name}' is random, so only its shape was checked." for name in sorted(study.random_outputs)]
+    notices += converted.study.notices
     for notice in notices:
         log.warning("%s", notice)
     inputs = {port.name: list(port.shape) for port in interface.inputs}

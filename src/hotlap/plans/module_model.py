@@ -1,26 +1,25 @@
 """What `tune` and `load` return for a PyTorch module."""
 
-import contextlib
 import logging
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any
 
-import numpy as np
 import torch
+from torch.autograd import forward_ad
 
+from hotlap.backends import pytorch
 from hotlap.backends.interface import Run
 from hotlap.backends.pytorch.bound import Shortcut, shortcut
 from hotlap.backends.pytorch.options import Options
 from hotlap.errors import HotlapError, InputError, brief
-from hotlap.model.pytorch.examples import floating_dtype
 from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.isolation import tf32
-from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor
-from hotlap.model.pytorch.trees import Mismatch, map_tensors, rebuild, tensors_in
-from hotlap.model.signature import Shapes, ValueSpec, quoted
+from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor, written_back
+from hotlap.model.pytorch.trees import Mismatch, rebuild
+from hotlap.model.signature import Shapes, quoted
+from hotlap.plans.drop_in import CPU, DropIn, call_eagerly, callers_device
 from hotlap.plans.model import Model
 from hotlap.plans.module_router import ModuleRouter, TorchRun, is_plain_eager
 from hotlap.plans.module_source import eager_options, without_module
@@ -30,23 +29,30 @@ log = logging.getLogger("hotlap")
 
 _REMEMBERED_SHAPES = 4096
 _MOST_SHORTCUTS = 3  # each costs the calls that it does not take a fraction of a microsecond
-_CPU = torch.device("cpu")
+_is_tracing, _grad_enabled = torch._C._is_tracing, torch.is_grad_enabled
 _Path = Callable[[Sequence[Any], tuple[Any, ...], dict[str, Any]], Any]
 """(the call's tensors, its args, its kwargs) -> the result in the module's own form"""
 
 
-class TunedModule(torch.nn.Module, Model):
-    """Call it as the module was called. It is for inference only, has no parameters, and is safe in many threads."""
+class TunedModule(DropIn, Model):
+    """Call it as the module was called. It has no parameters, and is safe in many threads."""
 
     def __init__(self, router: ModuleRouter, interface: Interface) -> None:
-        torch.nn.Module.__init__(self)
+        self._source = router.module_source
+        only_eager = is_plain_eager(router.plan.routes[0].recipe)
+        needs_eager = self._source.writes_inputs and not (only_eager and self._source.has_module)
+        # PyTorch's own recipes keep NaN.
+        in_torch = all(route.recipe.backend == pytorch.NAME for route in router.plan.routes)
+        in_torch &= self._source.has_module or not only_eager
+        finite_inputs = () if in_torch else router.plan.extra.get("finite_inputs", ())
+        DropIn.__init__(self, interface, needs_eager, finite_inputs)
         Model.__init__(self, router)
-        self.training = False
-        self._source, self._interface = router.module_source, interface
         self._paths: dict[tuple[Any, ...], _Path] = {}
         self._shortcuts: list[Shortcut] = []
         self._eager = eager_options(router.plan)
-        self._told_of_eager = False
+        self._told_of_eager = only_eager  # then nothing is lost
+        # Where no graph stands for the module, a branch that no sample took may write.
+        self._may_write = self._source.writes_inputs or not router.plan.extra["stand_ins"]
         arguments = interface.arguments
         plain = all(tree.kind == "tensor" for tree in arguments.trees.values())
         in_order = (
@@ -60,7 +66,13 @@ class TunedModule(torch.nn.Module, Model):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The hot path: types, shapes and devices that were valid once need no second look.
-        if not (self._forward_hooks or self._forward_pre_hooks):
+        if not (
+            self._forward_hooks
+            or self._forward_pre_hooks
+            or self._writes_inputs
+            or _is_tracing()
+            or forward_ad._current_level >= 0
+        ):
             if plain := len(args) == self._plain_count and not kwargs:
                 for attempt in self._shortcuts:
                     if (result := attempt(args[0])) is not None:
@@ -70,6 +82,8 @@ class TunedModule(torch.nn.Module, Model):
                 leaves = args if plain else self._interface.arguments.flatten(args, kwargs)
                 key: tuple[Any, ...] = ()
                 for leaf in leaves:
+                    if getattr(leaf, "requires_grad", False) and _grad_enabled():
+                        raise KeyError
                     key += (leaf.dtype, leaf.shape, getattr(leaf, "device", None))
                 path = self._paths[key]
             except (Mismatch, KeyError, AttributeError):
@@ -78,29 +92,24 @@ class TunedModule(torch.nn.Module, Model):
                 return path(leaves, args, kwargs)
         return super().__call__(*args, **kwargs)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            given = self._interface.arguments.flatten(args, kwargs)
-            leaves = [self._coerced(index, leaf) for index, leaf in enumerate(given)]
-            self._interface.sizes(leaves)
-        except Mismatch as mismatch:
-            return self._outside(mismatch, args, kwargs)
+    def _module(self) -> torch.nn.Module | None:
+        return self._source.module if self._source.has_module else None
+
+    def _covered(self, leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = tuple(part for leaf in leaves for part in (leaf.dtype, leaf.shape, getattr(leaf, "device", None)))
         if (path := self._paths.get(key)) is None:
             if len(self._paths) >= _REMEMBERED_SHAPES:
                 self._paths.clear()
             shapes = {port.name: tuple(leaf.shape) for port, leaf in zip(self._interface.inputs, leaves, strict=True)}
-            path = self._paths[key] = self._routed_path(shapes, leaves)
-        if any(map(operator.is_not, leaves, given)):
-            args, kwargs = self._interface.arguments.unflatten(leaves)
+            path = self._paths[key] = self._for_finite(self._routed_path(shapes, leaves))
         return path(leaves, args, kwargs)
 
-    def _coerced(self, index: int, leaf: Any) -> Any:
-        """NumPy's default types are cast, as for an ONNX model. A tensor of another type is the module's business."""
-        spec = self._signature.inputs[index]
-        if isinstance(leaf, np.ndarray) and leaf.dtype != spec.dtype:
-            return ValueSpec(spec.name, spec.type, None).coerce(leaf)
-        return leaf
+    def _for_finite(self, path: _Path) -> _Path:
+        def if_finite(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            mismatch = self._not_finite(leaves)
+            return self._outside(mismatch, args, kwargs) if mismatch else path(leaves, args, kwargs)
+
+        return if_finite if self._finite_inputs else path
 
     def _routed_path(self, shapes: Shapes, like: Sequence[Any], first: int = 0) -> _Path:
         router = self._router
@@ -111,7 +120,7 @@ class TunedModule(torch.nn.Module, Model):
         path, names = self._path(run, like, index), self._signature.input_names
         if not route.guarded_inputs:
             return path
-        places, otherwise = {name: names.index(name) for name in route.guarded_inputs}, []
+        places, otherwise = {name: names.index(name) for name in route.guarded_inputs}, list[_Path]()
 
         def within_limits(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not router.refuses(index, {name: to_array(leaves[at]) for name, at in places.items()}):
@@ -128,16 +137,18 @@ class TunedModule(torch.nn.Module, Model):
     def _path(self, run: Run, like: Sequence[Any], index: int | None, is_last: bool = False) -> _Path:
         """The shortest way from inputs like these to the result. `index` is the route, unless `run` counts itself."""
         count = (lambda: None) if index is None else partial(self._router.count, index)
-        home, all_tensors = _callers_device(like), all(isinstance(leaf, torch.Tensor) for leaf in like)
+        home, all_tensors = callers_device(like), all(isinstance(leaf, torch.Tensor) for leaf in like)
         if isinstance(run, TorchRun) and is_plain_eager(run.recipe) and self._source.has_module:
             options = Options.of(run.recipe)
             module = self._source.module_on(home) if all_tensors and home == torch.device(options.device) else None
 
             def in_eager_mode(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                count()
                 if module is None:
-                    return self._eagerly(args, kwargs, options)
-                return call_without_gradients(module, leaves, args, kwargs)
+                    result = self._eagerly(args, kwargs, options)
+                else:
+                    result = call_without_gradients(module, leaves, args, kwargs)
+                count()
+                return result
 
             return in_eager_mode
         tree, inputs, outputs = self._interface.result, self._signature.input_names, self._signature.output_names
@@ -156,11 +167,14 @@ class TunedModule(torch.nn.Module, Model):
             return self._after(failure, is_last, leaves, args, kwargs)
 
         numpy_has_types = "bfloat16" not in (*map(dtype_name, like), *self._interface.output_dtypes)
-        if all_tensors and home == _CPU and numpy_has_types and not isinstance(run, TorchRun):
-            if single and self._plain_count == 1 and index == 0 and len(self._shortcuts) < _MOST_SHORTCUTS:
+        if all_tensors and home == CPU and numpy_has_types and not isinstance(run, TorchRun):
+            unchecked = index == 0 and not self._finite_inputs
+            if single and self._plain_count == 1 and unchecked and len(self._shortcuts) < _MOST_SHORTCUTS:
                 self._shortcuts += filter(None, [shortcut(run, inputs[0], outputs[0], like[0])])
             return through_onnx_on_cpu
         function = run.function_for(like) if isinstance(run, TorchRun) else None
+        if on_copies := isinstance(run, TorchRun) and self._may_write:
+            function = partial(self._on_copies, function, torch.device(run.recipe.options["device"]))
         deliver = to_array if home is None else lambda output: to_tensor(output).to(home)
 
         instead: list[_Path] = []
@@ -170,7 +184,8 @@ class TunedModule(torch.nn.Module, Model):
                 return instead[0](leaves, args, kwargs)
             try:
                 if function:
-                    results = call_without_gradients(function, (), tuple(map(to_tensor, leaves)), {})
+                    given = leaves if on_copies else map(to_tensor, leaves)
+                    results = call_without_gradients(function, (), tuple(given), {})
                 else:
                     results = run(outputs, dict(zip(inputs, map(to_array, leaves), strict=True)), None)
                 count()
@@ -183,6 +198,16 @@ class TunedModule(torch.nn.Module, Model):
             return result
 
         return through_any_route
+
+    def _on_copies(self, function: Any, device: torch.device, *leaves: Any) -> Any:
+        """A recipe may convert its inputs, or give up after it has run."""
+
+        def copies() -> list[torch.Tensor]:
+            placed = self._interface.place([*map(to_tensor, leaves)], device)
+            return [tensor.clone(memory_format=torch.contiguous_format) for tensor in placed]
+
+        with written_back(leaves, copies) as tensors:
+            return function(*tensors)
 
     def _after(
         self, failure: Exception, is_last: bool, leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -197,36 +222,15 @@ class TunedModule(torch.nn.Module, Model):
         self._router.warn_once(f"The tuned path could not take a call ({brief(failure)}), so the source answered.")
         return result
 
-    def _outside(self, mismatch: Mismatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._source.has_module:
-            raise InputError(
-                f"The plan does not cover this call: {mismatch}. Other calls run in eager mode, which needs the "
-                "module: hotlap.load(plan, module=your_module)."
-            ) from None
+    def _in_eager_mode(self, mismatch: Mismatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._eagerly(args, kwargs, self._eager)
         self._router.count(len(self._router.calls) - 1, str(mismatch))
-        if not is_plain_eager(self._router.plan.routes[0].recipe) and not self._told_of_eager:
-            self._told_of_eager = True
-            log.warning("A call is outside what was tuned (%s). Such calls run in eager mode.", mismatch)
         return result
 
     def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
-        device, leaves = torch.device(options.device), tensors_in((args, kwargs))
-        home, floating = _callers_device(leaves), floating_dtype(self._source.module)
-
-        def placed(leaf: Any) -> torch.Tensor:
-            tensor = to_tensor(leaf)
-            if isinstance(leaf, np.ndarray) and tensor.is_floating_point():
-                tensor = tensor.to(floating)
-            # A tensor that the caller keeps on the CPU, among others on the GPU, stays there.
-            return tensor if home == device else tensor.to(device)
-
-        args, kwargs = map_tensors(placed, (args, kwargs))
-        with tf32(False) if options.precision == "fp32" else contextlib.nullcontext():
-            result = call_without_gradients(self._source.module_on(device), (), args, kwargs)
-        if home == device or not leaves:
-            return result
-        return map_tensors(to_array if home is None else lambda tensor: tensor.to(home), result)
+        device = torch.device(options.device)
+        with tf32(options.precision != "fp32"):
+            return call_eagerly(self._source.module_on(device), device, args, kwargs)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -236,9 +240,13 @@ class TunedModule(torch.nn.Module, Model):
         if isinstance(output_names, str) or not set(output_names or ()) <= set(known):
             raise InputError(f"Ask for a list of the outputs {quoted(known)}, not {output_names!r}.")
         feed = self._signature.coerce(input_feed)
-        args, kwargs = self._interface.arguments.unflatten(feed.values())
+        # A session never writes into its feed, so here a module that does needs no eager mode.
+        leaves = [array.copy() if self._may_write else array for array in feed.values()]
+        args, kwargs = self._interface.arguments.unflatten(leaves)
         try:
-            outputs = dict(zip(known, self._interface.flatten_result(self(*args, **kwargs)), strict=True))
+            covered = self._writes_inputs and self._interface.admits(leaves)
+            result = self._covered(leaves, args, kwargs) if covered else self(*args, **kwargs)
+            outputs = dict(zip(known, self._interface.flatten_result(result), strict=True))
         except HotlapError:
             raise
         except Exception as error:
@@ -252,31 +260,7 @@ class TunedModule(torch.nn.Module, Model):
             log.warning(note)
         return saved
 
-    def train(self, mode: bool = True) -> Self:
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        """The module's plain attributes, such as a Hugging Face `config`. Its layers and methods stay behind."""
-        source = vars(self).get("_source")
-        if source is not None and source.has_module and not name.startswith("_"):
-            value = vars(source.module).get(name, source.module)
-            if not callable(value) and not isinstance(value, torch.Tensor):
-                return value
-        return super().__getattr__(name)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # nothing in it can change
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError("A tuned module cannot be pickled. Use its save(path), and hotlap.load(path).")
-
     __repr__ = Model.__repr__
-
-
-def _callers_device(leaves: Sequence[Any]) -> torch.device | None:
-    """None for NumPy arrays."""
-    devices = [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return next((device for device in devices if device != _CPU), _CPU) if devices else None
 
 
 def call_without_gradients(module: Any, leaves: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

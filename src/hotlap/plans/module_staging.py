@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,11 +18,11 @@ import torch
 from hotlap import __version__
 from hotlap.backends.pytorch import devices
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import CheckError, InputError, brief
+from hotlap.errors import CheckError, DeviceError, InputError, brief
 from hotlap.files import DiskFull, folder_digests, json_digest, replacing_folder, write_json
 from hotlap.model.pytorch.digest import calls_digest, module_digest, weights_digest
 from hotlap.model.pytorch.interface import Call, Interface
-from hotlap.model.pytorch.isolation import private_copy
+from hotlap.model.pytorch.isolation import private_copy, seeded
 from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.study import Study, study_module
 from hotlap.model.signature import Signature, ValueSpec
@@ -35,7 +37,9 @@ from hotlap.settings import cache_root
 log = logging.getLogger("hotlap")
 
 _NOTE_FILE = "source/not-exported.txt"
-_STUDY_SECONDS = 1.0
+_STUDY_SECONDS = 0.25
+_CHECKS_VERSION = 2  # raise it when the checks grow stricter, so that exports which passed the old ones are made again
+_WRITES_INPUTS = "The module writes into its input, so its calls run in eager mode. Have forward work on a clone."
 _ELEMENTS = {"float32": "float", "float64": "double"}
 
 
@@ -52,6 +56,7 @@ class Staged:
     held: HeldFiles  # the cache may be cleared while a search waits
     no_onnx: str | None  # why there is no ONNX export
     notes: list[str]
+    provisional: bool  # another attempt may give more: time, memory or a package was lacking
 
     @property
     def source_model(self) -> str:
@@ -82,6 +87,7 @@ class Staged:
             "version": FORMAT_VERSION,
             "interface": self.live.interface.to_json(),
             "writes_inputs": self.study.writes_inputs,
+            "finite_inputs": list(self.study.finite_inputs),
             "device": self.device,
             "gpu": self.gpu,
             "weights": weights_digest(self.live.module),
@@ -91,17 +97,31 @@ class Staged:
 
 
 def stage(
-    opened: Opened, calls: Sequence[Call], request: DeviceRequest, before_export: Callable[[str], None] | None = None
+    opened: Opened,
+    calls: Sequence[Call],
+    request: DeviceRequest,
+    before_export: Callable[[str], None] | None = None,
+    *,
+    check_all: bool = False,
+    deadline: float = math.inf,
 ) -> Staged:
-    """`before_export` is told eager mode's device, unless the export is in the cache."""
+    """`before_export` is told eager mode's device, unless the export is in the cache.
+
+    Without `check_all`, the export is checked on the samples that run in a quarter of a second, and on a few at least.
+    Steps that would end after `deadline`, by time.monotonic, are left out: at worst, the export itself.
+    """
     # Running a module may change it, so each step gets a copy.
-    digest = module_digest(private_copy(opened.module), calls)
-    study = study_module(private_copy(opened.module), calls, seconds=_STUDY_SECONDS)
+    seconds = math.inf if check_all else min(_STUDY_SECONDS, (deadline - time.monotonic()) / 20)
+    study = study_module(private_copy(opened.module), calls, seconds=seconds)
+    with seeded(0) if study.portable.seed is not None else contextlib.nullcontext():
+        digest = module_digest(private_copy(opened.module), calls)
     device, gpu = devices.eager_device(request, study.device), devices.requested_gpu(request, study.device)
     wants_onnx = device == "cpu" or _has_gpu_provider()
     versions = [__version__, str(torch.__version__), *map(installed_version, ("onnxscript", "onnxruntime"))]
     key = [
         FORMAT_VERSION,
+        _CHECKS_VERSION,
+        check_all,
         digest,
         calls_digest(calls),
         study.interface.to_json(),
@@ -115,7 +135,7 @@ def stage(
         with entry_lock(folder):
             if not (record := _recall(folder)) and before_export:
                 before_export(device)
-            record = record or _export(opened.name, study, folder, wants_onnx, on_gpu=device != "cpu")
+            record = record or _export(opened.name, study, folder, wants_onnx, device != "cpu", deadline)
             held = HeldFiles()
             held.hold(folder, record["files"])
     except DiskFull:
@@ -129,7 +149,8 @@ def stage(
     study = study.narrowed(replace(study.interface, inputs=stored.inputs, limits=stored.limits), None)
     module = opened.module.to(study.portable.device) if study.portable.device != study.device else opened.module
     study = replace(study, module=study.portable.module)  # lets go of the copy on the GPU
-    notes = [*opened.notices, *record["notices"]]
+    notes = [*opened.notices, *record["notices"], *[_WRITES_INPUTS] * study.writes_inputs]
+    outcome = [record["interface"], sorted(record["files"])]  # a search without the export is another search
     return Staged(
         name=opened.name,
         study=study,
@@ -137,13 +158,14 @@ def stage(
         device=device,
         gpu=gpu,
         digest=json_digest(
-            [key, record["interface"], str(study.device), device, devices.describe(gpu), gpu and request.choice.memory]
+            [key, outcome, str(study.device), device, devices.describe(gpu), gpu and request.choice.memory]
         ),
         folder=folder,
         files=record["files"],
         held=held,
         no_onnx=record["no_onnx"],
         notes=notes,
+        provisional=record["provisional"],
     )
 
 
@@ -159,31 +181,42 @@ def _recall(folder: Path) -> dict[str, Any] | None:
             return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
+    if record["provisional"]:
+        return None
     with contextlib.suppress(OSError):
         os.utime(folder)
     return record
 
 
-def _export(name: str, study: Study, folder: Path, wants_onnx: bool, on_gpu: bool) -> dict[str, Any]:
-    from hotlap.model.pytorch.conversion import convert
+def _export(name: str, study: Study, folder: Path, wants_onnx: bool, on_gpu: bool, deadline: float) -> dict[str, Any]:
+    from hotlap.model.pytorch.checking import OutOfTime, require_time
+    from hotlap.model.pytorch.conversion import CAPTURE_SECONDS, convert
+    from hotlap.model.pytorch.exporters import is_repairable
     from hotlap.model.pytorch.programs import write_program
 
-    judge, no_onnx = judge_within(export_tolerance(study)), None
+    judge, no_onnx, provisional = judge_within(export_tolerance(study)), None, False
     with replacing_folder(folder) as scratch:
         (scratch / ONNX_FILE).parent.mkdir()
         try:
             if not wants_onnx:
                 raise CheckError("The module runs on a GPU, and this build of ONNX Runtime has no GPU provider.")
-            study = convert(study, scratch / ONNX_FILE, judge, narrow=True).study
-        except CheckError as error:
+            converted = convert(study, scratch / ONNX_FILE, judge, narrow=True, deadline=deadline)
+            study, provisional = converted.study, converted.cut_short
+        except (CheckError, DeviceError) as error:
+            provisional = isinstance(error, DeviceError)
+            deadline = 0 if isinstance(error, OutOfTime) else deadline  # a program takes as long
+            for unchecked in (scratch / ONNX_FILE).parent.iterdir():
+                unchecked.unlink()
             no_onnx = str(error)
             (scratch / _NOTE_FILE).write_text(no_onnx + "\n", encoding="utf-8")
         if (no_onnx or on_gpu) and not study.obstacle:
             try:
+                require_time(deadline, 2 * CAPTURE_SECONDS)
                 write_program(study, scratch / PROGRAM_FILE, judge)
             except OSError:
                 raise
             except Exception as error:
+                provisional |= is_repairable(error)
                 log.debug("No exported program: %s", brief(error))
                 (scratch / PROGRAM_FILE).unlink(missing_ok=True)
         record = {
@@ -191,6 +224,7 @@ def _export(name: str, study: Study, folder: Path, wants_onnx: bool, on_gpu: boo
             "interface": study.interface.to_json(),
             "notices": list(study.notices),
             "no_onnx": no_onnx,
+            "provisional": provisional,
             "files": folder_digests(scratch, "source"),
         }
         write_json(scratch / LABEL_FILE, {**record, "checksum": json_digest(record)})

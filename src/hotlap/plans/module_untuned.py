@@ -8,9 +8,12 @@ from typing import Any
 from hotlap.backends.pytorch.options import Options
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import CheckError, DeviceError, brief
+from hotlap.model.pytorch.checking import judge_answers
 from hotlap.model.pytorch.inputs import read_inputs
+from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
+from hotlap.model.signature import Feed
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_model import TunedModule
 from hotlap.plans.module_opening import as_it_is
@@ -29,7 +32,9 @@ def open_untuned_module(
 ) -> TunedModule:
     """The module's export on the best device that works, or eager mode if no export passes."""
     opened = open_module(model)
-    staged = stage(opened, read_inputs(opened, samples, to_inputs=to_inputs).calls, request)
+    given = read_inputs(opened, samples, to_inputs=to_inputs)
+    staged = stage(opened, given.calls, request, check_all=True)
+    staged.notes.extend(given.notes)
     eager = Route(Options(staged.device).recipe(), staged.source_model)
     report = {"model": staged.name, "device": eager.recipe.device, "tuned": False, "notes": staged.notes}
     plan = Plan(staged.folder, staged.signature, [eager], KIND, staged.files, this_machine(), report=report)
@@ -50,19 +55,24 @@ def _exported(staged: Staged, eager: Plan, request: DeviceRequest) -> TunedModul
     if staged.no_onnx:
         raise CheckError(staged.no_onnx)
     study, signature = staged.study, eager.signature
-    cases = (study.samples[0], *study.probes[:3])
-    feeds = [dict(zip(signature.input_names, map(to_array, case.inputs), strict=True)) for case in cases]
-    untuned = open_untuned(staged.folder / ONNX_FILE, request, feeds[:1])
+    if study.writes_inputs:
+        raise CheckError("No export can write into its input.")
+
+    def feed(inputs: Tensors) -> Feed:
+        return dict(zip(signature.input_names, map(to_array, inputs), strict=True))
+
+    def run(inputs: Tensors) -> list[Any]:
+        return runner.run(signature.output_names, feed(inputs), None)
+
+    untuned = open_untuned(staged.folder / ONNX_FILE, request, [feed(study.samples[0].inputs)])
     route, runner = untuned._router.plan.routes[0], untuned._router.start()
     if route.recipe.device == "cpu" and staged.device != "cpu":
         raise DeviceError("ONNX Runtime cannot use the module's GPU.")
     # The export was checked on the CPU with optimisation off, which is not how it now runs.
     try:
-        outputs = [runner.run(signature.output_names, feed, None) for feed in feeds]
+        measured, fault = judge_answers(study, run, judge_within(export_tolerance(study)))
     except Exception as error:
         raise CheckError(f"Its export fails on {route.recipe.device}: {brief(error)}") from error
-    reference = [[*map(to_array, case.outputs)] for case in cases]
-    measured, fault = judge_within(export_tolerance(study))(study, reference, outputs)
     if fault:
         raise CheckError(f"Its export is wrong on {route.recipe.device}: {fault}.")
     report = {**untuned.report, **eager.report, "device": route.recipe.device, "error": measured}

@@ -4,12 +4,15 @@ import logging
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from hotlap.errors import CheckError, DeviceError, InputError
 from hotlap.model.executorch.lowering import Lowering, lower
 from hotlap.model.executorch.program import read_program
 from hotlap.model.executorch.runtime import HostProgram
+from hotlap.model.pytorch.checking import judge_everything
 from hotlap.model.pytorch.conversion import fixed
+from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.study import Study
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.plans.module_export import ExportResult, export_tolerance, judge_within
@@ -32,7 +35,6 @@ def export_program(
     study = with_fixed_shapes(study)
     tolerance = export_tolerance(study) if tolerance is None else tolerance
     notices = [*notices, *study.notices]
-    notices += [f"Output '{name}' is random, so only its shape was checked." for name in sorted(study.random_outputs)]
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         written = Path(scratch) / target.name
@@ -65,15 +67,17 @@ def export_program(
 
 
 def _checked_error(study: Study, path: Path, lowering: Lowering, tolerance: float) -> float:
-    program, cases = read_program(path), (*study.samples, *study.probes)
+    program = read_program(path)
     signature = program.signature
-    feeds = [dict(zip(signature.input_names, map(to_array, case.inputs), strict=True)) for case in cases]
+
+    def run(inputs: Tensors) -> list[Any]:
+        return loaded.run(signature.output_names, dict(zip(signature.input_names, map(to_array, inputs), strict=True)))
+
     try:
         loaded = HostProgram(program)
-        outputs = [loaded.run(signature.output_names, feed) for feed in feeds]
+        error, fault = judge_everything(study, run, judge_within(tolerance))
     except (DeviceError, InputError) as failure:
         raise CheckError(f"The {lowering.backend} program does not run, so it was not written. {failure}") from failure
-    error, fault = judge_within(tolerance)(study, [[*map(to_array, case.outputs)] for case in cases], outputs)
     if fault:
         raise CheckError(f"The {lowering.backend} program differs from eager mode, so it was not written: {fault}.")
     return error

@@ -1,5 +1,6 @@
 """A PyTorch module for a target that has no torch: it is exported here, and eager mode here is the reference."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +47,10 @@ class Exported:
     module: Studied
 
 
-def study_for_target(model: Any, samples: Any, weights: Any = None, allow_pickle: bool = False, **how: Any) -> Studied:
-    """`how` has the keywords of `read_inputs`."""
+def study_for_target(
+    model: Any, samples: Any, weights: Any = None, allow_pickle: bool = False, seconds: float = math.inf, **how: Any
+) -> Studied:
+    """Samples are run for `seconds`. `how` has the keywords of `read_inputs`."""
     import_extra("torch", "torch")
     from hotlap.model.pytorch.inputs import read_inputs
     from hotlap.model.pytorch.loading import open_module
@@ -55,7 +58,8 @@ def study_for_target(model: Any, samples: Any, weights: Any = None, allow_pickle
 
     opened = open_module(model, weights, allow_pickle)
     inputs = read_inputs(opened, samples, **how)
-    return Studied(opened.name, study_module(opened.module, inputs.calls), inputs.layout, list(opened.notices))
+    study = study_module(opened.module, inputs.calls, seconds=seconds)
+    return Studied(opened.name, study, inputs.layout, [*opened.notices, *inputs.notes])
 
 
 def export_for_target(model: Any, samples: Any, folder: Path, **how: Any) -> Exported:

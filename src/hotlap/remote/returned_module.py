@@ -1,49 +1,42 @@
 """What `tune(module, on=...)` returns: the target's plan, called as the module was."""
 
-import logging
-from typing import Any, NoReturn, Self
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError, brief
 from hotlap.model.pytorch.study import Study
 from hotlap.model.pytorch.tensors import to_array, to_tensor
-from hotlap.model.pytorch.trees import Mismatch, map_tensors, rebuild, tensors_in
+from hotlap.model.pytorch.trees import Mismatch, rebuild
+from hotlap.plans.drop_in import DropIn, call_eagerly, callers_device
 from hotlap.plans.plan import Plan
 from hotlap.remote.returned import ReturnedModel
 
-log = logging.getLogger("hotlap")
 
-
-class ReturnedModule(torch.nn.Module, ReturnedModel):
+class ReturnedModule(DropIn, ReturnedModel):
     def __init__(self, plan: Plan, request: DeviceRequest, study: Study) -> None:
-        torch.nn.Module.__init__(self)
+        DropIn.__init__(self, study.interface, study.writes_inputs, study.finite_inputs)
         ReturnedModel.__init__(self, plan, request)
-        self.training = False
-        self._study, self._told_of_eager = study, False
+        self._eager = study.portable
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        interface, eager = self._study.interface, self._study.portable
-        homes = [leaf.device for leaf in tensors_in((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    def _module(self) -> torch.nn.Module:
+        return self._eager.module
+
+    def _covered(self, leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if mismatch := self._not_finite(leaves):
+            return self._outside(mismatch, args, kwargs)
         try:
-            leaves = interface.arguments.flatten(args, kwargs)
-            interface.sizes(leaves)
-        except Mismatch as mismatch:
-            if not self._told_of_eager:
-                self._told_of_eager = True
-                log.warning("A call is outside what was tuned (%s). Such calls run in eager mode.", mismatch)
-            args, kwargs = map_tensors(lambda leaf: to_tensor(leaf).to(eager.device), (args, kwargs))
-            with torch.no_grad():
-                result = eager.module(*args, **kwargs)
+            arrays = self.run(None, dict(zip(self._signature.input_names, map(to_array, leaves), strict=True)))
+        except InputError as error:
+            mismatch = Mismatch(brief(error))
         else:
-            feed = dict(zip(self._signature.input_names, map(to_array, leaves), strict=True))
-            result = rebuild(interface.result, map(to_tensor, self.run(None, feed)))
-        return map_tensors((lambda tensor: tensor.to(homes[0])) if homes else to_array, result)
+            home = callers_device(leaves)
+            return rebuild(self._interface.result, (x if home is None else to_tensor(x).to(home) for x in arrays))
+        return self._outside(mismatch, args, kwargs)  # if the input is at fault, this raises the module's own error
 
-    def train(self, mode: bool = True) -> Self:
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError("A tuned module cannot be pickled. Use its save(path), and hotlap.load(path).")
+    def _in_eager_mode(self, mismatch: Mismatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return call_eagerly(self._eager.module, self._eager.device, args, kwargs)
 
     __repr__ = ReturnedModel.__repr__

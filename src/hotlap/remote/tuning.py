@@ -50,7 +50,8 @@ class Given:
 
     def module_keywords(self, request: Request) -> dict[str, Any]:
         inputs = {"shapes": request.shapes, "batch": request.batch, "to_inputs": self.to_inputs}
-        return {"weights": self.weights, "allow_pickle": self.allow_pickle, **inputs}
+        # The search checks the samples itself.
+        return {"weights": self.weights, "allow_pickle": self.allow_pickle, "seconds": 1.0, **inputs}
 
 
 @dataclass(frozen=True)

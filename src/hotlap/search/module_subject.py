@@ -106,7 +106,8 @@ class ModuleSubject(OnnxSubject):
         return notes
 
     def propose(self, scene: Scene) -> list[Recipe]:
-        if self._stateful:  # a compiled or recorded call would run it more often than the caller does
+        # A compiled or recorded call would run it more often than the caller does, and on copies.
+        if self._stateful or self._extra["writes_inputs"]:
             return []
         recipes = [recipe for traits in self._traits for recipe in proposals.propose(self._in_scene(traits, scene))]
         if self._no_onnx and self._extra["device"] != "cpu":
@@ -122,7 +123,9 @@ class ModuleSubject(OnnxSubject):
     def vary(self, recipe: Recipe, scene: Scene) -> list[Recipe]:
         if recipe.backend != pytorch.NAME:
             return super().vary(recipe, scene)
-        here = [traits for traits in self._traits if traits.device == recipe.options["device"] and not self._stateful]
+        if self._stateful or self._extra["writes_inputs"]:
+            return []
+        here = [traits for traits in self._traits if traits.device == recipe.options["device"]]
         return [varied for traits in here for varied in proposals.vary(recipe, self._in_scene(traits, scene))]
 
     def new_worker(self) -> Worker:

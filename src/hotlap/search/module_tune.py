@@ -71,7 +71,7 @@ def tune_module(
         names = staged.signature.input_names
         feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.study.inputs]
         subject = ModuleSubject(staged, _traits(staged, request), Path(private) / "module", request, spares)
-        tuned = search(subject, Samples(feeds, inputs.layout), request, progress, started)
+        tuned = search(subject, Samples(feeds, inputs.layout, list(inputs.notes)), request, progress, started)
     if subject.in_process:
         log.warning("%s cannot be sent to another process, so it was tuned in this one.", staged.name)
     plan = tuned.plan

@@ -52,7 +52,7 @@ def shortcut(run: Run, input_name: str, output_name: str, example: torch.Tensor)
             # Together these say that the tensor's memory is its values, in order, and of the buffer's length.
             if not (type(x) is tensor_type and x.dtype is dtype and x.shape == shape and x.is_cpu):
                 return None
-            if not x.is_contiguous() or x.is_neg() or not (address := x.data_ptr()):
+            if x.requires_grad or not x.is_contiguous() or x.is_neg() or not (address := x.data_ptr()):
                 return None
             binding, source, result = slot = idle.pop() if idle else new_slot()  # each thread gets its own
             source.raw = from_address(address)

@@ -56,8 +56,7 @@ def make_files(source: Source, options: Options, samples: Sequence[Tensors], fol
         for number, bucket in enumerate(options.buckets):
             example = next((each for each in samples if _shapes(each) == bucket), None)
             example = source.interface.place(example or _zeros(source.interface, bucket, device), device)
-            with tf32(options.precision == "tf32"):
-                compilers.write_package(flat, example, _package(folder, number), options)
+            compilers.write_package(flat, example, _package(folder, number), options)
     write_json(folder / FINDINGS, asdict(findings))
     return findings
 
@@ -127,8 +126,8 @@ def _build(
         special = list(map(graphs.replaying, map(pinned, special), buffers))
     else:
         special = [placed(pinned(function)) for function in special]
-    functions = [within_ranges(function, findings.input_ranges, device) for function in special]
-    general = within_ranges(placed(pinned(general)), findings.input_ranges, device)
+    functions = [within_ranges(function, findings.input_ranges, device, source.interface) for function in special]
+    general = within_ranges(placed(pinned(general)), findings.input_ranges, device, source.interface)
     return lambda shapes: functions[options.buckets.index(shapes)] if shapes in options.buckets else general
 
 

@@ -3,38 +3,43 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from hotlap.backends.pytorch.graphs import Function
 from hotlap.backends.pytorch.precision import INPUT_HEADROOM
+from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.trees import Mismatch
 
 Range = Sequence[float]
-"""The least and the most that an input's largest magnitude may be. All zeros are allowed too."""
+"""The least and the most that the largest magnitude in a row of the batch may be. All zeros are allowed too."""
 
 _FAINT = math.sqrt(torch.finfo(torch.float16).tiny)  # below this, a square loses bits in fp16
 _FAINTER_THAN_SAMPLES = 8
 
 
 def range_of(samples: Sequence[torch.Tensor]) -> Range:
-    peaks = [float(tensor.nan_to_num(0, 0, 0).abs().max()) for tensor in samples if tensor.numel()]
+    peaks = [peak for tensor in samples for peak in _peaks(tensor.nan_to_num(0, 0, 0), 0).tolist()]
     quietest = min(filter(None, peaks), default=0.0)
     return [min(_FAINT, quietest / _FAINTER_THAN_SAMPLES), INPUT_HEADROOM * max(peaks, default=0.0)]
 
 
-def within_ranges(function: Function, ranges: Sequence[Range | None], device: torch.device) -> Function:
+def within_ranges(
+    function: Function, ranges: Sequence[Range | None], device: torch.device, interface: Interface
+) -> Function:
     """The model is launched first, and the check runs beside it. So a call waits for its inputs, not for its result."""
     watched = [(index, limits[0], limits[1]) for index, limits in enumerate(ranges) if limits is not None]
     if not watched:
         return function
+    batch_axes = dict(interface.axes().get("batch", ()))
     beside = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def check(tensors: Sequence[torch.Tensor]) -> None:
         for index, least, most in watched:
-            peak = _peak(tensors[index])
-            if not peak <= most:
+            peaks = _peaks(tensors[index], batch_axes.get(index, 0))
+            if not (peaks <= most).all():
                 raise Mismatch("an input is far larger than in the samples, and might overflow fp16")
-            if 0 < peak < least:
+            if ((peaks > 0) & (peaks < least)).any():
                 raise Mismatch("an input is far smaller than in the samples, and might underflow fp16")
 
     def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -55,11 +60,12 @@ def within_ranges(function: Function, ranges: Sequence[Range | None], device: to
     return call
 
 
-def _peak(tensor: torch.Tensor) -> float:
-    """NaN if the tensor holds one."""
+def _peaks(tensor: torch.Tensor, batch_axis: int) -> np.ndarray:
+    """The largest magnitude in each row, or NaN if it holds one."""
     if not tensor.numel():
-        return 0.0
-    if tensor.is_cpu:  # where the norm is several times slower
-        low, high = torch.aminmax(tensor)
-        return max(-low.item(), high.item())
-    return torch.linalg.vector_norm(tensor, math.inf).item()
+        return np.zeros(0)
+    rows = tensor if tensor.ndim > 1 else tensor.reshape(-1, 1)
+    others = [axis for axis in range(rows.ndim) if axis != batch_axis]
+    if rows.is_cpu:  # where the norm is several times slower
+        return torch.maximum(rows.amax(others), -rows.amin(others)).numpy(force=True)
+    return torch.linalg.vector_norm(rows, math.inf, others).numpy(force=True)

@@ -14,7 +14,7 @@ Bucket = list[list[int]]
 class Options:
     device: str = "cpu"  # as torch spells it
     precision: Literal["source", "fp32", "tf32", "fp16", "bf16"] = "source"
-    """"source" leaves torch's switches as the caller has them; "fp32" and "tf32" set them for the call."""
+    """"source" and "tf32" round as far as torch's switches allow, which hotlap never sets. "fp32" does not round."""
     autocast: bool = False  # for a forward that makes float32 tensors of its own, which half weights would refuse
     channels_last: bool = False
     linear: Literal["fp8", "triton"] | None = None

@@ -9,8 +9,10 @@ from hotlap.backends.pytorch import fp8
 from hotlap.backends.pytorch.options import Options
 from hotlap.backends.pytorch.precision import DTYPES, to_half
 from hotlap.errors import DeviceError
+from hotlap.model.pytorch.indices import StrictIndices
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
 from hotlap.model.pytorch.isolation import private_copy
+from hotlap.model.pytorch.tensors import written_back
 
 
 class Prepared(FlatModule):
@@ -26,18 +28,24 @@ class Prepared(FlatModule):
     ) -> None:
         super().__init__(module, interface, copy_inputs)
         self.input_dtype, self.channels_last = input_dtype, options.channels_last
+        self.compiled = options.compiler is not None
         self.autocast = (torch.device(options.device).type, DTYPES[options.precision]) if options.autocast else None
         self.output_dtypes = tuple(getattr(torch, name) for name in interface.output_dtypes)
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
-        if self.input_dtype:
-            tensors = tuple(t.to(self.input_dtype) if t.dtype is torch.float32 else t for t in tensors)
-        if self.channels_last:
-            tensors = tuple(t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t for t in tensors)
         # A cached cast would be freed while a CUDA graph still reads it.
-        with torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else contextlib.nullcontext():
-            outputs = super().forward(*tensors)
+        autocast = torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else contextlib.nullcontext()
+        strict = StrictIndices() if self.compiled else contextlib.nullcontext()
+        with written_back(tensors, lambda: map(self._converted, tensors)) as converted, autocast, strict:
+            outputs = super().forward(*converted)
         return tuple(out.to(dtype).contiguous() for out, dtype in zip(outputs, self.output_dtypes, strict=True))
+
+    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.input_dtype and tensor.dtype is torch.float32:
+            tensor = tensor.to(self.input_dtype)
+        return (
+            tensor.contiguous(memory_format=torch.channels_last) if self.channels_last and tensor.ndim == 4 else tensor
+        )
 
 
 def prepare(

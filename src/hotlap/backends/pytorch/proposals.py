@@ -46,7 +46,9 @@ def _compiled(options: Options, traits: Traits) -> Options:
     """Ahead of time where that is possible, since such a plan loads without compiling and without the module."""
     if traits.has_aot and traits.traceable and traits.replayable and traits.buckets:
         return replace(options, compiler="aot", buckets=traits.buckets[:MAX_PACKAGES])
-    return replace(options, compiler="inductor", buckets=traits.buckets)
+    # torch.compile leaves code alone under the mode that keeps fp32 from rounding.
+    precision = "source" if options.precision == "fp32" else options.precision
+    return replace(options, precision=precision, compiler="inductor", buckets=traits.buckets)
 
 
 def _on_cpu(traits: Traits) -> Iterator[tuple[Options, float]]:

@@ -9,7 +9,10 @@ from typing import Any
 
 from hotlap.errors import CheckError, DeviceError, HotlapError, InputError, brief, import_extra
 from hotlap.model.executorch.program import NAMES_METHOD, NAMES_VERSION
-from hotlap.model.pytorch.exporters import ValueCondition, capture_program, capturing, explain
+from hotlap.model.pytorch.assumptions import refuse_assumptions
+from hotlap.model.pytorch.conditions import ValueCondition
+from hotlap.model.pytorch.exporters import capture_program, capturing, explain
+from hotlap.model.pytorch.indices import strict
 from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.study import CPU, Study
 
@@ -100,7 +103,8 @@ def lower(study: Study, lowering: Lowering, path: Path, calibration: Sequence[Te
     example = tuple(tensor.clone() for tensor in study.samples[0].inputs)
     try:
         with capturing():
-            exported = capture_program(study.flat(), example, dynamic=False)
+            exported = capture_program(strict(study.flat()), example, dynamic=False)
+            refuse_assumptions(exported)
             exported, settings = _FOR_BACKEND[lowering.backend](exported, example, lowering, calibration)
             edge = import_extra("executorch.exir", "executorch").to_edge_transform_and_lower(
                 exported, constant_methods={NAMES_METHOD: json.dumps(names)}, **settings

@@ -11,31 +11,42 @@ import torch
 
 from hotlap.errors import InputError, brief
 from hotlap.model.pytorch.interface import Call, forward_signature
-from hotlap.model.pytorch.isolation import device_of, hushed, random_state_kept, seeded
+from hotlap.model.pytorch.isolation import device_of, draws_undone, hushed
 from hotlap.model.pytorch.tensors import to_tensor
-from hotlap.model.pytorch.trees import is_array, map_tensors
+from hotlap.model.pytorch.trees import is_array, map_tensors, tensors_in
+from hotlap.model.sample_files import MAX_BYTES
+from hotlap.model.samples import MAX_EXAMPLES
 
-MAX_SAMPLES = 1024  # an iterable may never end
 GENERATED_SAMPLES = 3
 MAX_TYPE_GUESSES = 64
 
 
-@random_state_kept()  # a DataLoader draws from it
 def calls_from(
-    module: torch.nn.Module, samples: Any, to_inputs: Callable[[Any], Any] | None = None, limit: int = MAX_SAMPLES
+    module: torch.nn.Module, samples: Any, to_inputs: Callable[[Any], Any] | None = None, notes: list[str] | None = None
 ) -> list[Call]:
-    """One example (a tensor, a tuple of arguments, a dict by name) or an iterable of them, as calls on copies."""
+    """One example (a tensor, a tuple of arguments, a dict by name) or an iterable of them, as calls on copies.
+
+    `notes` is told if some were left unread: an iterable may never end.
+    """
     single = is_array(samples) or isinstance(samples, tuple | Mapping) or not _iterable(samples)
     signature, floating = forward_signature(module), floating_dtype(module)
-    calls = []
-    for example in [samples] if single else itertools.islice(samples, limit):
-        example = to_inputs(example) if to_inputs else example
-        call = _as_call(signature, example)
-        # Copies, because a loader may fill the same buffer again.
-        calls.append(owned(call, floating))
-        taken_whole = isinstance(example, Mapping | tuple | list) and call.args and call.args[0] is example
-        if taken_whole and len(calls) == 1 and (error := try_call(module, calls[0])):
-            raise InputError(f"{_misfit(signature, example)} As a single argument it fails too: {brief(error, 120)}")
+    calls: list[Call] = []
+    size = 0
+    with draws_undone():  # a DataLoader draws
+        for example in [samples] if single else samples:
+            if len(calls) == MAX_EXAMPLES or size > MAX_BYTES:
+                if notes is not None:
+                    notes.append(f"Only the first {len(calls):,} examples were read.")
+                break
+            example = to_inputs(example) if to_inputs else example
+            call = _as_call(signature, example)
+            # Copies, because a loader may fill the same buffer again.
+            calls.append(owned(call, floating))
+            size += sum(leaf.nbytes for leaf in tensors_in(calls[-1]))
+            whole = isinstance(example, Mapping | tuple | list) and call.args and call.args[0] is example
+            if whole and len(calls) == 1 and (error := try_call(module, calls[0])):
+                misfit = _misfit(signature, example)
+                raise InputError(f"{misfit} As a single argument it fails too: {brief(error, 120)}")
     if not calls:
         raise InputError("The samples are empty. Give at least one example.")
     return calls
@@ -97,7 +108,7 @@ def try_call(module: torch.nn.Module, call: Call, watch: AbstractContextManager[
     device = device_of(module)
     args, kwargs = map_tensors(lambda tensor: tensor.to(device, copy=True), call)
     try:
-        with torch.no_grad(), seeded(0), hushed(), watch or nullcontext():
+        with torch.no_grad(), draws_undone(), hushed(), watch or nullcontext():
             module(*args, **kwargs)
     except Exception as error:
         return error

@@ -4,8 +4,7 @@ import contextlib
 import importlib
 import io
 import re
-import traceback
-import warnings
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,75 +14,83 @@ from unittest import mock
 import onnx_ir as ir
 import torch
 
-from hotlap.errors import brief, import_extra
-from hotlap.model.pytorch.conditions import ValueWatch, in_users_code, place_of
+from hotlap.errors import DeviceError, brief, import_extra
+from hotlap.model.pytorch.assumptions import causes, nothing_assumed, refuse_assumptions
+from hotlap.model.pytorch.conditions import ValueWatch, refuse_scripted_checks
+from hotlap.model.pytorch.indices import StrictIndices, make_scripted_strict, strict
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
-from hotlap.model.pytorch.isolation import hushed, seeded
+from hotlap.model.pytorch.isolation import draws_undone, hushed
 from hotlap.model.pytorch.size_conditions import opaque_axes
 
 _OPERATOR = re.compile(r"(?:operator '|OpOverload\(op=')([\w:.]+)'")
-_FROZEN = ("Converting a tensor to", "Using len to get", "Iterating over a tensor")
-
-
-class ValueCondition(Exception):
-    """The module turns a tensor's value into a Python value, so a graph would keep one branch only."""
-
-    def __str__(self) -> str:
-        return (
-            f"a tensor's value becomes a Python value at {self.args[0]}, and a graph would keep only the branch that "
-            "the example took (torch.where or torch.cond keeps both)"
-        )
+_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate|bad_alloc", re.IGNORECASE)
+_capturing = threading.RLock()  # torch's exporters keep their state in globals
 
 
 @dataclass
 class Exported:
     model: ir.Model
     depends_on_sizes: bool  # False only if the trace is known to have turned no size into a Python value
+    may_be_empty: bool  # values decide some tensor's size
 
 
 class _Watched(torch.nn.Module):
     def __init__(self, flat: FlatModule) -> None:
         super().__init__()
         self.flat = flat
-        self.watch = ValueWatch(())
+        self.watch, self.calls_scripts = ValueWatch(()), False
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
-        self.watch = ValueWatch(tensors)
-        with self.watch:
+        if not (tracing := torch._C._get_tracing_state()):  # the exporter also runs a quantised module plainly
             return self.flat(*tensors)
+        watch = self.watch = ValueWatch(tensors)
+        with draws_undone(), watch.flow, watch, StrictIndices(watch.flow.is_derived):
+            outputs = self.flat(*tensors)
+        watch.settle()
+        self.calls_scripts = tracing.graph().findNode("prim::CallFunction") is not None
+        return outputs
 
 
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
-    """The setting for any trace or compilation: no gradients, no noise, and the caller's random state kept."""
+    """The setting for any trace or compilation: no gradients and no noise."""
     sink = io.StringIO()  # a failed export prints its partial graph
-    with torch.inference_mode(False), torch.no_grad(), seeded(0), hushed(), contextlib.redirect_stderr(sink):
+    with _capturing, torch.inference_mode(False), torch.no_grad(), hushed(), contextlib.redirect_stderr(sink):
         yield
 
 
 def with_torchscript(flat: FlatModule, example: Tensors, opset: int, scratch: Path) -> Exported:
     interface, watched, path = flat.interface, _Watched(flat).eval(), scratch / "traced.onnx"
     dynamic = {p.name: {at: name for at, name in enumerate(p.shape) if isinstance(name, str)} for p in interface.inputs}
+
+    def write(module: torch.nn.Module) -> None:
+        torch.onnx.export(
+            module,
+            example,
+            str(path),
+            dynamo=False,
+            opset_version=opset,
+            input_names=[port.name for port in interface.inputs],
+            output_names=list(interface.output_names),
+            dynamic_axes=dynamic,
+        )
+
     try:
         no_dump = mock.patch.object(torch._C, "_jit_onnx_log", lambda *_: None)  # a failure prints the whole graph
-        with capturing(), no_dump, warnings.catch_warnings(record=True, action="always") as caught:
-            scripted = any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules())
-            torch.onnx.export(
-                # Scripted parts are traced only as members of a module that is being traced by name.
-                torch.jit.trace(watched, example, check_trace=False) if scripted else watched,
-                example,
-                str(path),
-                dynamo=False,
-                opset_version=opset,
-                input_names=[port.name for port in interface.inputs],
-                output_names=list(interface.output_names),
-                dynamic_axes=dynamic,
-            )
+        with capturing(), no_dump:
+            if not (scripted := any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules())):
+                write(watched)
+            # Scripted code shows only in a graph, and scripted layers are traced only as members of a named module.
+            if scripted or watched.calls_scripts:
+                traced = torch.jit.trace(watched, example, check_trace=False)
+                torch._C._jit_pass_inline(traced.graph)
+                refuse_scripted_checks(traced.graph)
+                make_scripted_strict(traced.graph)
+                write(traced)
     finally:
-        if watched.watch.value_at:
-            raise ValueCondition(watched.watch.value_at)
-    warned = any(str(each.message).startswith(_FROZEN) and in_users_code(each.filename) for each in caught)
-    return Exported(ir.load(path), warned or watched.watch.size_at is not None)
+        if watched.watch.condition:
+            raise watched.watch.condition
+    return Exported(ir.load(path), watched.watch.reads_sizes, watched.watch.flow.met_ragged)
 
 
 def with_dynamo(flat: FlatModule, example: Tensors, opset: int, scratch: Path) -> Exported:
@@ -92,7 +99,7 @@ def with_dynamo(flat: FlatModule, example: Tensors, opset: int, scratch: Path) -
 
     def run(kind: Any) -> Any:
         return torch.onnx.export(
-            flat,
+            strict(flat),
             example,
             dynamo=True,
             verbose=False,
@@ -102,29 +109,38 @@ def with_dynamo(flat: FlatModule, example: Tensors, opset: int, scratch: Path) -
             dynamic_shapes=_dynamic_shapes(interface, kind),
         )
 
-    with capturing(), _value_conditions():
+    def checked_capture(*arguments: Any, **settings: Any) -> torch.export.ExportedProgram:
+        """The program that the exporter returns has lost its assertions already."""
+        program = capture(*arguments, **settings)
+        refuse_assumptions(program)
+        return program
+
+    capture = torch.export.export
+    with capturing(), nothing_assumed(), mock.patch.object(torch.export, "export", checked_capture):
         try:
             # Refusing to freeze an axis makes torch try its bytecode tracer, which also follows len(x).
             exported = run(torch.export.Dim.DYNAMIC)
         except Exception as error:
-            if not any(re.search("specialized|user-specified ranges", str(cause)) for cause in _causes(error)):
+            if not any(re.search("specialized|user-specified ranges", str(cause)) for cause in causes(error)):
                 raise
             exported = run(torch.export.Dim.AUTO)  # to learn which axis it is
     if (reached := exported.model.opset_imports.get("", opset)) != opset:
         raise ValueError(f"it could write opset {reached} but not {opset}")
-    return Exported(exported.model, depends_on_sizes=True)
+    # torch.export names a size that depends on values u0, u1 and so on.
+    may_be_empty = any("u" in str(size) for size in exported.exported_program.range_constraints)
+    return Exported(exported.model, depends_on_sizes=True, may_be_empty=may_be_empty)
 
 
 def capture_program(flat: FlatModule, example: Tensors, dynamic: bool = True) -> torch.export.ExportedProgram:
     """The module as torch.export sees it. It may narrow or freeze a dynamic axis, and records that it did."""
     shapes = _dynamic_shapes(flat.interface, torch.export.Dim.AUTO) if dynamic else None
-    with capturing(), _value_conditions(), _loops_for_recurrent_layers() if shapes else contextlib.nullcontext():
+    with capturing(), nothing_assumed(), _loops_for_recurrent_layers() if shapes else contextlib.nullcontext():
         program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
         if shapes and (opaque := opaque_axes(program, flat.interface)):
             with contextlib.suppress(Exception):  # the bytecode tracer also follows len(x)
-                strict = torch.export.export(flat, example, dynamic_shapes=shapes, strict=True)
-                if opaque_axes(strict, flat.interface) < opaque:
-                    return strict
+                followed = torch.export.export(flat, example, dynamic_shapes=shapes, strict=True)
+                if opaque_axes(followed, flat.interface) < opaque:
+                    return followed
         return program
 
 
@@ -145,28 +161,23 @@ def _dynamic_shapes(interface: Interface, kind: Any) -> Any:
     return (tuple({at: kind for at, size in enumerate(p.shape) if isinstance(size, str)} for p in interface.inputs),)
 
 
-@contextlib.contextmanager
-def _value_conditions() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        for cause in _causes(error):
-            if type(cause).__name__ == "GuardOnDataDependentSymNode":
-                frames = traceback.extract_tb(cause.__traceback__)
-                raise ValueCondition(place_of(frames) or "an unknown place") from error
-        raise
+def is_repairable(error: Exception) -> bool:
+    """A fault of this machine says nothing about the module, so it must not become a verdict on it."""
+    kinds = (DeviceError, MemoryError, ImportError)
+    return any(isinstance(cause, kinds) or _OUT_OF_MEMORY.search(str(cause)) for cause in causes(error))
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+def raise_if_repairable(error: Exception) -> None:
+    if isinstance(error, DeviceError | OSError):
+        raise error
+    if is_repairable(error):
+        raise DeviceError(f"The export failed on this machine: {explain(error)}.") from error
 
 
 def explain(error: Exception) -> str:
     """An exporter's failure in one line, naming the operator if one is at fault."""
-    causes = list(_causes(error))
-    for cause in reversed(causes):
+    chain = list(causes(error))
+    for cause in reversed(chain):
         if found := _OPERATOR.search(str(cause)):
             return f"it cannot convert the operator {found[1]}"
-    return brief(ValueError(str(causes[-1]).strip().partition("\n")[0] or type(causes[-1]).__name__), 200)
+    return brief(ValueError(str(chain[-1]).strip().partition("\n")[0] or type(chain[-1]).__name__), 200)

@@ -27,11 +27,15 @@ def frozen_axes(model: ir.Model, interface: Interface) -> list[str]:
 
 
 def write(model: ir.Model, study: Study, path: Path) -> None:
-    """Write the graph, with its weights in `<name>.data` beside it if they are too large for one file."""
     _declare_inputs(model.graph, study.interface)
     _declare_outputs(model.graph, study)
     _drop_wrapper_names(model.graph)
     ClearMetadataAndDocStringPass()(model)  # the stack traces in them hold the user's paths and source lines
+    save(model, path)
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """With the weights in `<name>.data` beside it if they are too large for one file."""
     weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
     large = sum(tensor.nbytes for tensor in weights) > INLINE_WEIGHTS_LIMIT
     if not large:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,7 +14,6 @@ from hotlap.errors import InputError, brief
 from hotlap.model import sample_files
 from hotlap.model.generate import MAX_CALL_BYTES, parse_shapes
 from hotlap.model.pytorch.examples import (
-    MAX_SAMPLES,
     call_by_name,
     calls_from,
     floating_dtype,
@@ -23,12 +23,14 @@ from hotlap.model.pytorch.examples import (
 )
 from hotlap.model.pytorch.interface import Arguments, Call, forward_signature
 from hotlap.model.pytorch.loading import Opened
+from hotlap.model.samples import MAX_EXAMPLES
 from hotlap.model.signature import Shapes, Signature, ValueSpec
 
 
 class Inputs(NamedTuple):
     calls: list[Call]
     layout: Literal["calls", "rows", "generated"] = "calls"
+    notes: Sequence[str] = ()  # on samples that were left out
 
 
 def read_inputs(
@@ -38,7 +40,6 @@ def read_inputs(
     shapes: Mapping[str, Any] | None = None,
     batch: int | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
-    limit: int = MAX_SAMPLES,
 ) -> Inputs:
     """With samples, `shapes` adds one more call: the first sample, cut or repeated to those shapes."""
     module = opened.module
@@ -47,11 +48,12 @@ def read_inputs(
     if 4 * sum(math.prod((rows, *shape[1:]) if rows else shape) for shape in sizes.values()) > MAX_CALL_BYTES:
         raise InputError(f"One call at these shapes needs over {MAX_CALL_BYTES >> 30} GiB, which is the limit.")
     if isinstance(samples, str | os.PathLike):
-        inputs = _from_files(module, Path(samples).expanduser(), sizes, batch, limit)
+        inputs = _from_files(module, Path(samples).expanduser(), sizes, batch)
     elif samples is not None:
-        inputs = Inputs(calls_from(module, samples, to_inputs, limit))
+        notes: list[str] = []
+        inputs = Inputs(calls_from(module, samples, to_inputs, notes), "calls", notes)
         if batch is not None:
-            inputs = Inputs(_rebatched(module, inputs.calls, batch), "rows")
+            inputs = _rebatched(module, inputs, batch)
     elif opened.example:
         inputs = Inputs([owned(Call(*opened.example), None)], "generated")
     elif sizes:
@@ -87,15 +89,27 @@ def _reshaped(module: torch.nn.Module, call: Call, shapes: Shapes) -> Call | Non
     return arguments.unflatten(tensors.values()) if changed else None
 
 
-def _rebatched(module: torch.nn.Module, calls: Sequence[Call], batch: int) -> list[Call]:
+def _rebatched(module: torch.nn.Module, inputs: Inputs, batch: int) -> Inputs:
     """One example of many rows, cut into calls. Several examples are calls already."""
-    if len(calls) > 1:
-        return list(calls)
-    arguments = Arguments.of(forward_signature(module), calls[0])
-    tensors = arguments.flatten(*calls[0])
+    if len(inputs.calls) > 1:
+        return inputs._replace(layout="rows")
+    arguments = Arguments.of(forward_signature(module), inputs.calls[0])
+    tensors = arguments.flatten(*inputs.calls[0])
     count = _common_length({name: t.shape for name, t in zip(arguments.tensor_names(), tensors, strict=True)})
-    starts = range(0, count, batch)[:MAX_SAMPLES]
-    return [arguments.unflatten(tensor[start : start + batch] for tensor in tensors) for start in starts]
+
+    def cut(index: int) -> Call:
+        return arguments.unflatten(tensor[index * batch : (index + 1) * batch] for tensor in tensors)
+
+    return _spread(cut, -(-count // batch), "rows")
+
+
+def _spread(call_at: Callable[[int], Call], count: int, layout: Any) -> Inputs:
+    """All of `count` calls, or a seeded pick from their whole length: data is often sorted."""
+    if count <= MAX_EXAMPLES:
+        return Inputs([*map(call_at, range(count))], layout)
+    picked = sorted(random.Random(0).sample(range(count), MAX_EXAMPLES))
+    note = f"Read {MAX_EXAMPLES:,} of the {count:,} samples, picked at random."
+    return Inputs([*map(call_at, picked)], layout, [note])
 
 
 def _common_length(shapes: Mapping[str, Sequence[int]]) -> int:
@@ -109,7 +123,7 @@ def _common_length(shapes: Mapping[str, Sequence[int]]) -> int:
     return next(iter(lengths.values()))
 
 
-def _from_files(module: torch.nn.Module, path: Path, shapes: Shapes, batch: int | None, limit: int) -> Inputs:
+def _from_files(module: torch.nn.Module, path: Path, shapes: Shapes, batch: int | None) -> Inputs:
     signature, floating = forward_signature(module), floating_dtype(module)
     names = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names = names or [f"input_{position}" for position in range(16)]
@@ -119,9 +133,8 @@ def _from_files(module: torch.nn.Module, path: Path, shapes: Shapes, batch: int 
         return owned(call_by_name(signature, {name: np.asarray(array) for name, array in arrays.items()}), floating)
 
     if path.is_dir():
-        return Inputs(
-            [call(sample_files.read_call(file, known)) for file in sample_files.calls_in_folder(path)[:limit]]
-        )
+        files = sample_files.calls_in_folder(path)
+        return _spread(lambda index: call(sample_files.read_call(files[index], known)), len(files), "calls")
     arrays = sample_files.read_call(path, known)
     if text := [name for name, array in arrays.items() if array.dtype.kind in "SUMmV"]:
         raise InputError(f"The samples for '{text[0]}' are not numbers, and a module takes tensors.")
@@ -145,6 +158,6 @@ def _from_files(module: torch.nn.Module, path: Path, shapes: Shapes, batch: int 
     for reading, calls, layout in readings:
         failures.append(try_call(module, reading(0)))
         if failures[-1] is None:
-            return Inputs([reading(index) for index in range(min(calls, limit))], layout)
+            return _spread(reading, calls, layout)
     given = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in arrays.items())
     raise InputError(f"The module fails on the samples in {path} ({given}): {brief(failures[0] or ValueError())}")

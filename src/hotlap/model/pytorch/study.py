@@ -1,8 +1,10 @@
 """Running a module on its samples to learn its interface, its reference outputs and its habits."""
 
 import itertools
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,10 +16,12 @@ from hotlap.model.pytorch.eager import CPU, Eager, are_equal, habits, on_cpu
 from hotlap.model.pytorch.interface import Arguments, Call, FlatModule, Interface, Port, Tensors, forward_signature
 from hotlap.model.pytorch.isolation import device_of
 from hotlap.model.pytorch.probing import Prober
-from hotlap.model.pytorch.tensors import dtype_name
+from hotlap.model.pytorch.tensors import dtype_name, is_finite
 from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths, merge, tensors_in
 
-KEPT_CASES = 24
+LEAST_CASES = 6
+_ROUNDING = 1e-5  # TorchScript optimises a module after its first calls
+_KEPT_BYTES = 256 << 20  # of outputs; those of further samples are computed again when they are needed
 
 
 class Case(NamedTuple):
@@ -35,9 +39,11 @@ class Study:
     interface: Interface
     inputs: tuple[Tensors, ...]  # of every sample that the interface covers
     samples: tuple[Case, ...]  # some of those, the commonest shape first
+    unkept: tuple[Tensors, ...]  # the other ones that were run
     probes: tuple[Case, ...]  # other values, and other sizes of each dynamic axis
     random_outputs: frozenset[str]
     writes_inputs: bool
+    finite_inputs: tuple[int, ...]  # an export needs these finite: other runtimes' max pooling loses NaN
     stateful: bool
     obstacle: str | None  # why no fixed graph can stand for this module
     notices: tuple[str, ...]
@@ -46,9 +52,19 @@ class Study:
         return FlatModule(self.portable.module, self.interface, self.writes_inputs)
 
     def probe(self, inputs: Tensors) -> Case | None:
-        """A case for these inputs, or None if the module does not take them. Raises Mismatch for another structure."""
+        """A case for these inputs, or None if the module does not take them. Raises Mismatch if it acts otherwise."""
+        writing_calls = self.portable.writing_calls
         result = self.portable.attempt(inputs)
+        if self.portable.writing_calls > writing_calls and not self.writes_inputs:
+            raise Mismatch("forward writes into its input")
         return None if result is None else Case(inputs, self.interface.flatten_result(result))
+
+    def batches(self) -> Iterator[list[Case]]:
+        """Every sample that was run, in as few parts as fit in memory."""
+        yield list(self.samples)
+        count = -(-len(self.unkept) // len(self.samples))
+        for start in range(count):
+            yield [Case(each, self.interface.flatten_result(self.portable(each))) for each in self.unkept[start::count]]
 
     def narrowed(self, interface: Interface, notice: str | None) -> Self:
         return replace(
@@ -56,6 +72,7 @@ class Study:
             interface=interface,
             inputs=tuple(filter(interface.admits, self.inputs)),
             samples=tuple(case for case in self.samples if interface.admits(case.inputs)),
+            unkept=tuple(filter(interface.admits, self.unkept)),
             probes=tuple(case for case in self.probes if interface.admits(case.inputs)),
             notices=(*self.notices, notice) if notice else self.notices,
         )
@@ -67,7 +84,7 @@ def study_module(
     *,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    seconds: float = 0.0,
+    seconds: float = math.inf,
 ) -> Study:
     """Study a private copy. Every call shapes the interface; the first few are run, and more for `seconds`."""
     notices: list[str] = []
@@ -80,34 +97,41 @@ def study_module(
 
     ordered = _telling_first(samples)
     first, deadline = ordered[0], time.monotonic() + seconds
-    tree, obstacle = describe(_reference(eager, first)), None
-    writes_inputs, stateful, random = habits(eager, first)
-    ran, irregular = [], set()
-    for number, sample in enumerate(ordered):
-        if number >= KEPT_CASES and time.monotonic() > deadline:
+    with _blaming_the_sample(first):
+        habit = habits(eager, first)
+    tree, obstacle = describe(habit.result), None
+    ran, unkept, irregular, kept_bytes = [(first, habit.result)], [], set(), 0
+    for number, sample in enumerate(ordered[1:], 1):
+        if number >= LEAST_CASES and time.monotonic() > deadline:
             break
-        result = _reference(eager, sample)
+        with _blaming_the_sample(sample):
+            result = eager(sample)
         try:
             tree = merge(tree, describe(result))
         except Mismatch as mismatch:
             obstacle = f"its result is not a fixed set of tensors: {mismatch}"
             irregular.add(id(sample))
+            continue
+        kept_bytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(result))
+        if number < LEAST_CASES or kept_bytes <= _KEPT_BYTES:
+            ran.append((sample, result))
         else:
-            ran += [(sample, result)] * (number < KEPT_CASES)
-    if not ran:
-        raise InputError(f"The module cannot be checked: {obstacle}.")
-    if stateful:
-        obstacle = "it keeps state from one call to the next"
+            unkept.append(sample)
 
     portable = on_cpu(eager, first)
     prober = Prober(portable, tree)
     axes = find_axes(module, ordered, names, prober.works)
     probed = prober.probes(first, axes)
     tree = prober.tree
+    # State such as a running maximum shows only after other inputs.
+    stateful = habit.stateful or not eager.same(habit.result, eager.attempt(first), _ROUNDING)
+    is_random = habit.other_draw is not None and not (obstacle or stateful)
+    if stateful:
+        obstacle = "it keeps state from one call to the next"
+    elif habit.draws_outside_torch:
+        obstacle = "it draws random numbers from Python or NumPy, and a graph would keep one draw"
     if "batch" not in axes and any(tensor.ndim for tensor in samples[0]):
         notices.append("Axis 0 is fixed: the module gives no result of the same form at another batch size.")
-    if writes_inputs:
-        notices.append("The module writes into its input. What hotlap makes of it may leave the input as it was.")
 
     outputs = _flat(tree, ran[0][1])
     if not tensors_in(ran[0][1]) and not outputs:
@@ -115,9 +139,7 @@ def study_module(
     output_names = _names(output_names, _output_names(tree), "output", names)
     ports = _ports(first, names, axes, eager.on_host)
     interface = Interface(arguments, ports, tree, output_names, tuple(map(dtype_name, outputs)))
-    random_outputs = (
-        frozenset(output_names[index] for index in _differing(tree, *random)) if not obstacle else frozenset()
-    )
+    differing = _differing(tree, habit.result, habit.other_draw, eager.slack) if is_random else []
     return Study(
         module=module,
         device=device,
@@ -125,9 +147,11 @@ def study_module(
         interface=interface,
         inputs=tuple(sample for sample in samples if id(sample) not in irregular),
         samples=tuple(Case(sample, _flat(tree, result)) for sample, result in ran),
+        unkept=tuple(unkept),
         probes=tuple(Case(inputs, _flat(tree, result)) for inputs, result in probed),
-        random_outputs=random_outputs,
-        writes_inputs=writes_inputs,
+        random_outputs=frozenset(output_names[index] for index in differing),
+        writes_inputs=bool(eager.writing_calls or portable.writing_calls),
+        finite_inputs=_finite_inputs(samples) if eager.pools else (),
         stateful=stateful,
         obstacle=obstacle,
         notices=tuple(notices),
@@ -175,14 +199,21 @@ def _telling_first(samples: Sequence[Tensors]) -> list[Tensors]:
     return [sample for sample in itertools.chain.from_iterable(rounds) if sample]
 
 
-def _reference(eager: Eager, sample: Tensors) -> Any:
+@contextmanager
+def _blaming_the_sample(sample: Tensors) -> Iterator[None]:
     try:
-        return eager(sample)
+        yield
     except InputError:
         raise
     except Exception as error:
         given = ", ".join(f"{dtype_name(tensor)}{list(tensor.shape)}" for tensor in sample)
         raise InputError(f"The module itself fails on a sample ({given}): {brief(error)}") from error
+
+
+def _finite_inputs(samples: Sequence[Tensors]) -> tuple[int, ...]:
+    """The float inputs, but for those in which the samples hold masks or missing values."""
+    floats = [index for index, tensor in enumerate(samples[0]) if tensor.is_floating_point()]
+    return tuple(index for index in floats if all(is_finite(sample[index]) for sample in samples))
 
 
 def _differing(tree: Tree, one: Any, other: Any, slack: float) -> list[int]:
