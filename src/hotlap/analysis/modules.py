@@ -28,7 +28,7 @@ from hotlap.model.pytorch.isolation import device_of, private_copy, tf32
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths
-from hotlap.model.samples import MAX_CALLS, Samples
+from hotlap.model.samples import MAX_CALLS, MAX_EXAMPLES, Samples
 from hotlap.model.signature import Feed, quoted
 from hotlap.plans.module_model import call_without_gradients
 from hotlap.plans.module_staging import stage
@@ -56,14 +56,13 @@ class NamedModule(Named):
         return dict.fromkeys(names, "derived") if self._has_floats else {}
 
     def read_calls(self, inputs: Inputs) -> Samples:
-        is_file = isinstance(inputs.samples, str | os.PathLike)
-        calls, layout = read_inputs(
+        calls, layout, notes = read_inputs(
             self.opened,
             inputs.samples,
             shapes=inputs.shapes,
             batch=inputs.batch,
             to_inputs=inputs.to_inputs,
-            **({"limit": MAX_CALLS} if inputs.whole and is_file else {}),
+            most=MAX_CALLS if inputs.whole else MAX_EXAMPLES,
         )
         # A shape given beside samples or a program's own example is the last call, and the one that was asked for.
         if inputs.shapes and self.opened.example and inputs.samples is None:
@@ -71,6 +70,7 @@ class NamedModule(Named):
         samples = self._flat(calls, layout)
         if inputs.whole and (unlike := len(calls) - len(samples.feeds)):
             raise InputError(f"{unlike} samples have other arguments than the first. Give each kind of call by itself.")
+        samples.notes.extend(notes)
         if inputs.integer_range:
             rng = np.random.default_rng(0)
             for feed in samples.feeds:

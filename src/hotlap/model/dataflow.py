@@ -31,7 +31,7 @@ class GraphFacts:
     table_sizes: dict[str, int]
     """For each input used as an index into a constant table, the smallest such table's rows."""
     whole_table_sizes: dict[str, int]
-    """Likewise, where every value of the input is looked up, and not only a slice of it."""
+    """Likewise, where every value of the input is looked up as it is, and not only a slice of it."""
     from_floats: frozenset[str]
     """Outputs computed from float values, whatever their own type."""
     random: frozenset[str]
@@ -67,7 +67,7 @@ def read_facts(model: onnx.ModelProto) -> GraphFacts:
     from_floats = flow.downstream(flow.origins(_FLOATS, _COMPUTES_IN_FLOAT))
     return GraphFacts(
         table_sizes={name: size for name in inputs if (size := flow.table_size(name))},
-        whole_table_sizes={name: size for name in inputs if (size := flow.table_size(name, _KEEPS_VALUES - {"Slice"}))},
+        whole_table_sizes={name: size for name in inputs if (size := flow.table_size(name, whole=True))},
         from_floats=frozenset(outputs & from_floats),
         random=frozenset(outputs & flow.random_values()),
         has_protected_floats=bool(flow.protected_values() & from_floats & flow.data_values()),
@@ -178,9 +178,14 @@ class _Flow:
 
         return self._reach(names, step)
 
-    def table_size(self, name: str, through: set[str] = _KEEPS_VALUES) -> int | None:
+    def table_size(self, name: str, whole: bool = False) -> int | None:
         sizes = []
-        for value in self.copies_of([name], through):
+        copies = self.copies_of([name], _KEEPS_VALUES - {"Slice"} if whole else _KEEPS_VALUES)
+        # A module's export moves each negative index beyond its table, with Where(index < 0, far, index).
+        readers = [] if whole else [node for value in copies for node in self.readers.get(value, ())]
+        tests = self.copies_of([node.output[0] for node in readers if node.op_type == "Less"], {"Cast"})
+        moved = [node.output[0] for node in readers if node.op_type == "Where" and node.input[0] in tests]
+        for value in copies | self.copies_of(moved, _KEEPS_VALUES):
             for node in self.readers.get(value, ()):
                 if node.op_type in ("Gather", "GatherElements") and node.input[1] == value:
                     shape = self.table_shape(node.input[0])
