@@ -22,7 +22,7 @@ CASES = {
     "a product that wraps": ("(int64[2] x) => (int64[2] y) { y = Mul(x, big) }", [3, 9], [4096, 1]),
     "bytes added as bytes": ("(uint8[2] x) => (uint8[2] y) { y = Add(x, x) }", [3, 9], [200, 1]),
     "a cast to bytes": ("(float[2] x) => (uint8[2] y) { y = Cast<to=2>(x) }", [3, 9], [300, 1]),
-    "a float cast beyond 32 bits": ("(float[2] x) => (int64[2] y) { s = Mul(x, x) y = Cast<to=7>(s) }", [3, 90], [6e4, 1]),
+    "a cast beyond 32 bits": ("(float[2] x) => (int64[2] y) { s = Mul(x, x) y = Cast<to=7>(s) }", [3, 90], [6e4, 1]),
     "a division by zero": ("(int64[2] x) => (int64[2] y) { y = Div(k, x) }", [3, 9], [0, 1]),
     "an index": ("(int64[2] x) => (float[2, 4] y) { y = Gather(table, x) }", [3, 9], [10, 1]),
     "a float index": ("(float[2] x) => (float[2, 4] y) { i = Cast<to=7>(x) y = Gather(table, i) }", [3, 9], [50, 1]),
@@ -42,7 +42,8 @@ CASES = {
         on = Greater(x, zero) s = Where(on, x, hidden) p = Softmax(s) y = Relu(p) }""", [3, -9], [-1, -2],
     ),
     "a loop of no steps": (
-        f"(int64 x) => (float[n, 2] y) {{ h0 = Constant<value=float[2]{{1, 2}}>() last, y = Loop(x, yes, h0) {BODY} }}", 3, 0,
+        f"(int64 x) => (float[n, 2] y) {{ h0 = Constant<value=float[2]{{1, 2}}>() last, y = Loop(x, yes, h0) {BODY} }}",
+        3, 0,
     ),
     "a window in the padding": (
         """(float[1, 1, n] x) => (float[1, 1, m] y) {
@@ -124,8 +125,10 @@ def test_int8_does_not_round_away_a_nan_made_inside_the_graph(tmp_path):
 
 def test_layers_inside_ifs_are_quantised_and_a_nested_branch_that_no_sample_took_is_not_run(tmp_path):
     text = """(float[1, 32] x) => (float[1, 32] y) {
-        first = Gather<axis=1>(x, start) outer = Greater(first, zero) second = Gather<axis=1>(x, one) inner = Greater(second, zero)
-        y = If(outer) <else_branch = a () => (float[1, 32] p) { p = MatMul(x, w) }, then_branch = b () => (float[1, 32] q) {
+        first = Gather<axis=1>(x, start) outer = Greater(first, zero)
+        second = Gather<axis=1>(x, one) inner = Greater(second, zero)
+        y = If(outer) <else_branch = a () => (float[1, 32] p) { p = MatMul(x, w) },
+                       then_branch = b () => (float[1, 32] q) {
             q = If(inner) <then_branch = c () => (float[1, 32] r) { t = Tanh(x) r = MatMul(t, w) },
                            else_branch = d () => (float[1, 32] s) { n = Neg(x) s = MatMul(n, w) }> }> }"""
     path, rows = toy.write(tmp_path / "m.onnx", text, **CONSTANTS), normal(40, 32)

@@ -29,8 +29,8 @@ def run(
         from hotlap.backends.keywords import device_request
         from hotlap.model.results import check_results_path, save_results
         from hotlap.model.samples import check_batch
-        from hotlap.plans.load import with_weights
         from hotlap.model.stored import source_readers
+        from hotlap.plans.load import with_weights
         from hotlap.remote.running import run_here, run_remotely
         from hotlap.remote.target import Remote
 

@@ -4,6 +4,7 @@ They keep the samples' shapes and ranges, and their ids stay within their tables
 them from the samples, and only running them shows what a lossy recipe makes of them.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -148,6 +149,28 @@ def finite_range(arrays: list[np.ndarray], by_feature: bool) -> tuple[np.ndarray
         highs.append(rows.max(0, initial=-np.inf, where=finite))
     low, high = np.min(lows, 0).astype(np.float64), np.max(highs, 0).astype(np.float64)
     return np.where(low <= high, low, 0), np.where(low <= high, high, 0)
+
+
+def coarse(value: float) -> float:
+    """To four bits, for a limit that must not give a sample's value away."""
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(round(mantissa * 16) / 16, exponent)
+
+
+def with_round_extremes(signature: Signature, feeds: list[Feed]) -> list[Feed]:
+    """For calibration, whose scales would give away each feature's least and greatest value: those are rounded out."""
+    feeds = [dict(feed) for feed in feeds]
+    for spec in signature.inputs:
+        if spec.is_tensor and is_float(spec.dtype) and (arrays := arrays_of(spec.name, feeds)):
+            low, high = finite_range(arrays, has_features(spec))
+            step = 2.0 ** np.floor(np.log2(np.maximum((high - low) / 16, np.finfo(np.float32).tiny)))
+            for feed in feeds:
+                if arrays_of(spec.name, [feed]):
+                    array = feed[spec.name]
+                    rounded = np.where(array == high, np.ceil(high / step) * step, array)
+                    rounded = np.where(array == low, np.floor(low / step) * step, rounded)
+                    feed[spec.name] = rounded.astype(array.dtype).reshape(array.shape)
+    return feeds
 
 
 def _for_ids(arrays: list[np.ndarray], rows: int) -> Callable[[np.ndarray, _Kind, Rng], np.ndarray]:

@@ -215,7 +215,8 @@ class TunedModule(DropIn, Model):
         if isinstance(failure, Mismatch):
             if is_last or self._source.has_module:
                 return self._outside(failure, args, kwargs)
-        elif is_last or isinstance(failure, HotlapError):
+        # A plan with no files of its own is a trial's, whose failures the source must not hide.
+        elif is_last or isinstance(failure, HotlapError) or not self._router.plan.files:
             raise failure
         # If the input is at fault, this raises the module's own error.
         result = self._source_path(leaves)(leaves, args, kwargs)

@@ -13,9 +13,9 @@ from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
-from hotlap.plans.carried_code import record_as_own
-from hotlap.model.stored import source_readers
 from hotlap.model.signature import Feed
+from hotlap.model.stored import source_readers
+from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_model import TunedModule
 from hotlap.plans.module_opening import as_it_is

@@ -2,8 +2,10 @@
 
 import shutil
 import tempfile
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hotlap.backends.interface import Runner
 from hotlap.backends.recipe import Recipe
@@ -13,8 +15,9 @@ from hotlap.files import file_digest
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
-from hotlap.plans.carried_code import record_as_own, refuse_foreign_code
+from hotlap.model.signature import Feed
 from hotlap.permissions import readers_of
+from hotlap.plans.carried_code import record_as_own, refuse_foreign_code
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, is_plan, read_plan
@@ -26,22 +29,45 @@ KIND = "executorch"
 PROGRAM_FILE, _GUARDED_FILE = "source/model.pte", "model-lossy/model.pte"
 
 
-def program_of(model: object, request: DeviceRequest) -> Program | None:
-    """The program in a .pte file or in a plan. None for any other model."""
+@dataclass(frozen=True)
+class Programs:
+    exact: Program
+    guarded: tuple[Route, Program] | None = None
+    """A faster program, with the calls that it may take."""
+
+    @property
+    def fastest(self) -> Program:
+        return self.guarded[1] if self.guarded else self.exact
+
+    def for_call(self, feed: Feed) -> Program:
+        return self.guarded[1] if self.guarded and not self.guarded[0].out_of_bounds(feed) else self.exact
+
+    def outputs(self, run: Callable[[Program, list[Feed]], list[list[Any]]], feeds: list[Feed]) -> list[list[Any]]:
+        """Each call's outputs, from a function that runs one program on several."""
+        chosen, answers = list(map(self.for_call, feeds)), {}
+        for program in {each.path: each for each in chosen}.values():
+            taken = [at for at, each in enumerate(chosen) if each is program]
+            answers.update(zip(taken, run(program, [feeds[at] for at in taken]), strict=True))
+        return [answers[at] for at in range(len(feeds))]
+
+
+def programs_of(model: object, request: DeviceRequest) -> Programs | None:
+    """What a .pte file or a plan of them holds. None for any other model."""
     if not isinstance(model, str | Path):
         return None
     if is_plan(path := Path(model).expanduser().absolute()):
         if (plan := read_plan(path)).kind != KIND:
             return None
-        refuse_foreign_code(plan, [replace(plan.routes[0], model=PROGRAM_FILE)], request)
-        return read_program(plan.checked_path(PROGRAM_FILE))
-    return read_program(path) if is_program(path) else None
+        refuse_foreign_code(plan, plan.routes, request)
+        *guarded, last = [(route, read_program(plan.checked_path(route.model))) for route in plan.routes]
+        return Programs(last[1], *guarded[:1])
+    return Programs(read_program(path)) if is_program(path) else None
 
 
 def write_program_plan(
     folder: Path, program: Program, recipe: Recipe, guarded: tuple[Route, Program] | None = None
 ) -> Plan:
-    """A plan in `folder`, short of its manifest. `guarded` is a faster program, with the calls that it may take."""
+    """A plan in `folder`, short of its manifest."""
     programs = [(replace(guarded[0], model=_GUARDED_FILE), guarded[1])] if guarded else []
     programs.append((Route(recipe, PROGRAM_FILE), program))
     for route, each in programs:

@@ -17,8 +17,8 @@ from hotlap.errors import brief
 from hotlap.files import folder_digests
 from hotlap.model.signature import Shapes
 from hotlap.model.source import OnnxSource, open_source
-from hotlap.plans.carried_code import record_as_own
 from hotlap.permissions import readers_of
+from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
 from hotlap.plans.placing import place

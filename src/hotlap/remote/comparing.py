@@ -10,7 +10,7 @@ from hotlap.model.samples import Samples
 from hotlap.model.signature import Feed
 from hotlap.remote.job import Job, perform
 from hotlap.remote.runner import DeviceRunner, device_of
-from hotlap.remote.running import program_for_runner
+from hotlap.remote.running import programs_for_runner
 from hotlap.remote.shipping import add_model, file_of
 from hotlap.remote.target import Remote
 from hotlap.remote.wire import read_values, write_values
@@ -54,9 +54,10 @@ class OnTarget(Named):
         return lambda: Handle(answer, lambda feed: (answer, (feed,)), details)
 
     def _with_runner(self, request: DeviceRequest, feeds: list[Feed]) -> Answered:
-        program = program_for_runner(self.plan.folder if self.plan else self.name, request)
+        programs = programs_for_runner(self.plan.folder if self.plan else self.name, request)
+        program = programs.fastest
         with open_workspace(self._remote) as workspace:
-            outputs = DeviceRunner(workspace, self._remote).outputs(program, feeds)
+            outputs = programs.outputs(DeviceRunner(workspace, self._remote).outputs, feeds)
         details = {"device": device_of(program), "output_names": program.signature.output_names}
         facts = {"provider": "executorch", "target": workspace.address}
         return outputs, {**details, "recipe": f"executorch on {workspace.address}", "device_facts": facts}

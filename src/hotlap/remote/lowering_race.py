@@ -17,6 +17,7 @@ from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.pytorch import is_module
 from hotlap.model.samples import feed_digest
+from hotlap.model.unlike import with_round_extremes
 from hotlap.plans.cache import LABEL_FILE, STUDIES
 from hotlap.plans.program_opening import KIND, write_program_plan
 from hotlap.plans.route import Route
@@ -160,7 +161,10 @@ class _Race:
         from hotlap.model.pytorch.tensors import to_tensor
 
         evidence, path = self._evidence, self._workspace.scratch / f"{lowering.name.replace(' ', '-')}.pte"
-        calibration = [tuple(to_tensor(array).clone() for array in f.values()) for f in evidence.calibration.feeds]
+        feeds = evidence.calibration.feeds
+        if baseline := next((each.program for each in self._entries if each.program), None):
+            feeds = with_round_extremes(baseline.signature, feeds)
+        calibration = [tuple(to_tensor(array).clone() for array in feed.values()) for feed in feeds]
         delegation = lower(self._module.study, lowering, path, calibration)
         if lowering.backend != "portable" and not delegation.delegated:
             return {"fault": "skipped", "reason": f"{lowering.backend} takes none of the operators"}

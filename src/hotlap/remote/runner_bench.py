@@ -17,7 +17,7 @@ from hotlap.remote.benching import Measured
 from hotlap.remote.devices import describe_machine
 from hotlap.remote.runner import DeviceRunner, device_of
 from hotlap.remote.runner_logs import Timings
-from hotlap.remote.running import program_for_runner
+from hotlap.remote.running import programs_for_runner
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
 
@@ -26,7 +26,7 @@ _BEYOND_A_RUNNER = ("duration", "rate", "max_latency", "pmode", "vai_config", "m
 
 def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
     load, request = _checked(asked)
-    programs = [program_for_runner(model.plan.folder if model.plan else model.name, request) for model in models]
+    programs = [programs_for_runner(model.plan.folder if model.plan else model.name, request) for model in models]
     calls = calls_for(models, replace(inputs, batch=load.batch), must_share=False)
     earlier = baselines.read_baseline(asked["baseline"]) if asked["baseline"] else None
     rounds = min(LEAST_ROUNDS, load.count)
@@ -41,10 +41,11 @@ def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any]
             for index in range(len(models))[:: -1 if number % 2 else 1]:
                 feeds = calls[index].feeds
                 feed = feeds[number * len(feeds) // rounds]
-                measured[index].append(runner.timings(programs[index], feed, count, load.warmup_runs))
+                measured[index].append(runner.timings(programs[index].for_call(feed), feed, count, load.warmup_runs))
     lanes = []
-    for model, program, its_calls, timings in zip(models, programs, calls, measured, strict=True):
-        facts: dict[str, Any] = {"device": device_of(program), "recipe": "executorch", "peak_memory": None, "notes": []}
+    for model, its_programs, its_calls, timings in zip(models, programs, calls, measured, strict=True):
+        device = device_of(its_programs.fastest)
+        facts: dict[str, Any] = {"device": device, "recipe": "executorch", "peak_memory": None, "notes": []}
         facts |= {"device_facts": {"provider": "executorch"}, "load_seconds": 0.0}
         turns = [*map(_turn, timings, counts)]
         lanes.append(Lane(model, request, its_calls, turns, facts, processes=rounds))

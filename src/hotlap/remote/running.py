@@ -17,7 +17,7 @@ from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
 
 if TYPE_CHECKING:
-    from hotlap.model.executorch.program import Program
+    from hotlap.plans.program_opening import Programs
 
 _OUTPUTS = "outputs.npz"
 
@@ -42,7 +42,7 @@ def run_here(model: Any, samples: Path, batch: int | None, request: DeviceReques
 
 def run_remotely(model: Any, samples: Path, batch: int | None, request: DeviceRequest, remote: Remote) -> Ran:
     if remote.runner:
-        return _with_runner(program_for_runner(model, request), samples, batch, remote)
+        return _with_runner(programs_for_runner(model, request), samples, batch, remote)
     job = Job("run")
     with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
         shipped: str | Path = model
@@ -69,27 +69,29 @@ def on_target(model: str, samples: str, batch: int | None, request: dict[str, An
     return {**ran.facts, "arrays": list(ran.arrays)}
 
 
-def program_for_runner(model: Any, request: DeviceRequest) -> "Program":
-    from hotlap.plans.program_opening import program_of
+def programs_for_runner(model: Any, request: DeviceRequest) -> "Programs":
+    from hotlap.plans.program_opening import programs_of
     from hotlap.remote.runner import device_of
 
-    program = program_of(model, request)
-    if program is None:
+    programs = programs_of(model, request)
+    if programs is None:
         raise InputError(f"A runner takes a .pte program, which {model} is not. Make one: hotlap export -o model.pte")
+    program = programs.fastest
     if request.provider or request.options or request.device not in ("auto", device_of(program)):
         raise DeviceError(
             f"{program.path.name} is lowered for the {device_of(program)}, and a runner cannot move it. "
             "Leave out --device and --provider, or export it for another backend."
         )
-    return program
+    return programs
 
 
-def _with_runner(program: "Program", samples: Path, batch: int | None, remote: Remote) -> Ran:
+def _with_runner(programs: "Programs", samples: Path, batch: int | None, remote: Remote) -> Ran:
     from hotlap.model.samples import read_samples
     from hotlap.remote.runner import DeviceRunner, device_of
 
+    program = programs.fastest
     calls = read_samples(samples, program.signature, batch=batch)
     with open_workspace(remote) as workspace:
-        outputs = DeviceRunner(workspace, remote).outputs(program, calls.feeds)
+        outputs = programs.outputs(DeviceRunner(workspace, remote).outputs, calls.feeds)
     facts = {"calls": len(outputs), "device": device_of(program), "provider": "executorch"}
     return Ran(join_results(program.signature.output_names, calls, outputs), {**facts, "target": workspace.address})

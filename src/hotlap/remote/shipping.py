@@ -10,8 +10,8 @@ from hotlap.errors import InputError
 from hotlap.model import sample_files
 from hotlap.model.executorch import is_program
 from hotlap.model.signature import Feed
-from hotlap.plans.carried_code import own_digests
 from hotlap.model.stored import is_self_contained
+from hotlap.plans.carried_code import own_digests
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.plan import is_plan, read_plan
 from hotlap.remote.job import TRUSTED, Job

@@ -115,7 +115,7 @@ def check_given(given: Given, request: Request) -> None:
 def prepare(given: Given, request: Request, remote: Remote, progress: Progress, scratch: Path) -> Prepared:
     """The job, with this machine's reference outputs in it."""
     progress.stage("Reading the model")
-    module = None
+    started, module = time.monotonic(), None
     if is_module(given.model):
         from hotlap.remote.modules import export_for_target
 
@@ -148,6 +148,7 @@ def prepare(given: Given, request: Request, remote: Remote, progress: Progress, 
     every = evidence.searchable + evidence.held_out
     job.files[_EVIDENCE] = scratch / _EVIDENCE
     write_values(scratch / _EVIDENCE, _shipped(samples, digests, every.feeds, every.reference, evidence.kinds))
+    job.arguments["spent"] = time.monotonic() - started
     return Prepared(job, source, entry, module)
 
 
@@ -162,7 +163,8 @@ def _shipped(samples: Samples, digests: list[str], feeds: list[Feed], reference:
     return {"feeds": feeds, "reference": reference, "calls": calls, **facts}
 
 
-def on_target(model: str, request: dict[str, Any], **asked: Any) -> dict[str, Any]:
+def on_target(model: str, request: dict[str, Any], spent: float, **asked: Any) -> dict[str, Any]:
+    """`spent` is the host's part of the budget, in seconds."""
     from hotlap.backends.providers.backend import require
     from hotlap.hardware.power import power_mode
     from hotlap.remote.agent import OUT, emit
@@ -177,7 +179,7 @@ def on_target(model: str, request: dict[str, Any], **asked: Any) -> dict[str, An
         def trial(self, trial: dict[str, Any]) -> None:
             emit("trial", trial)
 
-    started, where, path = time.monotonic(), DeviceRequest(**request), Path(_EVIDENCE).absolute()
+    started, where, path = time.monotonic() - spent, DeviceRequest(**request), Path(_EVIDENCE).absolute()
     require(where.choice)
     shipped = read_values(path)
     subject = HostReferenced(open_source(model), path, file_digest(path), shipped["kinds"])

@@ -48,7 +48,7 @@ def _gather(job: Job, nodes: list[ir.Node]) -> dict[tuple[ir.Node, int, int], Mo
     )
     session = graphs.session(job.model, names)
     moments: dict[tuple[ir.Node, int, int], Moments] = {}
-    for feed in job.feeds[:_MOST_SAMPLES]:
+    for feed in job.calibration(_MOST_SAMPLES):
         seen = dict(zip(names, session.run(names, feed), strict=True))
         for node in nodes:
             assert node.inputs[0]

@@ -10,7 +10,7 @@ def apply(job: Job, transformer: bool, narrow: bool) -> None:
     ov, nncf = import_runtime("openvino"), import_runtime("nncf")
     model = ov.Core().read_model(str(job.model))
     used = {name for port in model.inputs for name in port.get_names()}
-    feeds = [{name: value for name, value in feed.items() if name in used} for feed in job.feeds[:_MOST_SAMPLES]]
+    feeds = [{name: value for name, value in feed.items() if name in used} for feed in job.calibration(_MOST_SAMPLES)]
     # The overflow fix gives the first layer 7-bit weights, which only a CPU with no int8 dot product needs.
     fix = nncf.OverflowFix.FIRST_LAYER if narrow else nncf.OverflowFix.DISABLE
     quantized = nncf.quantize(

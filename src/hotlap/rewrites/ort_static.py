@@ -24,7 +24,7 @@ def apply(job: Job, narrow: bool, keep: Sequence[str] = ()) -> None:
     quantization.quantize_static(
         job.model,
         job.folder / graphs.MODEL_FILE,
-        _Reader(job.feeds[:_MOST_SAMPLES]),
+        _Reader(job.calibration(_MOST_SAMPLES)),
         per_channel=True,
         reduce_range=narrow,
         activation_type=quantization.QuantType.QUInt8,

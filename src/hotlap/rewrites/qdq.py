@@ -18,7 +18,7 @@ def apply(job: Job, signed: bool, products_only: bool = False) -> None:
     An NPU wants every layer in int8. TensorRT wants `products_only`: their inputs, with float biases and outputs.
     """
     quantization = import_runtime("onnxruntime.quantization")
-    feeds = iter(job.feeds[:_MOST_SAMPLES])
+    feeds = iter(job.calibration(_MOST_SAMPLES))
     quantization.quantize_static(
         job.model,
         job.folder / graphs.MODEL_FILE,

@@ -13,7 +13,7 @@ import numpy as np
 from hotlap.model.reshaped import can_stack, stacked
 from hotlap.model.samples import batch_axis
 from hotlap.model.signature import EXACT_INTEGERS, Feed, Signature, ValueSpec, is_float, shapes_of
-from hotlap.model.unlike import arrays_of, finite_range, has_features
+from hotlap.model.unlike import arrays_of, coarse, finite_range, has_features
 from hotlap.plans.route import Route, row_peaks, setting_digest, settings_of
 
 _HEADROOM, _COLUMN_HEADROOM = 0.15, 0.75  # as shares of the range seen
@@ -167,8 +167,8 @@ class Guards:
     def _admitting(self, name: str, bounds: list[float], factor: float) -> list[float]:
         lowest, highest, least_peak = bounds
         if factor < 1:
-            return [lowest, highest, _coarse(factor * self._loudness[name].min())]
-        low, high = (_coarse(factor * end.item()) for end in finite_range(arrays_of(name, self._feeds), False))
+            return [lowest, highest, coarse(factor * self._loudness[name].min())]
+        low, high = (coarse(factor * end.item()) for end in finite_range(arrays_of(name, self._feeds), False))
         return [min(lowest, low), max(highest, high), least_peak]
 
 
@@ -176,12 +176,6 @@ def _needs_bounds(route: Route) -> bool:
     """PyTorch's recipes look after their own ranges, and ONNX Runtime at full precision is the source's own runtime."""
     recipe = route.recipe
     return recipe.backend != "pytorch" and (recipe.backend != "onnxruntime" or recipe.lossy or route.checks)
-
-
-def _coarse(value: float) -> float:
-    """To four bits."""
-    mantissa, exponent = math.frexp(value)
-    return math.ldexp(round(mantissa * 16) / 16, exponent)
 
 
 def _outwards(low: np.ndarray, high: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -206,7 +200,7 @@ def _bound_closely(route: Route, spec: ValueSpec, arrays: list[np.ndarray]) -> N
             limits = np.iinfo(spec.dtype)
             route.bounds.update({name: [lowest, highest, 0]} if lowest > limits.min or highest < limits.max else {})
             return
-    route.bounds[name] = [lowest, highest, _coarse(_QUIETEST * peaks[peaks > 0].min()) if peaks.any() else 0]
+    route.bounds[name] = [lowest, highest, coarse(_QUIETEST * peaks[peaks > 0].min()) if peaks.any() else 0]
     if not peaks.all():
         route.with_zeros.append(name)
     if batch_axis(spec):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -36,6 +37,7 @@ from hotlap.settings import StrPath
 
 log = logging.getLogger("hotlap")
 
+_EXPORT_SHARE = 0.6  # of the budget: with less left, no recipe of the export could be tried and confirmed
 _MOST_BUCKETS = 8
 _LEAST_BUCKET_SHARE = 0.05
 
@@ -63,7 +65,8 @@ def tune_module(
     inputs = read_inputs(opened, samples, shapes=request.shapes, batch=request.batch, to_inputs=to_inputs)
     scratch = tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True)
     with scratch as private, contextlib.closing(Spares(reuse=request.goal != "memory")) as spares:
-        staged = stage(opened, inputs.calls, request.device, before_export=partial(spares.start, opened.module))
+        deadline = started + _EXPORT_SHARE * (request.budget or math.inf)
+        staged = stage(opened, inputs.calls, request.device, partial(spares.start, opened.module), deadline=deadline)
         if not staged.gpu:
             require(request.device.choice)
         for notice in opened.notices:

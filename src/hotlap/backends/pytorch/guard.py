@@ -10,6 +10,7 @@ from hotlap.backends.pytorch.graphs import Function
 from hotlap.backends.pytorch.precision import INPUT_HEADROOM
 from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.trees import Mismatch
+from hotlap.model.unlike import coarse
 
 Range = Sequence[float]
 """The least and the most that the largest magnitude in a row of the batch may be. All zeros are allowed too."""
@@ -20,8 +21,8 @@ _FAINTER_THAN_SAMPLES = 8
 
 def range_of(samples: Sequence[torch.Tensor]) -> Range:
     peaks = [peak for tensor in samples for peak in _peaks(tensor.nan_to_num(0, 0, 0), 0).tolist()]
-    quietest = min(filter(None, peaks), default=0.0)
-    return [min(_FAINT, quietest / _FAINTER_THAN_SAMPLES), INPUT_HEADROOM * max(peaks, default=0.0)]
+    quietest, loudest = coarse(min(filter(None, peaks), default=0.0)), coarse(max(peaks, default=0.0))
+    return [min(_FAINT, quietest / _FAINTER_THAN_SAMPLES), INPUT_HEADROOM * loudest]
 
 
 def within_ranges(

@@ -52,7 +52,8 @@ def fits_for(job: Job, units: list[Unit], narrow: bool, variants: dict[str, str]
     # Gathering is the slow part, so every variant is fitted while its results are at hand.
     missing = [unit for unit in units if unit.name not in fits]
     job.store.mkdir(parents=True, exist_ok=True)
-    ranges, moments = statistics.gather(job.model, [layer for unit in missing for layer in unit.layers], job.feeds)
+    layers = [layer for unit in missing for layer in unit.layers]
+    ranges, moments = statistics.gather(job.model, layers, job.calibration(statistics.MOST_SAMPLES))
     for unit in missing:
         seen = ranges.pop(str(unit.layers[0].source.name))
         keys = sorted({statistics.geometry(layer) for layer in unit.layers} & moments.keys())

@@ -14,7 +14,7 @@ from hotlap.rewrites.layers import Layer
 BLOCK = 1024
 """Inputs are correlated within blocks of this many only, which bounds the time and memory for wide layers."""
 _ROWS, _EXAMPLES = 8192, 384
-_MOST_SAMPLES = 256
+MOST_SAMPLES = 256
 
 
 @dataclass
@@ -85,7 +85,6 @@ def geometry(layer: Layer) -> str:
 
 def gather(path: Path, layers: list[Layer], feeds: list[Feed]) -> tuple[dict[str, Ranges], dict[str, Moments]]:
     """Ranges by source tensor, and moments by geometry."""
-    feeds = feeds[:_MOST_SAMPLES]
     kinds = {str(layer.source.name): layer.kind for layer in layers}
     shapes = {geometry(layer): layer for layer in layers if graphs.attribute(layer.node, "group", 1) == 1}
     ranges = {name: Ranges() for name in kinds}
