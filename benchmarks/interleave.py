@@ -9,6 +9,10 @@ import numpy as np
 SPIN_DOWN = 0.08  # ONNX Runtime's idle threads spin for about 40 ms
 
 
+def check(what, value, met, target):
+    print(f"{'met   ' if met else 'MISSED'} {what}: {value} (target {target})", flush=True)
+
+
 def calls(path):
     arrays = dict(np.load(path))
     count = len(next(iter(arrays.values())))

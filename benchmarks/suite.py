@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import suite_models
-from interleave import calls, error, speedups
+from interleave import calls, check, error, speedups
 from suite_stock import session, stock_recipes
 
 import hotlap
@@ -72,9 +72,6 @@ def table(results):
 
 
 def targets(results):
-    def check(what, value, met, target):
-        print(f"{'met   ' if met else 'MISSED'} {what}: {value} (target {target})")
-
     for tolerance in TOLERANCES:
         ours = {name: result[f"hotlap at {tolerance}"] for name, result in results.items()}
         stock = {

@@ -11,17 +11,13 @@ import time
 
 import psutil
 import suite_models
-from interleave import calls, speedups
+from interleave import calls, check, speedups
 from suite_stock import ort
 
 import hotlap
 from hotlap.hardware.cpu import cpu_info
 
 HOTLAP = [sys.executable, "-m", "hotlap"]
-
-
-def check(what, value, met, target):
-    print(f"{'met   ' if met else 'MISSED'} {what}: {value} (target {target})", flush=True)
 
 
 def tune(*arguments):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import suite_models
-from interleave import calls, error, speedups
+from interleave import calls, check, error, speedups
 from suite_stock import session
 
 import hotlap
@@ -59,10 +59,6 @@ def unlike_calls(name):
         kinds = texts(name) if name in ("minilm", "distilbert") else pictures(name, Path(folder))
     rows = range(COUNT)
     return {kind: [{k: v[at : at + 1] for k, v in arrays.items()} for at in rows] for kind, arrays in kinds.items()}
-
-
-def check(what, value, met, target):
-    print(f"{'met   ' if met else 'MISSED'} {what}: {value} (target {target})", flush=True)
 
 
 def measure(name):

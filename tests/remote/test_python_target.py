@@ -225,7 +225,7 @@ def test_a_module_that_is_tuned_there_keeps_its_limits(ssh, tmp_path):
     hotlap("export", tmp_path / "m.lap", "-o", tmp_path / "app")
     settings = json.loads((tmp_path / "app" / "settings.json").read_text())
     file, feed = tmp_path / "app" / settings["model"], {"x": long.numpy()}
-    with pytest.raises(Exception, match=r"checked only for|input tensor .* incompatible"):
+    with pytest.raises(Exception, match=r"must be from 1 to 100000|checked only for|input tensor .* incompatible"):
         if settings["runtime"] == "openvino":
             ov.Core().compile_model(file, "CPU", settings["properties"])(feed)
         else:

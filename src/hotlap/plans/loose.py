@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from hotlap.backends.interface import Runner
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.plans.plan import Plan
@@ -32,5 +31,5 @@ class LooseRouter(Router):
 
         return held.use(folder, self._names, checked)
 
-    def _with_file(self, name: str, build: Callable[[Path], Runner]) -> Runner:
+    def _with_file(self, name: str, build: Callable[[Path], T]) -> T:
         return self.use(build)

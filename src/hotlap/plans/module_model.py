@@ -115,7 +115,7 @@ class TunedModule(DropIn, Model):
         router = self._router
         index = router.route_for(shapes, first)
         route, run = router.plan.routes[index], router.bare_run(index, shapes)
-        if not isinstance(run, TorchRun) and (route.guarded_inputs or route.checks):
+        if not isinstance(run, TorchRun) and router.looks_at_values(index):
             return self._path(router.choose(shapes, first), like, None)
         path, names = self._path(run, like, index), self._signature.input_names
         if not route.guarded_inputs:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from hotlap.backends.interface import Target
 from hotlap.backends.providers import backend as providers
 from hotlap.backends.providers.selection import log_once
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
+from hotlap.model.source import open_source
 from hotlap.plans.carried_code import HOW_TO_ALLOW, foreign_code, refuse_foreign_code
 from hotlap.plans.model import Model
 from hotlap.plans.plan import DamagedPlan, Plan, this_machine
@@ -143,7 +145,23 @@ class Opening:
         """The route as it was checked here, or None if it needed no check; and why it failed, if it did."""
         from hotlap.plans.probes import failure_here
 
+        if self.stored.report.get("tuned") is False and is_on_a_provider(route):
+            return route, self._failure_untuned(route)
         return route, failure_here(self.plan, route, self.first_error(route), self.build)
+
+    def _failure_untuned(self, route: Route) -> str | None:
+        """It has no probes, and gets the check that `load` gave it at first."""
+        from hotlap.plans.device_check import DeviceCheck
+
+        try:
+            pairing = providers.pairing_of(route.recipe, self.request.choice)
+            runner = self.build(replace(self.plan, routes=[route]))._router.start()
+            source = open_source(self.stored.checked_path(route.model))
+            check = DeviceCheck(source, None, Target(source.path, source.signature, request=self.request))
+            details = check.checked(runner, pairing).details
+        except DeviceError as error:
+            return str(error).rstrip(".")
+        return "the CPU gives no answers to compare its own with" if details["error"] is None else None
 
     def first_error(self, route: Route) -> float | None:
         pairs = zip(self.stored.routes[:-1], self.stored.probes.get("errors", []), strict=False)

@@ -3,12 +3,19 @@ as it is. They cover what lies ahead of the model's layers, which is where ids a
 """
 
 from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import get_args
 
+import numpy as np
 import onnx_ir as ir
 
+from hotlap.backends.providers.selection import log_once
+from hotlap.backends.providers.table import OPENVINO, OPENVINO_NATIVE
+from hotlap.errors import brief
 from hotlap.model.dataflow import LAYERS
 from hotlap.model.signature import Feed
-from hotlap.model.source import OnnxSource
+from hotlap.model.source import OnnxSource, open_source
+from hotlap.plans.route import Route
 from hotlap.rewrites import graphs
 from hotlap.rewrites.checks import CHECKS
 from hotlap.rewrites.hazards import Hazards, Kind
@@ -17,8 +24,32 @@ Precheck = Callable[[Feed], bool]
 _LEAST_OPSET = 10  # for the checks' own operators
 
 
-def precheck_for(source: OnnxSource, kinds: Collection[Kind]) -> Precheck | None:
-    """Whether a call stays clear of the hazards of these kinds. None if the graph has none to look at."""
+def _is_openvino(provider: str) -> bool:
+    """It also loses NaN, and computes integers in float32."""
+    return provider in (OPENVINO.name, OPENVINO_NATIVE.name)
+
+
+def input_bounds(source: OnnxSource, provider: str) -> dict[str, list[float]]:
+    signature, largest = source.signature, float(np.finfo(np.float32).max)
+    floats = [spec.name for spec in signature.inputs if spec.is_tensor and spec.dtype.kind == "f"]
+    tables = {name: rows for name, rows in source.facts.whole_table_sizes.items() if name in signature.input_names}
+    bounds = {name: [-largest, largest, 0.0] for name in floats if _is_openvino(provider)}
+    return bounds | {name: [-rows, rows - 1, 0.0] for name, rows in tables.items()}
+
+
+def precheck_for(path: Path, route: Route) -> Precheck | None:
+    """Whether a call within the route's bounds is safe on its device. None if the graph has nothing to look at."""
+    try:
+        source = open_source(path)
+        tables = {name: rows for name, rows in source.facts.whole_table_sizes.items() if name in route.bounds}
+        kinds = get_args(Kind) if _is_openvino(route.recipe.options["provider"]) else ("index",)
+        return _precheck(source, tables, kinds)
+    except Exception as error:  # as for operators or types that only the device has
+        log_once(f"The indices that {path.name} computes are not checked: {brief(error)}")
+        return None
+
+
+def _precheck(source: OnnxSource, tables: dict[str, int], kinds: Collection[Kind]) -> Precheck | None:
     model = graphs.load(source.path)
     graphs.passes.InlinePass()(model)
     graphs.passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
@@ -30,7 +61,7 @@ def precheck_for(source: OnnxSource, kinds: Collection[Kind]) -> Precheck | None
             costly.update(node.outputs)
     hazards = [
         hazard
-        for hazard in Hazards(model, source.facts.whole_table_sizes, set()).found
+        for hazard in Hazards(model, tables, set()).found
         if hazard.kind in kinds and hazard.node.graph is graph and not costly & {hazard.value, *hazard.node.inputs}
     ]
     editor = graphs.Editor(model, "precheck")

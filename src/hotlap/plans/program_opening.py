@@ -44,7 +44,7 @@ class Programs:
 
     def outputs(self, run: Callable[[Program, list[Feed]], list[list[Any]]], feeds: list[Feed]) -> list[list[Any]]:
         """Each call's outputs, from a function that runs one program on several."""
-        chosen, answers = list(map(self.for_call, feeds)), {}
+        chosen, answers = list(map(self.for_call, feeds)), dict[int, list[Any]]()
         for program in {each.path: each for each in chosen}.values():
             taken = [at for at, each in enumerate(chosen) if each is program]
             answers.update(zip(taken, run(program, [feeds[at] for at in taken]), strict=True))

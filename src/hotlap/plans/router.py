@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hotlap.backends import get_backend
 from hotlap.backends.interface import Run, Runner, Target
@@ -18,6 +19,8 @@ from hotlap.plans.route import Route
 
 log = logging.getLogger("hotlap")
 
+T = TypeVar("T")
+
 _MISSES_OF_A_WARM_UP = 8
 
 
@@ -29,7 +32,8 @@ class Router:
         self._runners: dict[tuple[int, int | None], Runner] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._inherited = self._told_of_misses = False
+        self._started = self._inherited = self._told_of_misses = False
+        self._precheck: Callable[[Feed], bool] | None = None
         self.calls = [0] * len(plan.routes)
         """How many each route has answered."""
         self._cause = "it cannot take them"
@@ -40,7 +44,20 @@ class Router:
 
     def start(self) -> Runner:
         """Build the fast path now, so that a fault shows at load and the first call is quick."""
-        return self._runner(0, 0 if self.plan.routes[0].buckets else None)
+        route = self.plan.routes[0]
+        runner = self._runner(0, 0 if route.buckets else None)
+        # A search puts these checks into the graph, and an untuned model's graph is left as it is.
+        if not self._started and self.plan.report.get("tuned") is False and len(self.plan.routes) > 1:
+            self._started = True
+            if route.recipe.options.get("provider", "cpu") != "cpu":
+                from hotlap.plans.precheck import precheck_for
+
+                self._precheck = self._with_file(route.model, partial(precheck_for, route=route))
+        return runner
+
+    def looks_at_values(self, index: int) -> bool:
+        route = self.plan.routes[index]
+        return bool(route.guarded_inputs or route.checks or (index == 0 and self._precheck))
 
     def adopt(self, runner: Runner) -> None:
         """Use a runner that is already built as the first route's."""
@@ -70,6 +87,7 @@ class Router:
         index = self.route_for(shapes, first)
         route, run, count = self.plan.routes[index], self.bare_run(index, shapes), self.count
         guarded, checks = bool(route.guarded_inputs), route.checks
+        precheck = None if index else self._precheck
         is_last = index == len(self.plan.routes) - 1
 
         def counted(names: list[str], feed: Feed, options: Any) -> list[Any]:
@@ -79,14 +97,15 @@ class Router:
 
         def within_limits(names: list[str], feed: Feed, options: Any) -> list[Any]:
             if not (guarded and self.refuses(index, feed)):
-                outputs = run([*names, CHECKS_OUTPUT] if checks else names, feed, options)
-                if not checks or outputs.pop():
-                    count(index)
-                    return outputs
+                if not precheck or precheck(feed):
+                    outputs = run([*names, CHECKS_OUTPUT] if checks else names, feed, options)
+                    if not checks or outputs.pop():
+                        count(index)
+                        return outputs
                 self._cause = "they reach an index, a value or a branch that it was not shown to handle"
             return self.choose(shapes, index + 1)(names, feed, options)
 
-        return within_limits if (guarded or checks) and not is_last else counted
+        return within_limits if self.looks_at_values(index) and not is_last else counted
 
     def refuses(self, index: int, feed: Feed) -> bool:
         if (stray := self.plan.routes[index].out_of_bounds(feed)) is not None:
@@ -142,5 +161,5 @@ class Router:
                 raise
             raise InputError(f"'{recipe.name}' in {self.plan.folder} cannot be built: {brief(error)}") from error
 
-    def _with_file(self, name: str, build: Callable[[Path], Runner]) -> Runner:
+    def _with_file(self, name: str, build: Callable[[Path], T]) -> T:
         return self.plan.use(name, build)

@@ -90,7 +90,7 @@ class Session:
         self.trials = {
             trial.recipe.key: trial if self.is_strict else replace(trial, unlike=None)
             for trial in study.trials()
-            if trial.unlike or not (self.is_strict and trial.recipe.lossy and trial.accuracy)
+            if trial.unlike or not (self.is_strict and trial.recipe.lossy and trial.passes(tolerance))
         }
         self.resumed = len(self.trials)
         self.has_news = False

@@ -8,6 +8,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +20,9 @@ from torch.utils._pytree import tree_leaves
 from hotlap.files import json_digest
 from hotlap.model.pytorch.concealed import digest_of, type_of
 from hotlap.model.pytorch.digest import Digest, module_digest
+from hotlap.model.pytorch.dispatch import Effects
 from hotlap.model.pytorch.interface import Arguments, Call, Interface, Port, Tensors
-from hotlap.model.pytorch.isolation import hushed, seeded
+from hotlap.model.pytorch.isolation import draws_undone, hushed, seeded
 from hotlap.model.pytorch.reach import Reach, is_library
 from hotlap.model.pytorch.stored_trees import Hidden, constant_to_json
 from hotlap.model.pytorch.trees import Tree, map_tensors, nodes, tensors_in
@@ -136,11 +138,17 @@ def _traces(module: torch.nn.Module, interface: Interface, shapes: Shapes, guess
     if unknown_constants(arguments):
         return
     for high in (2, 1):
-        call, last = arguments.unflatten(generated(interface, shapes, np.random.default_rng(0), high)), None
-        for _ in range(3):
-            if (trace := _trace(module, call)) is None:
+        call = arguments.unflatten(generated(interface, shapes, np.random.default_rng(0), high))
+        last: _Trace | None = None
+        seed = False  # seeding reaches every thread, so it waits until the module is seen to need it
+        for _ in range(5):
+            if (trace := _trace(module, call, seed)) is None:
                 break
-            if last and (last.hash.digest(), last.tensors) == (trace.hash.digest(), trace.tensors):
+            repeats = last and (last.digest, last.tensors, last.result) == (trace.digest, trace.tensors, trace.result)
+            if not seed and (trace.effects.drew or (trace.effects.drew_outside_torch and last and not repeats)):
+                seed, last = True, None
+                continue
+            if last and (last.digest, last.tensors) == (trace.digest, trace.tensors):
                 yield trace
             last = trace
 
@@ -150,14 +158,15 @@ def unknown_constants(arguments: Arguments) -> bool:
     return any(isinstance(constant, Hidden) and not constant.seen for constant in constants)
 
 
-def _trace(module: torch.nn.Module, call: Call) -> "_Trace | None":
+def _trace(module: torch.nn.Module, call: Call, seed: bool) -> "_Trace | None":
     trace = _Trace()
     for weight in module.state_dict(keep_vars=True).values():  # their values have a digest of their own
         if isinstance(weight, torch.Tensor) and weight not in trace.known:
             trace.number(weight)
     args, kwargs = map_tensors(torch.clone, call)
     try:
-        with torch.no_grad(), seeded(0), hushed(), _Recorder(trace):
+        seeding = seeded(0) if seed else nullcontext()
+        with torch.no_grad(), seeding, hushed(), draws_undone() as trace.effects, _Recorder(trace):
             result = module(*args, **kwargs)
         trace.result = [_summary(torch.as_tensor(each)) for each in tensors_in(result)]
     except Exception:
@@ -173,6 +182,11 @@ class _Trace(Digest):
         super().__init__()
         self.tensors: list[dict[str, Any]] = []
         self.result: list[dict[str, Any]] = []
+        self.effects = Effects()
+
+    @property
+    def digest(self) -> bytes:
+        return self.hash.digest()
 
     def tensor(self, tensor: torch.Tensor) -> None:
         if tensor not in self.known:
