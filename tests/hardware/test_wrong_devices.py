@@ -194,11 +194,12 @@ def test_openvino_gets_no_call_that_it_would_answer_differently(tmp_path, kind):
     loaded = hotlap.load(path, feeds[:1], provider="openvino-native", device="cpu")
     np.testing.assert_allclose(loaded.run(None, feeds[0])[0], toy.reference(path, feeds[:1])[0][0], atol=1e-4)
     assert list(loaded.calls.values()) == [1, 0]
-    if kind in ("a hash", "a NaN"):
-        np.testing.assert_allclose(loaded.run(None, feeds[1])[0], toy.reference(path, feeds[1:])[0][0], atol=1e-4)
-    else:
-        with pytest.raises(InputError, match="out of data bounds"):
-            loaded.run(None, feeds[1])
+    for model in (loaded, hotlap.load(loaded.save(tmp_path / "m.lap"))):
+        if kind in ("a hash", "a NaN"):
+            np.testing.assert_allclose(model.run(None, feeds[1])[0], toy.reference(path, feeds[1:])[0][0], atol=1e-4)
+        else:
+            with pytest.raises(InputError, match="out of data bounds"):
+                model.run(None, feeds[1])
 
 
 def test_openvino_gets_no_nan_to_lose(model):

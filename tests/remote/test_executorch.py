@@ -13,6 +13,8 @@ from remote.conftest import AWKWARD
 
 import hotlap as library
 from hotlap.errors import CheckError, DeviceError, InputError
+from hotlap.remote.runner import DeviceRunner
+from hotlap.remote.runner_logs import Timings
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("executorch")]
 torch = pytest.importorskip("torch")
@@ -277,6 +279,22 @@ def test_tune_races_the_lowerings_on_the_device(adb, runtime, tmp_path):
     hotlap("export", plan, "-o", tmp_path / "app")
     torch.testing.assert_close(library.load(tmp_path / "app" / "model.pte")(samples[0]), tuned(samples[0]))
     adb.assert_clean()
+
+
+@pytest.mark.slow
+def test_an_int8_program_hands_on_the_calls_that_it_cannot_take(adb, runtime, tmp_path, monkeypatch):
+    def timings(self, program, *_):  # so that int8 wins on any machine
+        return Timings(1.0 if "int8" in program.path.name else 9.0, [], None, None, False)
+
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 8)).eval()
+    samples, runner = list(torch.randn(18, 1, 32)), runtime.runner(tmp_path / "executor_runner")
+    monkeypatch.setattr(DeviceRunner, "timings", timings)
+    plan = library.tune(module, samples, tolerance=0.1, runner=runner, **adb.keywords).save(tmp_path / "m.lap")
+    for x, least, most in ((samples[0], 1e-3, 0.1), (samples[0] * 10, 0, 1e-5)):
+        for where in ({}, {"runner": runner, **adb.keywords}):
+            assert least <= library.compare(module, plan, x, **where).error < most
+    assert hotlap("export", plan, "-o", tmp_path / "app")["recipe"].endswith("fp32")
 
 
 def test_tune_keeps_nothing_from_a_device_that_answers_wrongly(devicefarm, runtime, tmp_path):

@@ -130,12 +130,13 @@ class Plan:
         with replacing_folder(destination, self.readers) as scratch:
 
             def fill(origin: Path) -> None:
+                linked = set(self.files) - _weights_of_subgraphs(origin, self.files) if link else set()
                 for name in self.files:
                     if not (origin / name).is_file():
                         raise _damaged(self.folder, name, "is missing")
                     (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                     (scratch / name).unlink(missing_ok=True)
-                    (_link if link else _copy)(origin / name, scratch / name)
+                    (_link if name in linked else _copy)(origin / name, scratch / name)
 
             self.held.use(self.folder, list(self.files), fill)
             if not link:
@@ -147,6 +148,20 @@ class Plan:
 
 def _damaged(folder: Path, name: str, state: str) -> DamagedPlan:
     return DamagedPlan(f"The plan {folder} is damaged: {name} {state}. Copy it again, or tune again.")
+
+
+def _weights_of_subgraphs(folder: Path, names: Iterable[str]) -> set[str]:
+    """ONNX Runtime refuses a file with a second hard link if a subgraph has weights in it."""
+    found = set()
+    for name in names:
+        is_graph = name.endswith(".onnx") and (folder / name).is_file()
+        if is_graph and (weights := confinement.files_named_by(folder / name, name)):
+            from hotlap.model.dataflow import subgraphs
+            from hotlap.model.source import read_graph
+
+            if any(graph for node in read_graph(folder / name).graph.node for graph in subgraphs(node)):
+                found.update(weights)
+    return found
 
 
 def _copy(origin: Path, target: Path) -> None:

@@ -98,7 +98,7 @@ def _cannot_catch_up(session: Session, recipe: Recipe) -> str | None:
     speed = max((trial.speed for trial in siblings), default=0)
     # In so short a call the time goes to the call itself, which no precision shortens.
     reach = 1.5 if session.latency < 1e-4 else _MOST_FROM_PRECISION
-    if speed and speed * reach < passing[0].speed:
+    if speed and speed * reach < passing[0].speed and passing[0].recipe.backend != recipe.backend:
         return f"{recipe.backend} is too far behind at full precision"
     return None
 
