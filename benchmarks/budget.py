@@ -1,45 +1,48 @@
-"""Whether `tune` keeps its budget, from the command's start to its end and with an empty cache.
+"""Whether `tune` keeps its budget, from its start to its end and with an empty cache.
 
 Usage: scripts/benchmark budget [CASE...] [--budgets 15 60 150]. Run nothing else meanwhile.
 """
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import suite_models
-from interleave import check
+from interleave import calls, check
 from targets import tune
+
+import hotlap
 
 CASES = ("file", "module", "rows")
 ROWS = 2_000_000
 FINISHES_A_RECIPE_AT = 60
 
 
-def minilm():
-    return suite_models.module("minilm")
-
-
-def arguments(case, scratch):
+def tuner(case, scratch):
+    """A function of the budget and the cache. A module is tuned from Python, where it is already loaded."""
+    folder = suite_models.prepare("mlp" if case == "rows" else "minilm")
+    samples = folder / "tuning.npz"
+    if case == "module":
+        module, examples = suite_models.module("minilm"), [tuple(feed.values()) for feed in calls(samples)]
+        return lambda budget, cache: hotlap.tune(module, examples, budget=budget, cache_dir=cache).report
     if case == "rows":
-        np.savez(scratch / "rows.npz", x=np.random.default_rng(0).standard_normal((ROWS, 100), np.float32))
-        return [suite_models.prepare("mlp") / "model.onnx", "--samples", scratch / "rows.npz"]
-    folder = suite_models.prepare("minilm")
-    if case == "file":
-        return [folder / "model.onnx", "--samples", folder / "tuning.npz"]
-    np.savez(scratch / "tokens.npz", *np.load(folder / "tuning.npz").values())
-    return [f"{__file__}:minilm", "--samples", scratch / "tokens.npz"]
+        samples = scratch / "rows.npz"
+        np.savez(samples, x=np.random.default_rng(0).standard_normal((ROWS, 100), np.float32))
+    arguments = (folder / "model.onnx", "--samples", samples)
+    return lambda budget, cache: tune(*arguments, "--budget", budget, "--cache-dir", cache)[0]
 
 
 def measure(case, budgets):
     with tempfile.TemporaryDirectory() as scratch:
-        given = arguments(case, Path(scratch))
+        search = tuner(case, Path(scratch))
         for budget in budgets:
-            report, seconds, _ = tune(*given, "--budget", budget, "--cache-dir", Path(scratch, f"cache{budget}"))
+            start = time.perf_counter()
+            report = search(budget, Path(scratch, f"cache{budget}"))
+            seconds, limit = time.perf_counter() - start, budget + max(0.15 * budget, 5)
             finished = [trial for trial in report["trials"] if trial["status"] in ("ok", "inaccurate")]
             print(f"\n{case}, budget {budget}: {report['winner']['recipe']}, {report['speedup']:.2f}×")
-            limit = budget + max(0.15 * budget, 5)
             check("wall time", f"{seconds:.1f} s", seconds <= limit, f"{limit:g} s")
             if budget >= FINISHES_A_RECIPE_AT:
                 check("recipes finished beside the baseline", len(finished) - 1, len(finished) > 1, "1 or more")

@@ -1,5 +1,6 @@
 """`hotlap tune`."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,6 +48,7 @@ def tune(
     **shared: Any,
 ) -> None:
     """Find the fastest way to run a model within the tolerance, and keep it as a plan."""
+    starts = iter([time.monotonic()])  # the first model's budget pays for the imports
     with command(as_json, verbose) as outcome:
         from hotlap.backends.keywords import device_request
         from hotlap.remote.target import Remote
@@ -61,7 +63,9 @@ def tune(
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
 
         def search(model: str, progress: Any) -> "Tuned":
-            tuned = tune_to_plan(model, samples, request, progress, remote=remote, **loading)
+            tuned = tune_to_plan(
+                model, samples, request, progress, remote=remote, started=next(starts, None), **loading
+            )
             return tuned.as_private_as(model, loading["weights"])
 
         if remote and remote.scheme == "ray":

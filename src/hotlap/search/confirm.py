@@ -170,9 +170,10 @@ class Confirmation:
         session.progress.stage(f"Confirming {trial.recipe.name}")
         session.close_builder()
         worker = session.baseline_lane().worker
-        accuracy, _ = self._check(worker, lossy=False)
+        session.complete &= (in_time := session.has_time(self._seconds_to_check() + 1))
+        accuracy, _ = self._check(worker, lossy=False, only_fresh=not in_time)
         lane = session.lane(worker, trial.recipe, session.evidence.fresh.feeds[:_MOST_TIMED])
-        session.race([lane], _ROUNDS if session.has_time(self._seconds_to_race()) else 2)
+        session.race([lane], _ROUNDS if session.has_time(self._seconds_to_race() + 1) else 2)
         winner = replace(trial, accuracy=accuracy, latency=lane.latency, speedup=Ratio(1, 1, 1), energy=lane.energy)
         plan = with_probes(session, self._assemble([], trial), accuracy.error)
         return Verdict(
@@ -230,13 +231,13 @@ class Confirmation:
     def _open(self, plan: Plan) -> Worker:
         return self._session.contestant(open_saved, self._session.subject, plan.folder, self._session.request.device)
 
-    def _check(self, worker: Worker, lossy: bool) -> tuple[Accuracy, list[bool]]:
+    def _check(self, worker: Worker, lossy: bool, only_fresh: bool = False) -> tuple[Accuracy, list[bool]]:
         """Every sample must pass. Returns the accuracy on the held-out calls that the winner took, and which those are.
 
         Calls that were handed on are judged apart, or their exact answers would dilute the winner's error.
         """
         session, evidence = self._session, self._session.evidence
-        every = evidence.held_out + evidence.searchable
+        every = evidence.fresh if only_fresh else evidence.held_out + evidence.searchable
         limit = min(session.time_limit + 3 * len(every) * session.latency, session.time_left(unlimited=True))
         with session.blaming():
             outputs, fast = worker.call("routed_outputs", every.feeds, timeout=limit)

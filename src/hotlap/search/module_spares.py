@@ -10,6 +10,7 @@ import gc
 import importlib
 import sys
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
@@ -36,16 +37,16 @@ class _Reused(Worker):
 
 
 class Spares:
-    def __init__(self, reuse: bool) -> None:
-        """A process that is used again has a peak memory that says nothing."""
-        self._reuse = reuse
+    def __init__(self, reuse: bool, deadline: float) -> None:
+        """A process that is used again has a peak memory that says nothing. One must be ready by the `deadline`."""
+        self._reuse, self._deadline = reuse, deadline
         self._idle: deque[tuple[Worker, threading.Thread | None]] = deque()
         self._waiting: deque[tuple[Worker, threading.Thread | None]] = deque()
         self._count, self._errand = 0, (list[str](), "")
 
     def start(self, module: torch.nn.Module, device: str) -> None:
         """Begin to keep some for a search on this device, as far as the machine has room."""
-        if self._errand[1]:
+        if self._errand[1] or time.monotonic() > self._deadline:
             return
         self._errand = (_libraries(module), device)
         self._reuse &= device == "cpu"
@@ -60,6 +61,12 @@ class Spares:
             torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_EACH,
         )
         self._fill()
+
+    def come_in_time(self) -> bool:
+        for _, starting in [*self._idle, *self._waiting][:1]:
+            if starting:
+                starting.join(min(self._deadline - time.monotonic(), _START_SECONDS))
+        return time.monotonic() < self._deadline
 
     def take(self, for_the_source: bool) -> Worker:
         reuses = for_the_source and self._reuse

@@ -92,8 +92,12 @@ class ModuleSubject(OnnxSubject):
         staged.held.use(staged.folder, list(staged.files), link_from)
         notes = [*staged.notes, *([f"No ONNX recipe was tried. {self._no_onnx}"] if self._no_onnx else [])]
         try:
-            travel.pack(staged.live, self._parcel)
             self._spares.start(staged.live.module, staged.device)
+            if not self._spares.come_in_time():
+                self.in_process = self.is_late = True
+                self._spares.close()
+                return notes
+            travel.pack(staged.live, self._parcel)
             with self.new_worker(for_the_source=True) as worker:
                 sample = dict(zip(self.signature.input_names, map(to_array, staged.study.inputs[0]), strict=True))
                 worker.host(self._rehearse, sample, timeout=_UNPACK_SECONDS)

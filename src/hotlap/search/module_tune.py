@@ -38,6 +38,7 @@ from hotlap.settings import StrPath
 log = logging.getLogger("hotlap")
 
 _EXPORT_SHARE = 0.6  # of the budget: with less left, no recipe of the export could be tried and confirmed
+_BASELINE_SECONDS = 8
 _MOST_BUCKETS = 8
 _LEAST_BUCKET_SHARE = 0.05
 
@@ -60,12 +61,15 @@ def tune_module(
     weights: StrPath | None = None,
     allow_pickle: bool = False,
 ) -> TunedWithModule:
-    progress.stage("Exporting the module")
+    progress.stage("Reading the module")
     opened = open_module(model, weights, allow_pickle)
+    progress.stage("Exporting the module")
     inputs = read_inputs(opened, samples, shapes=request.shapes, batch=request.batch, to_inputs=to_inputs)
     scratch = tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True)
-    with scratch as private, contextlib.closing(Spares(reuse=request.goal != "memory")) as spares:
-        deadline = started + _EXPORT_SHARE * (request.budget or math.inf)
+    budget = request.budget or math.inf
+    spares = Spares(request.goal != "memory", started + max(_EXPORT_SHARE * budget, budget - _BASELINE_SECONDS))
+    with scratch as private, contextlib.closing(spares):
+        deadline = started + _EXPORT_SHARE * budget
         staged = stage(opened, inputs.calls, request.device, partial(spares.start, opened.module), deadline=deadline)
         if not staged.gpu:
             require(request.device.choice)
@@ -75,7 +79,7 @@ def tune_module(
         feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.study.inputs]
         subject = ModuleSubject(staged, _traits(staged, request), Path(private) / "module", request, spares)
         tuned = search(subject, Samples(feeds, inputs.layout, list(inputs.notes)), request, progress, started)
-    if subject.in_process:
+    if subject.in_process and not subject.is_late:
         log.warning("%s cannot be sent to another process, so it was tuned in this one.", staged.name)
     plan = tuned.plan
     if note := without_module(plan):

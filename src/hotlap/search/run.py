@@ -151,7 +151,7 @@ def _run(session: Session, earlier: Plan | None) -> Tuned:
     pending: list[Recipe] = []
     ranked = None
     try:
-        with session.until(lambda: session.budget_ends - confirmation.reserve_seconds()):
+        with session.until(0 if subject.is_late else lambda: session.budget_ends - confirmation.reserve_seconds()):
             explore(session, pending)
             if earlier and not session.has_news and session.setbacks == study.setbacks(tolerance):
                 return Tuned(earlier, cached=True)

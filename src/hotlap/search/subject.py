@@ -60,6 +60,8 @@ class Subject(Protocol):
     """Even its correct runs differ by more than the strict default tolerance."""
     in_process: bool
     """It cannot be pickled, so trials run in the caller's process."""
+    is_late: bool
+    """The budget left no time to start a worker, so only the baseline runs, in the caller's process."""
 
     # In the caller's process:
     def stage(self, folder: Path, request: DeviceRequest) -> list[str]:
@@ -98,7 +100,7 @@ class OnnxSubject:
     kind = "onnx"
     baseline = BASELINE
     last_resort = UNOPTIMIZED
-    in_process = False
+    in_process = is_late = False
     low_precision = False
 
     def __init__(self, source: "OnnxSource") -> None:

@@ -96,12 +96,14 @@ def tune_to_plan(
     weights: StrPath | None = None,
     allow_pickle: bool = False,
     remote: Remote | None = None,
+    started: float | None = None,
 ) -> Tuned:
+    """The budget counts from `started`, by time.monotonic."""
     if remote:
         from hotlap.remote.tuning import Given, tune_remotely
 
         return tune_remotely(Given(model, samples, to_inputs, weights, allow_pickle), request, remote, progress)
-    started = time.monotonic()
+    started = started or time.monotonic()
     if is_module(model):
         import_extra("torch", "torch")
         from hotlap.search.module_tune import tune_module
