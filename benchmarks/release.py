@@ -29,6 +29,7 @@ def earlier_plan(commit, folder):
             command = [sys.executable, "-m", "hotlap", "tune", folder / "model.onnx", "-o", plan]
             command += ["--samples", folder / "tuning.npz", "--tolerance", str(TOLERANCE)]
             settings = {"PYTHONPATH": str(Path(scratch, "src")), "HOTLAP_CACHE": str(Path(scratch, "cache"))}
+            subprocess.run([sys.executable, "-m", "compileall", "-q", Path(scratch, "src")], check=True)  # as pip does
             subprocess.run(command, env=os.environ | settings, capture_output=True, check=True)
     return plan
 

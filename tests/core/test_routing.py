@@ -120,11 +120,21 @@ def test_a_path_that_a_constant_input_keeps_shut_is_not_run_in_int8(tmp_path, ki
     assert 1e-4 < errors_by_row(path, model, {"x": normal(1, 64), "gate": shut}) < TOLERANCE
 
 
-def test_a_path_that_a_constant_feature_keeps_shut_is_not_run_in_int8(tmp_path):
-    text = f"(float[1, 64] x) => (float[1, 32] y) {{ g = Gather<axis=1>(x, first) {TWO_PATHS}"
-    path, rows = toy.write(tmp_path / "m.onnx", text, w=normal(64, 32), first=[0]), normal(33, 64) * (np.arange(64) > 0)
-    model = toy.limited(path, INT8, toy.calls({"x": rows[1:]}), TOLERANCE)
-    assert errors_by_row(path, model, changed(rows[:1], 0, 1)) < 1e-5
+@pytest.mark.parametrize(("element", "dtype"), [("float", F), ("int64", np.int64), ("bool", bool)])
+def test_a_path_that_a_constant_feature_keeps_shut_is_not_run_in_int8(tmp_path, element, dtype):
+    text = f"({element}[1, 64] v) => (float[1, 32] y) {{ x = Cast<to=1>(v) g = Gather<axis=1>(x, first) {TWO_PATHS}"
+    path = toy.write(tmp_path / "m.onnx", text, w=normal(64, 32), first=[0])
+    rows = (np.maximum(normal(33, 64) * 4, 0) * (np.arange(64) > 0)).astype(dtype)
+    model = toy.limited(path, INT8, toy.calls({"v": rows[1:]}), TOLERANCE)
+    assert errors_by_row(path, model, {"v": changed(rows[:1], 0, 1)["x"]}) < 1e-5
+    assert 1e-4 < errors_by_row(path, model, {"v": rows[1:2]}) < TOLERANCE
+
+
+def test_a_selector_is_no_mask_though_another_input_has_an_axis_of_its_size(tmp_path):
+    text = f"(float[1, 3, 64] x, float[1, 3] gate) => (float[1, 3, 32] y) {{ g = MatMul(gate, table) {TWO_PATHS}"
+    path = toy.write(tmp_path / "m.onnx", text, w=normal(64, 32), table=F([0, 0, 1]))
+    model = toy.limited(path, INT8, [{"x": x, "gate": F([[1, 0, 0]])} for x in normal(32, 1, 3, 64)], TOLERANCE)
+    assert errors_by_row(path, model, {"x": normal(1, 3, 64), "gate": F([[0, 0, 1]])}).max() < 1e-5
 
 
 def test_a_mask_of_all_ones_does_not_keep_padded_texts_from_the_fast_route(tmp_path):

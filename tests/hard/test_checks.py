@@ -87,6 +87,18 @@ def test_a_nan_that_the_graph_drops_again_costs_nothing(tmp_path):
     assert model.calls["openvino fp32"] == 1
 
 
+@pytest.mark.parametrize(
+    "scores", ["m = Where(on, x, hidden) s = Div(m, two)", "e = Add(x, two) d = Div(x, e) s = Where(on, d, hidden)"]
+)
+def test_a_mask_of_minus_infinity_keeps_the_fast_route_until_it_hides_a_whole_row(tmp_path, scores):
+    text = f"(float[1, 3] x) => (float[1, 3] y) {{ on = Greater(x, zero) {scores} y = Softmax(s) }}"
+    path, padded = toy.write(tmp_path / "m.onnx", text, two=F(2), **CONSTANTS), {"x": F([[1, 2, -1]])}
+    model = toy.limited(path, toy.OPENVINO, [padded])
+    for feed in (padded, {"x": F([[-1, -1, -1]])}):
+        assert_as_the_source(path, model, feed)
+    assert model.calls["openvino fp32"] == 1
+
+
 def test_a_spelled_out_norm_needs_no_checks(tmp_path):
     text = """(float[n, 4] x) => (float[n, 4] y) {
         s = Pow(x, two) m = ReduceMean<axes=[-1]>(s) v = Add(m, eps) r = Sqrt(v) y = Div(x, r) }"""
@@ -140,9 +152,10 @@ def test_layers_inside_ifs_are_quantised_and_a_nested_branch_that_no_sample_took
         assert error < 1e-6 if is_exact else 1e-4 < error < 0.05
 
 
-def test_the_side_of_a_where_that_no_sample_chose_is_not_run_in_int8(tmp_path):
-    text = """(float[1, 32] x) => (float[1, 32] y) { first = Gather<axis=1>(x, start) second = Gather<axis=1>(x, one)
-        swap = Greater(first, second) a = MatMul(x, w) t = Tanh(x) b = MatMul(t, w) y = Where(swap, b, a) }"""
+@pytest.mark.parametrize("choice", ["y = Where(swap, b, a)", "extra = Where(swap, b, zero) y = Add(a, extra)"])
+def test_the_side_of_a_where_that_no_sample_chose_is_not_run_in_int8(tmp_path, choice):
+    text = f"""(float[1, 32] x) => (float[1, 32] y) {{ first = Gather<axis=1>(x, start) second = Gather<axis=1>(x, one)
+        swap = Greater(first, second) a = MatMul(x, w) t = Tanh(x) b = MatMul(t, w) {choice} }}"""
     path, rows = toy.write(tmp_path / "m.onnx", text, **CONSTANTS), normal(40, 32)
     rows[:, :2].sort(axis=1)
     model = toy.limited(path, BLOCKS, toy.calls({"x": rows}), 0.05)

@@ -43,6 +43,28 @@ class Branchy(nn.Module):
         return {"side": "up", "y": self.layer(x)} if x.sum() > -20 else {"side": "down"}
 
 
+class Heading(nn.Module):
+    def forward(self, v):
+        return torch.atan2(v[:, 1:], v[:, :1])
+
+
+def test_an_export_that_is_wrong_on_a_late_sample_does_not_stand_in(no_compiler, tmp_path, monkeypatch):
+    monkeypatch.setattr("hotlap.plans.module_staging._STUDY_SECONDS", 0)  # as for a slow module
+    samples = [torch.randn(1, 2) for _ in range(24)]
+    west = samples[20] = torch.tensor([[-1.0, 0.0]])
+    plan = hotlap.tune(Heading().eval(), samples).save(tmp_path / "m.lap")
+    assert hotlap.load(plan, module=Heading())(west).item() == pytest.approx(np.pi)
+    with pytest.raises(hotlap.HotlapError, match="needs the module itself"):
+        hotlap.load(plan)
+
+
+def test_a_budget_too_short_for_a_worker_still_gives_a_checked_plan():
+    module, x = nn.Linear(4, 2).eval(), torch.randn(1, 4)
+    fast = hotlap.tune(module, x, budget=0.01)
+    assert not fast.report["complete"] and fast.report["error"] == 0
+    torch.testing.assert_close(fast(x), module(x).detach())
+
+
 def test_a_module_that_can_be_neither_exported_nor_sent_away_still_tunes(no_compiler, caplog):
     module, samples = Branchy().eval(), [torch.randn(1, 8) for _ in range(20)]
     module.lock = threading.Lock()

@@ -22,6 +22,8 @@ def is_self_contained(path: Path) -> bool:
 def source_readers(model: Any, *others: Any) -> int:
     """Who may read all of a model's files, and `others`, such as its weights. What is no path limits nothing."""
     paths = [Path(other).expanduser() for other in others if isinstance(other, str | os.PathLike)]
+    # An index stands for its shards, which lie beside it.
+    paths += [shard for path in paths if path.suffix == ".json" for shard in path.parent.glob("*-of-*")]
     if isinstance(model, str | os.PathLike):
         reference = split_reference(os.fspath(model))
         if reference and not reference[0].endswith(".py"):  # an installed package's

@@ -3,8 +3,11 @@
 import base64
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import numpy as np
 
 from hotlap.backends import openvino
 from hotlap.backends.interface import Target
@@ -26,7 +29,9 @@ Settings = dict[str, Any]
 
 def _add_limits(graph: Refusals, plan: Plan, route: Route, runtime: str) -> None:
     limit_shapes(graph, route, plan.extra.get("interface"))
-    limit_values(graph, route)
+    largest = float(np.finfo(np.float32).max)
+    finite = {name: [-largest, largest, 0.0] for name in plan.finite_inputs}
+    limit_values(graph, replace(route, bounds=finite | route.bounds))
     if any(step.get("narrow") is False for step in route.recipe.rewrites):
         require_full_int8(graph, runtime)
 

@@ -106,10 +106,10 @@ def open_plan(
 
         return ModuleOpening(plan, request, module, samples, to_inputs).open()
     if plan.kind == "executorch":
-        from hotlap.plans.program_opening import open_program_plan
+        from hotlap.plans.program_opening import ProgramOpening
 
         refuse_foreign_code(plan, plan.routes, request)
-        return open_program_plan(plan, request)
+        return ProgramOpening(plan, request).open()
     if plan.kind != "onnx":
         raise InputError(f"{plan.folder} is a plan of kind '{plan.kind}', which this version cannot open.")
     if module is not None:

@@ -9,6 +9,8 @@ from typing import Any
 from hotlap.errors import InputError, brief
 from hotlap.files import json_digest, write_json
 from hotlap.model.pytorch.concealed import conceal
+from hotlap.model.samples import batch_axis, has_batch_axis
+from hotlap.model.signature import Signature
 
 FORMAT = "hotlap-plan"
 FORMAT_VERSION = 2
@@ -99,7 +101,10 @@ _MODULE = {
     "stand_ins": [str],
     "machine": dict,
 }
-_OF_AN_EXPORT = {"interface?": {"inputs": [{"name": str, "shape": [(int, str)]}], "limits": _Each([(int, None)])}}
+_OF_AN_EXPORT = {
+    "finite_inputs?": [int],
+    "interface?": {"inputs": [{"name": str, "shape": [(int, str)]}], "limits": _Each([(int, None)])},
+}
 _TYPE = re.compile(r"[a-z_]+\([a-z0-9_(),]+\)")
 
 
@@ -144,6 +149,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} was written by a newer hotlap. Upgrade hotlap.")
     if fault := fault or _contradiction(document):
         raise invalid(folder, fault)
+    for route in document["routes"] if version == 1 else ():
+        # Its least peak was a whole call's, which holds for each row only along a true batch axis.
+        for spec in Signature.from_json(document["signature"]).inputs:
+            if spec.name in route["bounds"] and (axis := batch_axis(spec) or has_batch_axis(spec) - 1):
+                route["batch_axes"] = {**route["batch_axes"], spec.name: axis}
     return document
 
 
@@ -190,7 +200,7 @@ def _contradiction(document: dict[str, Any]) -> str | None:
             return fault
     elif not signature["outputs"]:
         return "it has no outputs"
-    elif document["kind"] == "onnx" and (fault := _fault(document["extra"], _OF_AN_EXPORT, ".extra")):
+    elif fault := _fault(document["extra"], _OF_AN_EXPORT, ".extra"):
         return fault
     for spec in (spec for part in ("inputs", "outputs", "defaults") for spec in signature[part]):
         if not _TYPE.fullmatch(spec["type"]):

@@ -22,7 +22,7 @@ from hotlap.model.signature import Shapes, quoted
 from hotlap.plans.drop_in import CPU, DropIn, call_eagerly, callers_device
 from hotlap.plans.model import Model
 from hotlap.plans.module_router import ModuleRouter, TorchRun, is_plain_eager
-from hotlap.plans.module_source import eager_options, without_module
+from hotlap.plans.module_source import ONNX_FILE, eager_options, stand_in, without_module
 from hotlap.settings import StrPath
 
 log = logging.getLogger("hotlap")
@@ -43,7 +43,7 @@ class TunedModule(DropIn, Model):
         needs_eager = self._source.writes_inputs and not (only_eager and self._source.has_module)
         # PyTorch's own recipes keep NaN.
         in_torch = all(route.recipe.backend == pytorch.NAME for route in router.plan.routes)
-        in_torch &= self._source.has_module or not only_eager
+        in_torch &= self._source.has_module or stand_in(router.plan, router.plan.extra["device"]) != ONNX_FILE
         finite_inputs = () if in_torch else router.plan.extra.get("finite_inputs", ())
         DropIn.__init__(self, interface, needs_eager, finite_inputs)
         Model.__init__(self, router)
@@ -120,9 +120,12 @@ class TunedModule(DropIn, Model):
         path, names = self._path(run, like, index), self._signature.input_names
         if not route.guarded_inputs:
             return path
+        on_a_gpu = any(getattr(leaf, "is_cuda", False) for leaf in like)
         places, otherwise = {name: names.index(name) for name in route.guarded_inputs}, list[_Path]()
 
         def within_limits(leaves: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if on_a_gpu and torch.cuda.is_current_stream_capturing():
+                return self._outside(Mismatch("a CUDA graph is being recorded, and cannot check values"), args, kwargs)
             if not router.refuses(index, {name: to_array(leaves[at]) for name, at in places.items()}):
                 return path(leaves, args, kwargs)
             if not otherwise:

@@ -17,7 +17,7 @@ from hotlap.errors import InputError, brief
 from hotlap.model.pytorch.fingerprint import packages_of
 from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.interface import Interface
-from hotlap.model.pytorch.loading import UNTRAINED, open_module
+from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.stored_trees import HOW_TO_SHOW_CONSTANTS, Absent, Access, is_look_alike
 from hotlap.model.pytorch.trees import nodes
 from hotlap.plans.carried_code import HOW_TO_ALLOW, class_digests, program_digests
@@ -34,7 +34,7 @@ from hotlap.plans.module_source import (
     stand_in,
     without_module,
 )
-from hotlap.plans.opening import Opening, differences
+from hotlap.plans.opening import Opening, differences, is_on_a_provider
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.probes import failure_here
 from hotlap.plans.route import Route
@@ -58,7 +58,6 @@ class ModuleOpening(Opening):
         self._interface = self._read_interface(packages_of(opened.module) if opened else None)
         self._live = Live(opened.module, self._interface) if opened else None
         self._calls = read_inputs(opened, samples, to_inputs=to_inputs).calls if opened and samples is not None else []
-        self.notes += [note for note in plan.report.get("notes", []) if UNTRAINED in note]
 
     def _read_interface(self, packages: set[str] | None) -> Interface:
         folder, missing = self.stored.folder, list[str]()
@@ -155,6 +154,8 @@ class ModuleOpening(Opening):
         return differences(self.extra["machine"], devices.describe(self.extra["gpu"]), ["torch", "gpu"])
 
     def rechecked(self, route: Route) -> tuple[Route | None, str | None]:
+        if self.stored.report.get("tuned") is False and is_on_a_provider(route):
+            return super().rechecked(route)
         first_error = self.first_error(route)
         if route.recipe.backend == pytorch.NAME:
             other_cpu = differences(self.stored.machine, this_machine(), ["cpu", "arch", "features", "system"])

@@ -14,7 +14,6 @@ from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.signature import Feed
-from hotlap.model.stored import source_readers
 from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_model import TunedModule
@@ -40,7 +39,7 @@ def open_untuned_module(
     eager = Route(Options(staged.device).recipe(), staged.source_model)
     report = {"model": staged.name, "device": eager.recipe.device, "tuned": False, "notes": staged.notes}
     plan = Plan(staged.folder, staged.signature, [eager], KIND, staged.files, this_machine(), report=report)
-    plan = replace(plan, extra=staged.plan_extra(), readers=source_readers(model))
+    plan = replace(plan, extra=staged.plan_extra(), readers=opened.readers)
     try:
         result = _exported(staged, plan, request)
     except (CheckError, DeviceError) as error:

@@ -11,11 +11,13 @@ from hotlap.backends.providers.selection import log_once
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
+from hotlap.model.pytorch import UNTRAINED
 from hotlap.model.source import open_source
 from hotlap.plans.carried_code import HOW_TO_ALLOW, foreign_code, refuse_foreign_code
 from hotlap.plans.model import Model
 from hotlap.plans.plan import DamagedPlan, Plan, this_machine
 from hotlap.plans.route import Route
+from hotlap.plans.router import Router
 
 log = logging.getLogger("hotlap")
 
@@ -38,7 +40,7 @@ class Opening:
         self.stored, self.request = plan, request
         *self.routes, self.last = plan.routes
         self.extra = plan.extra
-        self.notes: list[str] = []
+        self.notes = [note for note in plan.report.get("notes", []) if UNTRAINED in note]
         self.fallbacks: list[dict[str, str]] = []
         self.tuned_elsewhere = False
 
@@ -155,7 +157,7 @@ class Opening:
 
         try:
             pairing = providers.pairing_of(route.recipe, self.request.choice)
-            runner = self.build(replace(self.plan, routes=[route]))._router.start()
+            runner = Router(replace(self.plan, routes=[route]), self.request).start()
             source = open_source(self.stored.checked_path(route.model))
             check = DeviceCheck(source, None, Target(source.path, source.signature, request=self.request))
             details = check.checked(runner, pairing).details

@@ -66,6 +66,11 @@ class Plan:
     stored: "Plan | None" = field(default=None, compare=False, repr=False)
     """The plan as it was read, once it has been opened to serve calls. Opening may have left out some of its routes."""
 
+    @property
+    def finite_inputs(self) -> list[str]:
+        """Those of a module in which its exports could lose a NaN."""
+        return [name for at, name in enumerate(self.signature.input_names) if at in self.extra.get("finite_inputs", ())]
+
     def hold(self) -> "Plan":
         """From now on, the plan outlives its folder."""
         self.held.hold(self.folder, self.files)

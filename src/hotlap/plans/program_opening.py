@@ -1,8 +1,9 @@
 """A .pte file, or a plan that holds one, as a Model on this machine."""
 
+import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,13 @@ from hotlap.permissions import readers_of
 from hotlap.plans.carried_code import record_as_own, refuse_foreign_code
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
+from hotlap.plans.opening import Opening
 from hotlap.plans.plan import Plan, is_plan, read_plan
-from hotlap.plans.route import Route
+from hotlap.plans.route import Route, require_finite
 from hotlap.plans.router import Router
 from hotlap.settings import StrPath
+
+log = logging.getLogger("hotlap")
 
 KIND = "executorch"
 PROGRAM_FILE, _GUARDED_FILE = "source/model.pte", "model-lossy/model.pte"
@@ -34,17 +38,21 @@ class Programs:
     exact: Program
     guarded: tuple[Route, Program] | None = None
     """A faster program, with the calls that it may take."""
+    finite_inputs: Sequence[str] = ()
 
     @property
     def fastest(self) -> Program:
         return self.guarded[1] if self.guarded else self.exact
 
     def for_call(self, feed: Feed) -> Program:
+        require_finite(self.finite_inputs, feed)
         return self.guarded[1] if self.guarded and not self.guarded[0].out_of_bounds(feed) else self.exact
 
     def outputs(self, run: Callable[[Program, list[Feed]], list[list[Any]]], feeds: list[Feed]) -> list[list[Any]]:
         """Each call's outputs, from a function that runs one program on several."""
         chosen, answers = list(map(self.for_call, feeds)), dict[int, list[Any]]()
+        if self.guarded and (missed := sum(each is self.exact for each in chosen)):
+            log.warning(f"{missed} of {len(feeds)} calls are unlike the samples, so the exact program ran on the CPU.")
         for program in {each.path: each for each in chosen}.values():
             taken = [at for at, each in enumerate(chosen) if each is program]
             answers.update(zip(taken, run(program, [feeds[at] for at in taken]), strict=True))
@@ -60,7 +68,7 @@ def programs_of(model: object, request: DeviceRequest) -> Programs | None:
             return None
         refuse_foreign_code(plan, plan.routes, request)
         *guarded, last = [(route, read_program(plan.checked_path(route.model))) for route in plan.routes]
-        return Programs(last[1], *guarded[:1])
+        return Programs(last[1], next(iter(guarded), None), plan.finite_inputs)
     return Programs(read_program(path)) if is_program(path) else None
 
 
@@ -115,5 +123,21 @@ def open_program(path: Path, request: DeviceRequest) -> Model:
     return _ProgramFile(_FileRouter(plan, request))
 
 
-def open_program_plan(plan: Plan, request: DeviceRequest) -> Model:
-    return Model(_PlanRouter(plan, request))
+class ProgramOpening(Opening):
+    """A program is the same on any machine that has its delegate, and was timed on a device anyway."""
+
+    def keep_to_the_device(self) -> None:
+        pass
+
+    def changes(self) -> list[str]:
+        return []
+
+    def _start(self) -> Model:
+        while True:
+            try:
+                return Model(_PlanRouter(replace(self.plan, report=self._report(), stored=self.stored), self.request))
+            except DeviceError as error:
+                if not (self.routes and self.request.allows_cpu):
+                    raise
+                self.note(f"runs its exact program here: {error}")
+                self.drop(self.first.__eq__, str(error))

@@ -1,7 +1,7 @@
 """A route: a recipe, and the inputs on which it was shown to be right."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.backends.recipe import Recipe
+from hotlap.errors import InputError
 from hotlap.model.samples import feed_digest
 from hotlap.model.signature import Feed, Shapes
 
@@ -34,7 +35,7 @@ class Route:
     with_zeros: list[str] = field(default_factory=list)
     """Inputs in which a row of zeros is allowed, whatever the least peak."""
     batch_axes: dict[str, int] = field(default_factory=dict)
-    """Where an input's batch is not its axis 0."""
+    """Where an input's batch is not its axis 0. -1 where it has none."""
     switches: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For an input that the samples set in few ways: the `width` of one setting, and the digests of those `seen`."""
     checks: bool = False
@@ -111,6 +112,12 @@ class Route:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Route":
         return cls(**{**document, "recipe": Recipe(**document["recipe"])})
+
+
+def require_finite(names: Sequence[str], feed: Feed) -> None:
+    for name in names:
+        if not np.isfinite(feed[name]).all():
+            raise InputError(f"Input '{name}' holds a NaN or infinity, which this export's max pooling may lose.")
 
 
 def row_peaks(array: np.ndarray, batch_axis: int) -> np.ndarray:

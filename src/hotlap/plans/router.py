@@ -15,7 +15,7 @@ from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
 from hotlap.plans import confinement, forks
 from hotlap.plans.axes import require_module_shapes
 from hotlap.plans.plan import Plan
-from hotlap.plans.route import Route
+from hotlap.plans.route import Route, require_finite
 
 log = logging.getLogger("hotlap")
 
@@ -105,7 +105,13 @@ class Router:
                 self._cause = "they reach an index, a value or a branch that it was not shown to handle"
             return self.choose(shapes, index + 1)(names, feed, options)
 
-        return within_limits if self.looks_at_values(index) and not is_last else counted
+        def if_finite(names: list[str], feed: Feed, options: Any) -> list[Any]:
+            require_finite(finite, feed)
+            return chosen(names, feed, options)
+
+        chosen = within_limits if self.looks_at_values(index) and not is_last else counted
+        finite = [] if first or self.plan.kind == "module" else self.plan.finite_inputs  # a drop-in has eager mode
+        return if_finite if finite else chosen
 
     def refuses(self, index: int, feed: Feed) -> bool:
         if (stray := self.plan.routes[index].out_of_bounds(feed)) is not None:

@@ -35,7 +35,7 @@ from hotlap.search.in_process import InProcess
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
 from hotlap.search.session import Progress, fatal, valid_part
 from hotlap.search.stress import Stress, worst_kind
-from hotlap.search.trial import Trial, describe_trial, finite
+from hotlap.search.trial import NO_KIND, Trial, describe_trial, finite
 from hotlap.search.worker import Worker, WorkerError
 from hotlap.settings import cache_root, make_cache_folder
 
@@ -266,6 +266,7 @@ class _Race:
         entry.unlike_errors = stress.unlike_errors(entry.route, outputs, final=True)
         if self._request.is_strict(self._tolerance):
             entry.trial = replace(entry.trial, unlike=worst_kind(entry.unlike_errors))
+        entry.unlike_errors.pop(NO_KIND, None)
         return entry.trial.passes(self._tolerance)
 
     def _keep(self, winner: _Entry, baseline: _Entry) -> TunedElsewhere:
@@ -275,6 +276,7 @@ class _Race:
         assert last.program
         guarded = (winner.route, winner.program) if winner.route else None
         plan = write_program_plan(scratch, last.program, last.trial.recipe, guarded)
+        plan = replace(plan, extra={"finite_inputs": list(self._module.study.finite_inputs)})
         plan = replace(plan, machine=machine, report={**self._report(winner, baseline), "machine": machine})
         key = json_digest([plan.files, self._workspace.address])[:24]
         entry = cache_root(self._request.device.cache_dir) / STUDIES / key

@@ -71,7 +71,8 @@ class Prepared:
             try:
                 plan = read_plan(folder)
                 if self.module:
-                    plan = replace(plan, extra={"interface": self.module.covered_shapes})
+                    finite = list(self.module.study.finite_inputs)
+                    plan = replace(plan, extra={"interface": self.module.covered_shapes, "finite_inputs": finite})
                 name = f"tolerance-{plan.report['tolerance']!r}-{json_digest([where, plan.machine])[:8]}.lap"
                 plan = replace(plan, report={**plan.report, **where}).copy_to(self.entry.folder / name)
                 record_as_own(plan, only=self.job.files.values())  # what the target made is not the user's own

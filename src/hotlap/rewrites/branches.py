@@ -39,7 +39,7 @@ def find_unreached(path: Path, model: ir.Model, data: set[ir.Value], feeds: list
     wheres = [
         node
         for node in model.graph
-        if node.op_type == "Where" and node.inputs[0] in data and computed.issuperset(node.inputs[1:])
+        if node.op_type == "Where" and node.inputs[0] in data and computed.intersection(node.inputs[1:])
     ]
     if not ifs and not wheres:
         return Unreached({}, {})
@@ -50,8 +50,13 @@ def find_unreached(path: Path, model: ir.Model, data: set[ir.Value], feeds: list
         for side, attribute in node.attributes.items()
         if (node.name, side) not in taken
     }
-    conditions = [condition for node in wheres if (condition := node.inputs[0])]
-    return Unreached(branches, {each: any(ways[each.name]) for each in conditions if len(ways[each.name]) == 1})
+    choices = {}
+    for node in wheres:
+        if (condition := node.inputs[0]) and len(ways[condition.name]) == 1:
+            always = any(ways[condition.name])
+            if node.inputs[2 if always else 1] in computed:
+                choices[condition] = always
+    return Unreached(branches, choices)
 
 
 def _observe(

@@ -4,7 +4,7 @@ ONNX Runtime raises for a bad index, computes integers exactly and carries NaN t
 with zeros, compute integers in float32, and lose a NaN at the next ReLU, pooling or rounding to int8.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -71,6 +71,8 @@ class Hazards:
             for inner in graphs.subgraphs(node):
                 self.data.update(inner.inputs)
                 yield from self._walk(inner)
+                for given, result in zip(inner.outputs, node.outputs, strict=True) if node.op_type == "If" else ():
+                    self._peaks[result] = max(self._peak(given), self._peak(result))
             if node.op_type not in ("Shape", "Size") and (self.data & set(node.inputs) or graphs.subgraphs(node)):
                 self.data.update(node.outputs)
             if node.op_type in ("NonZero", "Compress") or self._may_be_empty & set(node.inputs):
@@ -101,7 +103,7 @@ class Hazards:
                 yield Hazard("integer", node, result)
         if op in _LEAVES_THE_REALS and not self._stays_real(op, first, second):
             floats = [v for v in node.outputs if isinstance(v.type, ir.TensorType | None) and dtype_of(v).kind == "f"]
-            yield from (Hazard("finite", node, _after_selection(value)) for value in floats if value.name)
+            yield from (Hazard("finite", node, _after_selection(value, self._peak)) for value in floats if value.name)
 
     def _is_within_table(self, lookup: ir.Node) -> bool:
         table, index = lookup.inputs[:2]
@@ -167,10 +169,12 @@ class Hazards:
     def _infinities(self, node: ir.Node) -> Iterator[Hazard]:
         op, result = node.op_type, node.outputs[0]
         peaks = [self._peak(value) for value in (node.inputs[:1] if op == "Clip" or op in LAYERS else node.inputs)]
-        if op in _CARRIES_INFINITY:
+        if op == "Div" and not peaks[1] and self._is_never_zero(node.inputs[1]):
+            self._peaks[result] = peaks[0]
+        elif op in _CARRIES_INFINITY:
             if peak := (np.inf if op == "Add" and all(peaks) else max(peaks)):
                 self._peaks.update(dict.fromkeys(node.outputs, peak))
-        elif np.inf in peaks and op not in _COMPARES and dtype_of(result).kind == "f":
+        elif np.inf in peaks and op not in (*_COMPARES, "If") and dtype_of(result).kind == "f":
             if op in ("Softmax", "LogSoftmax") and (scores := node.inputs[0]):
                 # The mask is looked at alone where it can be, so that runtimes still fuse the attention around it.
                 add = graphs.writer(scores, "Add")
@@ -199,7 +203,7 @@ def _may_start_in_the_padding(pool: ir.Node) -> bool:
     )
 
 
-def _after_selection(value: ir.Value) -> ir.Value:
+def _after_selection(value: ir.Value, peak: Callable[[ir.Value | None], float]) -> ir.Value:
     """Where(x > 0, Log(x), 0) makes NaN only to drop it, so there the result of the Where is what counts."""
     later = value
     while True:
@@ -208,6 +212,8 @@ def _after_selection(value: ir.Value) -> ir.Value:
             return value
         later = readers[0].outputs[0]
         if readers[0].op_type == "Where":
+            if any(map(peak, readers[0].inputs)):  # a mask, whose own constant is not finite
+                return value
             value = later
         elif readers[0].op_type not in ("Add", "Sub", "Mul", "Neg"):
             return value

@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotlap.errors import CheckError, DeviceError
+from hotlap.backends import get_backend
+from hotlap.backends.interface import Target
+from hotlap.errors import CheckError, DeviceError, brief
 from hotlap.measure.error import Accuracy
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.signature import Feed
@@ -19,7 +21,7 @@ from hotlap.search.mixed import mix_precisions
 from hotlap.search.race import Lane, turn_seconds
 from hotlap.search.session import OutOfTime, Session
 from hotlap.search.stress import worst_kind
-from hotlap.search.trial import UNLIKE_MARGIN, Trial
+from hotlap.search.trial import NO_KIND, UNLIKE_MARGIN, Trial
 from hotlap.search.worker import Worker, WorkerError
 
 _LEAST_SECONDS_SAVED = 1e-6
@@ -70,7 +72,8 @@ class Confirmation:
         return _ROUNDS * 2 * (1.2 * max(latency, turn_seconds(latency)) + 0.05) + 2 * latency
 
     def _seconds_for_the_baseline(self) -> float:
-        return 0.5 + 2 * self._session.open_seconds + self._seconds_to_check()
+        checks = 1 + (self._session.subject.kind != "onnx")  # a module's export is checked too
+        return 0.5 + 2 * self._session.open_seconds + checks * self._seconds_to_check()
 
     def _seconds_to_close(self) -> float:
         """From a winner's limits to its verdict."""
@@ -133,6 +136,26 @@ class Confirmation:
                 session.attempt(session.fallback)
                 return self.choose([t for t in session.passing() if not t.recipe.lossy])
         raise self._nothing_passed()
+
+    def vouched_for(self, verdict: Verdict) -> Verdict:
+        session = self._session
+
+        def failure(route: Route) -> str | None:
+            evidence, names = session.evidence, session.subject.signature.output_names
+            session.complete &= (in_time := session.has_time(self._seconds_to_check()))
+            part = evidence.held_out + evidence.searchable if in_time else evidence.fresh
+            try:
+                target = Target(verdict.plan.folder / route.model, session.subject.signature)
+                run = get_backend(route.recipe.backend).build(target, route.recipe).run
+                accuracy = evidence.judge(part, [run(names, feed, None) for feed in part.feeds])
+            except Exception as error:
+                return brief(error)
+            return None if accuracy.passes(session.tolerance) else accuracy.explain(session.tolerance)
+
+        if verdict.winner.recipe.backend != "pytorch" and verdict.fast_share == 1:  # the winner has vouched for it
+            return verdict
+        plan, notes = session.subject.vouched_for(verdict.plan, failure)
+        return replace(verdict, plan=plan, notes=verdict.notes + notes)
 
     def _is_worth_confirming(self, trial: Trial) -> bool:
         is_baseline = replace(trial.recipe, batch=1, callers=1).key == self._baseline.recipe.key
@@ -209,7 +232,11 @@ class Confirmation:
         session = self._session
         route = session.route(trial.recipe)[0]
         limited = find_limits(session, route, self._seconds_to_close())
+        if limited.batch_error > session.tolerance:
+            raise Rejected("inaccurate", f"error {limited.batch_error:.2g} in batches of {trial.recipe.batch}")
         kind, error = worst_kind(limited.unlike_errors)
+        if kind == NO_KIND and not session.is_strict:
+            return replace(limited, unlike_errors={})
         if (needed := error * (UNLIKE_MARGIN if trial.recipe.lossy else 1)) > allowed_on_unlike_inputs(session, route):
             raise Rejected("inaccurate", replace(trial, unlike=(kind, error)).explain_unlike(), needed)
         return limited
@@ -268,6 +295,8 @@ class Confirmation:
         numbers, since a slow model's rounds hold too few calls to show both.
         """
         session, subject = self._session, self._session.subject
+        if trial.recipe.batch > 1:  # one stray row sends its whole batch on, so the calls are stacked as they come
+            fast = [True] * len(fast)
         strata: list[list[Feed]] = [
             session.evidence.fresh.where([each == way for each in fast]).feeds for way in (True, False)
         ]

@@ -138,7 +138,8 @@ def gather_evidence(
     open_calls = [open_feeds[digest] for digest in digests if digest in open_feeds]
     timed = random.Random(1).sample(open_calls, min(_TIMED_CALLS, len(open_calls)))
     counts = Counter(tuple(shapes_of(feed).items()) for feed in samples.feeds)
-    shape_counts = [(dict(shapes), number) for shapes, number in counts.most_common()]
+    checked = {tuple(shapes_of(feed).items()) for feed in every.feeds}  # an unused sample vouches for no size
+    shape_counts = [(dict(shapes), number) for shapes, number in counts.most_common() if shapes in checked]
     return Evidence(
         calibration,
         selection,

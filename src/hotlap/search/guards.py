@@ -19,6 +19,7 @@ from hotlap.plans.route import Route, row_peaks, setting_digest, settings_of
 _HEADROOM, _COLUMN_HEADROOM = 0.15, 0.75  # as shares of the range seen
 _EXACT_HEADROOM = 1024
 """At full precision only an overflow matters."""
+_ORDINARY = 2.0**32  # generated inputs are small, and say nothing about prices, counts or masks
 _QUIETEST = 0.8
 _QUIETER, _LOUDER = (1 / 2, 1 / 4, 1 / 16, 1 / 256, 0), (2, 8, 64)
 _MOST_SETTINGS, _MOST_SWITCH_VALUES = 16, 4096
@@ -65,6 +66,7 @@ class Guards:
         shape = shapes_of(first).get(spec.name, ())
         return (
             len(shape) > 1
+            and not (has_features(spec) and shape[-1] <= _MOST_SETTINGS)  # as short as a one-hot selector
             and spec.dtype.kind in "biuf"
             and all(((array == 0) | (array == 1)).all() for array in arrays_of(spec.name, self._feeds))
             and any(shape[-1] in other[1:] for name, other in shapes_of(first).items() if name != spec.name)
@@ -84,11 +86,12 @@ class Guards:
                 continue
             if is_integer and (rows := self._tables.get(name)):
                 route.bounds[name] = [-rows if any(array.min() < 0 for array in arrays) else 0, rows - 1, 0]
-            elif closely and (is_integer or is_float(spec.dtype)) and name not in self._tables:
+            elif closely and (spec.dtype.kind in "iub" or is_float(spec.dtype)) and name not in self._tables:
                 _bound_closely(route, spec, arrays)
             elif is_float(spec.dtype):
                 peak = 2.0 ** math.ceil(math.log2(np.abs(finite_range(arrays, False)).max(initial=1)))
-                limit = min(peak * _EXACT_HEADROOM, float(np.finfo(np.float32).max))
+                least = 0 if route.recipe.lossy else _ORDINARY
+                limit = min(max(peak * _EXACT_HEADROOM, least), float(np.finfo(np.float32).max))
                 route.bounds[name] = [-limit, limit, 0]
             elif is_integer and spec.dtype.itemsize > 2:
                 route.bounds[name] = [1 - EXACT_INTEGERS, EXACT_INTEGERS - 1, 0]
@@ -175,7 +178,9 @@ class Guards:
 def _needs_bounds(route: Route) -> bool:
     """PyTorch's recipes look after their own ranges, and ONNX Runtime at full precision is the source's own runtime."""
     recipe = route.recipe
-    return recipe.backend != "pytorch" and (recipe.backend != "onnxruntime" or recipe.lossy or route.checks)
+    is_fused = any(step["name"] in ("attention_op", "fuse") for step in recipe.rewrites)  # which can hide a NaN
+    is_plain = recipe.backend == "onnxruntime" and not (recipe.lossy or route.checks or is_fused)
+    return recipe.backend != "pytorch" and not is_plain
 
 
 def _outwards(low: np.ndarray, high: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -193,24 +198,25 @@ def _bound_closely(route: Route, spec: ValueSpec, arrays: list[np.ndarray]) -> N
     """Calibrated steps clip just outside the samples' range, and are too coarse for a row far quieter than theirs."""
     name, (low, high) = spec.name, finite_range(arrays, False)
     lowest, highest = (end.item() for end in _outwards(low, high, _HEADROOM * (high - low)))
-    peaks = _peaks(spec, arrays)
-    if not is_float(spec.dtype):
-        lowest, highest = max(lowest, 1 - EXACT_INTEGERS), min(highest, EXACT_INTEGERS - 1)
-        if spec.dtype != np.int16:  # only sound has a loudness
-            limits = np.iinfo(spec.dtype)
-            route.bounds.update({name: [lowest, highest, 0]} if lowest > limits.min or highest < limits.max else {})
-            return
-    route.bounds[name] = [lowest, highest, coarse(_QUIETEST * peaks[peaks > 0].min()) if peaks.any() else 0]
-    if not peaks.all():
-        route.with_zeros.append(name)
-    if batch_axis(spec):
-        route.batch_axes[name] = batch_axis(spec)
-    if has_features(spec) and is_float(spec.dtype):
+    if has_features(spec):
         lows, highs = finite_range(arrays, True)
         # One feature shows far less of its range than all of them together, so it gets more room.
         rooms = _COLUMN_HEADROOM * np.maximum(highs - lows, np.median(highs - lows)) * (highs > lows)
         if (highs - lows + 2 * rooms).min() < (high - low).item() / 2:
             route.columns[name] = [ends.tolist() for ends in _outwards(lows, highs, rooms)]
+    if not is_float(spec.dtype):
+        lowest, highest = max(lowest, 1 - EXACT_INTEGERS), min(highest, EXACT_INTEGERS - 1)
+        if spec.dtype != np.int16:  # only sound has a loudness
+            limits = None if spec.dtype.kind == "b" else np.iinfo(spec.dtype)
+            if name in route.columns or (limits and (lowest > limits.min or highest < limits.max)):
+                route.bounds[name] = [lowest, highest, 0]
+            return
+    peaks = _peaks(spec, arrays)
+    route.bounds[name] = [lowest, highest, coarse(_QUIETEST * peaks[peaks > 0].min()) if peaks.any() else 0]
+    if not peaks.all():
+        route.with_zeros.append(name)
+    if batch_axis(spec):
+        route.batch_axes[name] = batch_axis(spec)
 
 
 def _allow_what_is_not_finite(route: Route, name: str, arrays: list[np.ndarray]) -> None:

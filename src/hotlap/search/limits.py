@@ -1,6 +1,7 @@
 """Finding the calls that a chosen recipe may be trusted with."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from hotlap.model.signature import Feed
@@ -23,6 +24,8 @@ class Limited:
     failures: dict[str, str]
     """Why the route is kept from some sizes of an axis."""
     unlike_errors: dict[str, float]
+    batch_error: float
+    """In the batches that the report tells the user to call it with."""
 
 
 def baseline_routes(session: Session) -> tuple[list[Route], list[str]]:
@@ -49,8 +52,12 @@ def find_limits(session: Session, route: Route, seconds_to_spare: float) -> Limi
 
     with session.alone(route) as worker:
 
-        def outputs(feeds: list[Feed]) -> list[list[Any]]:
-            return worker.call("outputs", feeds, timeout=session.time_left())
+        def outputs_if_it_runs(feeds: list[Feed]) -> list[list[Any] | None]:
+            try:
+                return session.own_outputs(worker, feeds)
+            except WorkerError as error:  # as for a batch, on a device that takes only fixed shapes
+                session.raise_unless_own_fault(error)
+                return [None] * len(feeds)
 
         def failure(resized: Resized) -> str | None:
             if not has_time():
@@ -59,12 +66,14 @@ def find_limits(session: Session, route: Route, seconds_to_spare: float) -> Limi
             found = _failure(session, worker, route, resized)
             return found or (_slower(session, worker, route, resized) if route.buckets and is_first else None)
 
-        limited = stress.widened(stress.guards.around(route), outputs, session.tolerance, has_time)
-        errors = stress.unlike_errors(limited, outputs, final=True)
+        limited = stress.widened(stress.guards.around(route), outputs_if_it_runs, session.tolerance, has_time)
+        errors = stress.unlike_errors(limited, partial(session.own_outputs, worker), final=True)
+        batch_error = 0.0
         if route.recipe.batch > 1 and (part := session.reference(under_load(session.evidence.timed, route.recipe)[:2])):
-            errors["batched"] = plain_error(session.evidence.judge(part, outputs(part.feeds)))
+            outputs = worker.call("outputs", part.feeds, timeout=session.time_left())
+            batch_error = plain_error(session.evidence.judge(part, outputs))
         limited, failures = session.sizes.narrow(limited, failure)
-    return Limited(limited, failures, errors)
+    return Limited(limited, failures, errors, batch_error)
 
 
 def allowed_on_unlike_inputs(session: Session, route: Route) -> float:

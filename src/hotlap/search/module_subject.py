@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hotlap import trust
 from hotlap.backends import onnxruntime, pytorch
 from hotlap.backends.interface import Scene
 from hotlap.backends.pytorch import devices, proposals, pruning
@@ -28,9 +29,10 @@ from hotlap.model.pytorch.isolation import private_copy, random_state_kept, tf32
 from hotlap.model.pytorch.stored_trees import Access
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.signature import Feed
+from hotlap.plans.carried_code import class_digests
 from hotlap.plans.module_model import TunedModule, call_without_gradients
 from hotlap.plans.module_router import ModuleRouter, is_plain_eager
-from hotlap.plans.module_source import KIND, Live, ModuleSource
+from hotlap.plans.module_source import KIND, ONNX_FILE, Live, ModuleSource
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.rewrites.survey import Survey
@@ -158,6 +160,15 @@ class ModuleSubject(OnnxSubject):
 
     def plan_extra(self) -> dict[str, Any]:
         return self._extra
+
+    def vouched_for(self, plan: Plan, failure: Callable[[Route], str | None]) -> tuple[Plan, list[str]]:
+        """The export answers where the module is not at hand, and has been checked on only a few samples."""
+        if ONNX_FILE not in plan.extra["stand_ins"] or not (fault := failure(Route(onnxruntime.BASELINE, ONNX_FILE))):
+            return plan, []
+        extra = {**plan.extra, "stand_ins": [file for file in plan.extra["stand_ins"] if file != ONNX_FILE]}
+        for digest in class_digests(extra):
+            trust.record(digest)
+        return replace(plan, extra=extra), [f"The ONNX export cannot stand in for the module: {fault}."]
 
     # In a worker
 

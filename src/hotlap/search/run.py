@@ -167,7 +167,7 @@ def _run(session: Session, earlier: Plan | None) -> Tuned:
     if ranked is None:
         with session.until(0):  # no time for a final race
             ranked = rank_finalists(session)
-    verdict = confirmation.choose(ranked)
+    verdict = confirmation.vouched_for(confirmation.choose(ranked))
     session.budget = budget
     report = summarize(session, verdict, confirmation.rejections)
     return Tuned(study.keep(replace(verdict.plan, report=report), tolerance, session.setbacks), cached=False)

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 from hotlap.backends.recipe import Recipe
@@ -226,6 +226,10 @@ class Session:
                 self._reference = self.eager(self.subject.open_reference, self.study.folder)
             return valid_part(self._reference, feeds, self.time_left())
 
+    def own_outputs(self, worker: Worker, feeds: list[Feed]) -> list[list[Any] | None]:
+        outputs, fast = worker.call("routed_outputs", feeds, timeout=self.time_left())
+        return [each if is_own else None for each, is_own in zip(outputs, fast, strict=True)]
+
     def lane(self, worker: Worker, recipe: Recipe, feeds: list[Feed] | None = None) -> Lane:
         # Each new shape costs a call to warm up, and a slow model's rounds reach only a few.
         held = (feeds or self.evidence.timed)[: max(_LEAST_TIMED, int(1 / self.latency))]
@@ -292,10 +296,7 @@ class Session:
             trial = self._judged(lane, lane.speedup_over(baseline), remarks, hopeless)
             if not (self.is_strict and recipe.lossy):
                 return trial
-
-            def outputs(feeds: list[Feed]) -> list[list[Any]]:
-                return worker.call("outputs", feeds, timeout=self.time_left())
-
+            outputs = partial(self.own_outputs, worker)
             errors = self.stress.unlike_errors(self.stress.guards.around(route), outputs, final=False)
         return replace(trial, unlike=worst_kind(errors))
 

@@ -1,7 +1,7 @@
 """Trying a route on inputs that differ from the samples."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from hotlap.model.unlike import make_unlike
 from hotlap.plans.route import Route
 from hotlap.search.evidence import Evidence, Part
 from hotlap.search.guards import Guards
+from hotlap.search.trial import NO_KIND
 
-Outputs = Callable[[list[Feed]], list[list[Any]]]
+Outputs = Callable[[list[Feed]], Sequence[list[Any] | None]]
+"""A route's own outputs, and None for a call that it hands on."""
 
 _SECONDS_OF_EACH_KIND, _LEAST_OF_EACH_KIND = {False: 0.15, True: 0.3}, {False: 2, True: 4}
 """In a trial, and in the confirmation."""
@@ -29,7 +31,7 @@ def plain_error(accuracy: Accuracy) -> float:
 
 
 def worst_kind(errors: dict[str, float]) -> tuple[str, float]:
-    return max(errors.items(), key=lambda pair: pair[1], default=("none", 0.0))
+    return max(errors.items(), key=lambda pair: pair[1], default=(NO_KIND, 0.0))
 
 
 class Stress:
@@ -62,8 +64,13 @@ class Stress:
             self._unlike[final, count] = {kind: self._reference(calls) for kind, calls in made.items()}
         errors = {}
         for kind, made_part in self._unlike[final, count].items():
-            if part := made_part.where([route.out_of_bounds(feed) is None for feed in made_part.feeds]):
-                errors[kind] = plain_error(evidence.judge(part, outputs(part.feeds)))
+            admitted = made_part.where([route.out_of_bounds(feed) is None for feed in made_part.feeds])
+            part, given = _answered(admitted, outputs)
+            if part:
+                errors[kind] = plain_error(evidence.judge(part, given))
+        # With no evidence, only a route that takes nothing but the samples' own settings is safe.
+        if route.recipe.lossy and not errors and set(self._signature.input_names) - set(route.switches):
+            return {NO_KIND: math.inf}
         return errors
 
     def widened(self, route: Route, outputs: Outputs, tolerance: float, has_time: Callable[[], bool]) -> Route:
@@ -71,9 +78,11 @@ class Stress:
         evidence = self._evidence
 
         def holds(feeds: list[Feed], by_row: bool) -> bool:
-            if not has_time() or not (part := self._reference(feeds)):
+            if not has_time():
                 return False
-            given = outputs(part.feeds)
+            part, given = _answered(self._reference(feeds), outputs)
+            if not part:
+                return False
             rows = [self.guards.rows_in(feed) for feed in part.feeds]
             for which in (slice(-1, None), slice(-1)) if by_row else (slice(None),):
                 wanted = Part(part.feeds, _rows_of(part.reference, rows, which))
@@ -82,6 +91,12 @@ class Stress:
             return True
 
         return self.guards.widened(route, holds, self.unlike_count(True, False))
+
+
+def _answered(part: Part, outputs: Outputs) -> tuple[Part, list[list[Any]]]:
+    """The source's exact answers to the calls that are handed on would dilute the route's own error."""
+    given = outputs(part.feeds) if part else []
+    return part.where([each is not None for each in given]), [each for each in given if each is not None]
 
 
 def _rows_of(calls: list[list[Any]], counts: list[int], which: slice) -> list[list[Any]]:

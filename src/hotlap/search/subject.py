@@ -17,6 +17,7 @@ from hotlap.measure.timing import Call
 from hotlap.model.signature import Feed, Signature
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
+from hotlap.plans.route import Route
 from hotlap.runtimes import import_runtime
 from hotlap.search.trial import Trial
 from hotlap.search.worker import Worker
@@ -82,6 +83,9 @@ class Subject(Protocol):
         It raises DeviceError for a lack that the study's key covers, which a later search need not look into again.
         """
 
+    def vouched_for(self, plan: Plan, failure: Callable[[Route], str | None]) -> tuple[Plan, list[str]]:
+        """The plan without what could serve beside its routes and is wrong, with notes. `failure` checks a route."""
+
     # In a worker:
     def survey(self, workshop: "Workshop") -> "Survey": ...
 
@@ -114,6 +118,9 @@ class OnnxSubject:
     def __getstate__(self) -> dict[str, Any]:
         """Without the source, whose class would make every worker import onnx."""
         return {key: value for key, value in vars(self).items() if key != "_source"}
+
+    def vouched_for(self, plan: Plan, failure: Callable[[Route], str | None]) -> tuple[Plan, list[str]]:
+        return plan, []
 
     def stage(self, folder: Path, request: DeviceRequest) -> list[str]:
         self._source.ensure_copy(folder / SOURCE_FOLDER)

@@ -10,6 +10,7 @@ from hotlap.measure.ratio import Ratio
 
 UNLIKE_MARGIN = 1.1
 """Made-up inputs only stand for those to come, so the error on them must leave this much room too."""
+NO_KIND = "none"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Trial:
     def explain_unlike(self) -> str:
         assert self.unlike
         kind, error = self.unlike
+        if kind == NO_KIND:
+            return "it could not be checked on inputs unlike the samples, which a tolerance over 0.01 waives"
         fault = f"error {error:.2g}" if error < math.inf else "another NaN or shape"
         return f"{fault} on inputs unlike the samples ({kind})"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 _REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]+):(?P<name>[A-Za-z_][\w.]*)")
 PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".ckpt", ".bin")
+UNTRAINED = "random, untrained weights"
 
 
 def split_reference(text: str) -> tuple[str, str] | None:

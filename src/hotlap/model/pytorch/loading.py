@@ -20,15 +20,16 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from hotlap.errors import InputError, brief
-from hotlap.model.pytorch import PICKLE_SUFFIXES, name_of, split_reference
+from hotlap.model.pytorch import PICKLE_SUFFIXES, UNTRAINED, name_of, split_reference
 from hotlap.model.pytorch.eager import are_equal
 from hotlap.model.pytorch.isolation import hushed, in_training_mode, private_copy, seeded
 from hotlap.model.pytorch.weights import check_file, load_weights
 from hotlap.model.signature import quoted
+from hotlap.model.stored import source_readers
+from hotlap.permissions import ANYONE
 from hotlap.settings import StrPath
 
 IfRandom = Literal["refuse", "notice", "ignore"]
-UNTRAINED = "random, untrained weights"
 _HOW_TO_NAME = "Name a module as file.py:name or package.module:name, or give a .pt2 file."
 _MARKED_ZERO = 1 << 32
 """The generator reads a seed's lowest 32 bits, so this draws what 0 draws, and shows whether the user's code seeded."""
@@ -39,6 +40,7 @@ class Opened(NamedTuple):
     name: str
     notices: tuple[str, ...]
     example: tuple[Any, Any] | None = None  # the arguments that an exported program carries
+    readers: int = ANYONE  # who may read the files that it came from
 
     def __str__(self) -> str:
         return self.name
@@ -50,7 +52,7 @@ def open_module(
     """`if_random` is what to do about a module that is built here, and left with random weights."""
     if isinstance(model, Opened):
         return model
-    name, notices = type(model).__name__, []
+    name, notices, given = type(model).__name__, [], model
     if isinstance(model, str | os.PathLike):
         text = os.fspath(model)
         name, reference = name_of(text), split_reference(text)
@@ -75,7 +77,7 @@ def open_module(
     module = private_copy(model)
     if weights is not None:
         load_weights(module, Path(weights).expanduser(), allow_pickle)
-    return Opened(module, name, tuple(notices), example)
+    return Opened(module, name, tuple(notices), example, source_readers(given, weights))
 
 
 def _from_file(text: str, allow_pickle: bool) -> Any:
