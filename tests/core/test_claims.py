@@ -12,6 +12,7 @@ from toy import normal
 
 import hotlap
 from hotlap.backends.recipe import Recipe
+from hotlap.model.reshaped import is_batch
 from hotlap.model.source import open_source
 from hotlap.model.unlike import with_round_extremes
 from hotlap.search.evidence import Part, _roles
@@ -37,6 +38,12 @@ def test_calibration_sees_no_features_exact_extremes(tmp_path):
     for growth in (seen.max(0) - rows.max(0), rows.min(0) - seen.min(0)):
         assert (growth > 0).all() and (growth < span / 16).all()
     assert (seen != rows).sum() == 2 * 32
+
+
+def test_a_batch_is_known_though_a_vector_of_ids_comes_first(tmp_path):
+    text = "(int64[b] id, float[b, 4] x) => (float[b, 4] y) { e = Gather(w, id) y = Add(e, x) }"
+    signature = open_source(toy.write(tmp_path / "m.onnx", text, w=normal(5, 4))).signature
+    assert is_batch(signature, [("id", 0), ("x", 0)]) and not is_batch(signature, [("id", 0)])
 
 
 def test_variations_whose_names_end_alike_are_each_tried():

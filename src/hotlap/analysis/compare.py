@@ -113,8 +113,7 @@ def compare(
     """
     asked = dict(locals())
     Request(tolerance, batch=batch, metric=metric)  # the same limits as a search's
-    if tolerance is None:
-        tolerance = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if samples is None else DEFAULT_TOLERANCE
+    default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if samples is None else DEFAULT_TOLERANCE
     models = name_models([reference] if other is None else [reference, other], weights, allow_pickle)
     models = [models[0], models[-1]]
     if remote := Remote.among(asked):
@@ -124,6 +123,10 @@ def compare(
     elif other is None and len(_devices(device)) == 1 and models[0].plan and models[0].source:
         models[0] = name_model(models[0].source.path)  # a plan always agrees with itself
         models[0].name = f"the source of {models[1].name}"
+        report = models[1].plan.report if models[1].plan else {}
+        if samples is not None and report.get("metric") == metric:
+            default = report.get("tolerance") or default
+    tolerance = default if tolerance is None else tolerance
     requests = _requests(device_request(asked, device="auto", verify=False), device, models[0])
     calls = _every_call(models, Inputs(samples, shapes, batch, to_inputs=to_inputs, whole=True))
     ours, theirs = map(_Side, models, requests, calls)

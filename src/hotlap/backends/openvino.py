@@ -96,7 +96,7 @@ def propose(scene: Scene) -> list[Recipe]:
     add("fp32", 4)  # early: it is the speed that lower precisions must beat
     shapes_known = fixed or not scene.signature.is_dynamic
     if survey.share("linear") > 0.3 and cpu.is_x86 and shapes_known and not scene.is_brief:
-        add("fp32 as convolutions", 1.15, {"name": "pointwise"})
+        add("fp32 as convolutions", 3.3 if scene.is_strict else 1.15, {"name": "pointwise"})
     if not scene.may_lose_precision or not survey.rewritable:
         return recipes
     narrow, whole_graph = not cpu.has_int8_dot_product, not survey.has_protected_floats

@@ -22,10 +22,10 @@ def stacked(feeds: list[Feed], start: int, count: int) -> Feed:
 
 def is_batch(signature: Signature, places: list[_Place]) -> bool:
     specs = {spec.name: spec for spec in signature.inputs}
-    return all(
-        axis == batch_axis(specs[name]) and (axis or has_batch_axis(specs[name])) and len(specs[name].shape or "..") > 1
-        for name, axis in places[:1]
-    )
+    for name, axis in places:
+        if len(specs[name].shape or "..") > 1:  # a vector's one axis could be anything
+            return axis == batch_axis(specs[name]) and bool(axis or has_batch_axis(specs[name]))
+    return False
 
 
 def at_size(signature: Signature, feeds: list[Feed], axis: str, size: int, count: int) -> list[list[Feed]]:

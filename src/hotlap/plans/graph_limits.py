@@ -75,7 +75,7 @@ def _bound(graph: Refusals, route: Route, spec: ValueSpec) -> None:
         by_row = least_peak and rank > 1
         return graph.with_axes(op, value, row_axes, keepdims=0) if by_row else graph.add(op, value, keepdims=0)
 
-    faults = []
+    faults, ending = [], ""
     if name in route.with_nan:
         missing = graph.add("IsNaN", values)
         lows = reduced("ReduceMin", graph.add("Where", missing, np.float32(np.inf), values))
@@ -87,6 +87,7 @@ def _bound(graph: Refusals, route: Route, spec: ValueSpec) -> None:
     if is_float(spec.dtype) and name not in route.with_nan:
         # The least and the greatest may pass over a NaN. A sum does not.
         outside.append(graph.add("IsNaN", graph.add("ReduceSum", values, keepdims=0)))
+        ending = ", and none NaN"
     if least_peak:
         peaks = graph.add("Max", highs, graph.add("Neg", lows))
         counts = graph.add("Less", np.float32(0 if name in route.with_zeros else -1), peaks)
@@ -96,7 +97,7 @@ def _bound(graph: Refusals, route: Route, spec: ValueSpec) -> None:
         least, most = np.array(route.columns[name], np.float32)
         faults.append(graph.any_of(graph.add("Less", values, least), graph.add("Less", most, values)))
         why += ", and with each feature in its own range"
-    graph.refuse(why, graph.any_of(*outside), *faults)
+    graph.refuse(why + ending, graph.any_of(*outside), *faults)
 
 
 def _as_limit(bound: float, spec: ValueSpec, whole: Callable[[float], int]) -> np.float32:

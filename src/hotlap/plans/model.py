@@ -15,7 +15,7 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError, InputError
 from hotlap.model.signature import Feed, ValueSpec, quoted, shapes_of
 from hotlap.plans import forks
-from hotlap.plans.plan import Plan
+from hotlap.plans.plan import DamagedPlan, Plan
 from hotlap.plans.router import Router
 from hotlap.settings import StrPath
 
@@ -88,6 +88,8 @@ class Model:
         if (last := len(self._router.calls) - 1) and self._router.plan.files:
             try:
                 outputs = self._router.source()(names, feed, options)
+            except DamagedPlan:
+                raise
             except Exception as source_error:
                 error = source_error
             else:
