@@ -12,7 +12,6 @@ from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
 from hotlap.model.pytorch import UNTRAINED
-from hotlap.model.source import open_source
 from hotlap.plans.carried_code import HOW_TO_ALLOW, foreign_code, refuse_foreign_code
 from hotlap.plans.model import Model
 from hotlap.plans.plan import DamagedPlan, Plan, this_machine
@@ -153,6 +152,7 @@ class Opening:
 
     def _failure_untuned(self, route: Route) -> str | None:
         """It has no probes, and gets the check that `load` gave it at first."""
+        from hotlap.model.source import open_source
         from hotlap.plans.device_check import DeviceCheck
 
         try:
