@@ -84,8 +84,10 @@ class Route:
             if limits is not None and ((array < limits[0]) | (array > limits[1])).any():
                 return name
         for name, switch in self.switches.items():
-            accepted = self._accepted[name]
-            for setting in settings_of(feed.get(name), switch["width"]) - accepted:
+            accepted, value = self._accepted[name], feed.get(name)
+            if type(value) is np.ndarray and not value.dtype.hasobject and value.tobytes() in accepted:
+                continue  # the usual case: the whole input is one known setting
+            for setting in settings_of(value, switch["width"]) - accepted:
                 if setting_digest(setting) not in switch["seen"]:
                     return name
                 accepted.add(setting)

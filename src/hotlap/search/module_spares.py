@@ -2,7 +2,7 @@
 
 One spends seconds on importing torch and the module's library, and for a GPU on starting CUDA. A search needs some
 twenty. On a GPU the cores are idle meanwhile, so several start ahead. On the CPU that would disturb the timings, so
-only the first does, and two more while the graph is read. Those that have run only the module itself are used again.
+only the first does, and those that have run nothing but the module itself are used again.
 """
 
 import contextlib
@@ -42,7 +42,6 @@ class Spares:
         self._reuse, self._deadline = reuse, deadline
         self._idle: deque[tuple[Worker, threading.Thread | None]] = deque()
         self._waiting: deque[tuple[Worker, threading.Thread | None]] = deque()
-        self._has_builder = False
         self._count, self._errand = 0, (list[str](), "")
 
     def start(self, module: torch.nn.Module, device: str) -> None:
@@ -71,14 +70,6 @@ class Spares:
 
     def take(self, for_the_source: bool) -> Worker:
         reuses = for_the_source and self._reuse
-        if self._reuse and not for_the_source and not self._has_builder:
-            self._has_builder = True  # it works on one core, and nothing is timed before the next worker is taken
-            if cpu_info().cores > 1 and available_memory() > 2 * _HOST_BYTES_EACH:
-                self._waiting.extend(self._started(Worker(), []) for _ in range(2))
-            return Worker()
-        for _, starting in self._waiting if self._reuse else ():
-            if starting:
-                starting.join()
         if queue := self._idle if reuses else self._waiting:
             worker, starting = queue[0]
             if starting:
@@ -94,16 +85,15 @@ class Spares:
         while len(self._waiting) < self._count:
             self._waiting.append(self._started(Worker()))
 
-    def _started(self, worker: Worker, libraries: list[str] | None = None) -> tuple[Worker, threading.Thread]:
+    def _started(self, worker: Worker) -> tuple[Worker, threading.Thread]:
         """The worker was made in the caller's thread, since it ends with the thread that started it."""
-        libraries = self._errand[0] if libraries is None else libraries
-        starting = threading.Thread(target=self._host, args=(worker, libraries), daemon=True)
+        starting = threading.Thread(target=self._host, args=(worker,), daemon=True)
         starting.start()
         return worker, starting
 
-    def _host(self, worker: Worker, libraries: list[str]) -> None:
+    def _host(self, worker: Worker) -> None:
         with contextlib.suppress(WorkerError, OSError, ValueError):  # its replacement will meet the fault again
-            worker.host(_warm_up, libraries, self._errand[1], timeout=_START_SECONDS)
+            worker.host(_warm_up, *self._errand, timeout=_START_SECONDS)
 
     def close(self) -> None:
         for queue in (self._waiting, self._idle):

@@ -68,6 +68,8 @@ class ModuleSubject(OnnxSubject):
         self.baseline = Options(staged.device).recipe()
         self.last_resort = Options(staged.device, "fp32").recipe(promise=0)
         self.in_process = False
+        is_plain = staged.onnx and not (self._stateful or self._extra["writes_inputs"])
+        self.ready = [onnxruntime.BASELINE] if is_plain and staged.device == "cpu" and request.device.allows_cpu else []
         self.table_sizes: dict[str, int] = {}
         self.output_kinds: dict[str, OutputKind] = {}
         if staged.onnx:

@@ -190,7 +190,7 @@ class Session:
     def route(self, recipe: Recipe) -> tuple[Route, dict[str, Any]]:
         """Make a recipe's files. Returns its route and its rewrites' remarks."""
         is_the_source = recipe.backend == self.subject.baseline.backend and self.subject.kind == "onnx"
-        if recipe == self.subject.baseline or (is_the_source and not recipe.rewrites):
+        if recipe in (self.subject.baseline, *self.subject.ready) or (is_the_source and not recipe.rewrites):
             model, remarks = self.subject.source_model, {}
         else:
             model, remarks = self.build("prepare", recipe)

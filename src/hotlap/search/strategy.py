@@ -26,6 +26,8 @@ _LONGEST_CALL = 2.0
 
 def explore(session: Session, pending: list[Recipe]) -> None:
     """Run trials until none is worth running. `pending` holds the proposals not yet reached if time runs out."""
+    for recipe in session.subject.ready:
+        session.attempt(recipe)
     scene = read_scene(session)
     proposals = [with_checks(recipe, scene.survey) for recipe in session.subject.propose(scene)]
     pending += sorted(proposals, key=lambda recipe: -recipe.promise)

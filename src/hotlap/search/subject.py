@@ -1,6 +1,6 @@
 """The model under study, as the search sees it. It is pickled to workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -55,6 +55,8 @@ class Subject(Protocol):
     """What the user runs today."""
     last_resort: Recipe
     """The reference's own recipe, for when even the baseline is wrong."""
+    ready: Sequence[Recipe]
+    """Recipes that run the source's file as it is. They are tried before the graph is read, which takes seconds."""
     source_model: str
     """The source's main file, relative to the study's folder and to a plan's."""
     low_precision: bool
@@ -104,6 +106,7 @@ class OnnxSubject:
     kind = "onnx"
     baseline = BASELINE
     last_resort = UNOPTIMIZED
+    ready: Sequence[Recipe] = ()
     in_process = is_late = False
     low_precision = False
 

@@ -32,10 +32,8 @@ def emit_linear(editor: Editor, unit: Unit, fit: Fit, mode: str, form: str) -> l
     stretched = editor.add("Mul", counted, editor.add("Div", _ONE, stretch))
     no_biases = [np.zeros_like(bias) for bias in fit.biases]
     products = _products(editor, source, stretched, np.zeros_like(shift), fit, no_biases, form)
-    return [
-        editor.add("Add", editor.add("Mul", product, stretch), bias)
-        for product, bias in zip(products, fit.biases, strict=True)
-    ]
+    restored = [editor.add("Mul", product, stretch) for product in products]
+    return [editor.add("Add", x, bias) if bias.any() else x for x, bias in zip(restored, fit.biases, strict=True)]
 
 
 def _products(
