@@ -41,4 +41,6 @@ def is_recorded(digest: str) -> bool:
         owner = (folder() / digest).lstat().st_uid if _DIGEST.fullmatch(digest) else None
     except (OSError, RuntimeError):
         return False
-    return owner == (0 if sys.platform == "win32" else os.geteuid())
+    if sys.platform == "win32":
+        return owner == 0
+    return owner == os.geteuid()
