@@ -23,7 +23,7 @@ LEASE_SECONDS = 120
 """The device removes a run's folder when it has heard nothing for this long, beyond a call's own time limit."""
 _LEASE = ".lease"
 _CLEAR_WHEN_EXPIRED = f"""\
-left=1 last=
+left={LEASE_SECONDS} last=
 while [ -d "$folder" ] && [ "$left" -gt 0 ]; do
   touch -c "$folder"; sleep 1; left=$((left - 1))
   read -r seconds mark <"$folder/{_LEASE}" && [ "$mark" != "$last" ] && last=$mark left=$seconds
