@@ -87,6 +87,11 @@ def class_digests(extra: dict[str, Any]) -> set[str]:
     return {json_digest(stored)} if _NAMES_CODE.search(json.dumps(stored)) else set()
 
 
+def record_classes(extra: dict[str, Any]) -> None:
+    for digest in class_digests(extra):
+        trust.record(digest)
+
+
 def own_digests(plan: Plan) -> set[str]:
     classes = class_digests(plan.extra) if plan.kind == "module" else set()
     return set(filter(trust.is_recorded, _route_digests(plan) | program_digests(plan) | classes))

@@ -152,7 +152,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     for route in document["routes"] if version == 1 else ():
         # Its least peak was a whole call's, which holds for each row only along a true batch axis.
         for spec in Signature.from_json(document["signature"]).inputs:
-            if spec.name in route["bounds"] and (axis := batch_axis(spec) or has_batch_axis(spec) - 1):
+            axis = batch_axis(spec) or (0 if has_batch_axis(spec) else -1)
+            if axis and spec.name in route["bounds"]:
                 route["batch_axes"] = {**route["batch_axes"], spec.name: axis}
     return document
 

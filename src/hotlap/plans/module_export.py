@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import InputError, import_extra
 from hotlap.files import replace_file
 from hotlap.measure.error import GUARD, OutputKind, measure_accuracy
-from hotlap.model.stored import source_readers
 from hotlap.permissions import readers_of
 from hotlap.settings import StrPath
 
@@ -95,7 +94,7 @@ def export(
     notices += [f"Output '{name}' is random, so its spread was checked." for name in sorted(study.random_outputs)]
     if study.writes_inputs:
         notices.append("The module writes into its input. A file only returns results, and leaves its inputs alone.")
-    readers = source_readers(module, weights) & readers_of(target)
+    readers = opened.readers & readers_of(target)
     if lowering:
         from hotlap.plans.program_export import export_program
 

@@ -30,7 +30,7 @@ from hotlap.model.signature import Signature, ValueSpec
 from hotlap.model.source import OnnxSource, open_source
 from hotlap.permissions import OWNER
 from hotlap.plans.cache import LABEL_FILE, entry_lock
-from hotlap.plans.carried_code import class_digests
+from hotlap.plans.carried_code import record_classes
 from hotlap.plans.held import HeldFiles
 from hotlap.plans.module_export import export_tolerance, judge_within
 from hotlap.plans.module_source import FORMAT_VERSION, ONNX_FILE, PROGRAM_FILE, Live
@@ -98,8 +98,7 @@ class Staged:
             "stand_ins": self.stand_ins,
             "machine": devices.describe(self.gpu),
         }
-        for digest in class_digests(extra):
-            trust.record(digest)
+        record_classes(extra)
         return extra
 
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hotlap import trust
 from hotlap.backends import onnxruntime, pytorch
 from hotlap.backends.interface import Scene
 from hotlap.backends.pytorch import devices, proposals, pruning
@@ -29,7 +28,7 @@ from hotlap.model.pytorch.isolation import private_copy, random_state_kept, tf32
 from hotlap.model.pytorch.stored_trees import Access
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.signature import Feed
-from hotlap.plans.carried_code import class_digests
+from hotlap.plans.carried_code import record_classes
 from hotlap.plans.module_model import TunedModule, call_without_gradients
 from hotlap.plans.module_router import ModuleRouter, is_plain_eager
 from hotlap.plans.module_source import KIND, ONNX_FILE, Live, ModuleSource
@@ -168,8 +167,7 @@ class ModuleSubject(OnnxSubject):
         if ONNX_FILE not in plan.extra["stand_ins"] or not (fault := failure(Route(onnxruntime.BASELINE, ONNX_FILE))):
             return plan, []
         extra = {**plan.extra, "stand_ins": [file for file in plan.extra["stand_ins"] if file != ONNX_FILE]}
-        for digest in class_digests(extra):
-            trust.record(digest)
+        record_classes(extra)
         return replace(plan, extra=extra), [f"The ONNX export cannot stand in for the module: {fault}."]
 
     # In a worker
