@@ -144,7 +144,7 @@ def test_a_module_in_a_script_with_no_main_guard(tmp_path, no_compiler):
 
 
 @pytest.mark.slow
-def test_tune_and_run_from_the_command_line(tmp_path, no_compiler):
+def test_a_plan_from_the_command_line_runs_by_itself_however_short_the_budget(tmp_path, no_compiler):
     source = "import torch\ndef mlp(): torch.manual_seed(1); return torch.nn.Sequential(torch.nn.Linear(4, 2)).eval()"
     (tmp_path / "nets.py").write_text(source)
     np.savez(tmp_path / "rows.npz", input=np.random.randn(20, 4))
@@ -155,7 +155,7 @@ def test_tune_and_run_from_the_command_line(tmp_path, no_compiler):
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
-    assert command("tune nets.py:mlp --budget 15 -o mlp.lap")["baseline"]["recipe"] == "torch eager"
+    assert command("tune nets.py:mlp --budget 1 -o mlp.lap")["baseline"]["recipe"] == "torch eager"
     command("run mlp.lap -o tuned.npz")
     command("run nets.py:mlp -o plain.npz")
     tuned, plain = (np.load(tmp_path / name)["output"] for name in ("tuned.npz", "plain.npz"))

@@ -74,8 +74,10 @@ class Route:
             array = feed.get(name)
             if array is None or not array.size:
                 continue
-            least, most = (np.fmin, np.fmax) if name in self.with_nan else (np.minimum, np.maximum)
-            low, high = float(least.reduce(array, None)), float(most.reduce(array, None))
+            if name in self.with_nan:
+                low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
+            else:  # a third of the cost of min and max on a small array, and they too stop at a NaN
+                low, high = float(array.item(array.argmin())), float(array.item(array.argmax()))
             if not (lowest <= low and high <= highest):  # NaN fails these
                 return name
             if least_peak and self._has_quiet_row(name, array, max(-low, high), least_peak):

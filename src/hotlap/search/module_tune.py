@@ -38,6 +38,7 @@ from hotlap.settings import StrPath
 log = logging.getLogger("hotlap")
 
 _EXPORT_SHARE = 0.6  # of the budget: with less left, no recipe of the export could be tried and confirmed
+_ALWAYS_EXPORTED_BYTES = 1 << 20  # that takes seconds, and without an export the plan cannot run by itself
 _BASELINE_SECONDS = 8
 _MOST_BUCKETS = 8
 _LEAST_BUCKET_SHARE = 0.05
@@ -69,7 +70,8 @@ def tune_module(
     budget = request.budget or math.inf
     spares = Spares(request.goal != "memory", started + max(_EXPORT_SHARE * budget, budget - _BASELINE_SECONDS))
     with scratch as private, contextlib.closing(spares):
-        deadline = started + _EXPORT_SHARE * budget
+        is_small = sum(weight.nbytes for weight in opened.module.parameters()) <= _ALWAYS_EXPORTED_BYTES
+        deadline = math.inf if is_small else started + _EXPORT_SHARE * budget
         staged = stage(opened, inputs.calls, request.device, partial(spares.start, opened.module), deadline=deadline)
         if not staged.gpu:
             require(request.device.choice)

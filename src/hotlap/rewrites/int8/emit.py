@@ -27,13 +27,28 @@ def emit_linear(editor: Editor, unit: Unit, fit: Fit, mode: str, form: str) -> l
     if shift.any():
         counted = editor.add("Add", counted, shift)
     sizes = editor.add("Abs", counted) if fit.zero_point == CENTRED else counted
-    needed = editor.add("Mul", editor.with_axes("ReduceMax", sizes, [-1]), np.float32(1 / (LEVELS - fit.zero_point)))
-    stretch = editor.add("Max", needed, np.float32(fit.least_stretch))
-    stretched = editor.add("Mul", counted, editor.add("Div", _ONE, stretch))
-    no_biases = [np.zeros_like(bias) for bias in fit.biases]
-    products = _products(editor, source, stretched, np.zeros_like(shift), fit, no_biases, form)
+    largest, levels = editor.with_axes("ReduceMax", sizes, [-1]), LEVELS - fit.zero_point
+    if form == "onnxruntime":  # it runs each node by itself, so the fewest are quickest
+        stretch = editor.add("Max", largest, np.float32(fit.least_stretch * levels))
+        parts = [(codes, scale, None) for codes, scale in zip(fit.codes, fit.scales, strict=True)]
+        products = _integer_products(editor, editor.add("Div", counted, stretch), 1 / levels, fit.zero_point, parts)
+    else:
+        stretch = editor.add("Max", editor.add("Mul", largest, np.float32(1 / levels)), np.float32(fit.least_stretch))
+        stretched = editor.add("Mul", counted, editor.add("Div", _ONE, stretch))
+        no_biases = [np.zeros_like(bias) for bias in fit.biases]
+        products = _products(editor, source, stretched, np.zeros_like(shift), fit, no_biases, form)
     restored = [editor.add("Mul", product, stretch) for product in products]
     return [editor.add("Add", x, bias) if bias.any() else x for x, bias in zip(restored, fit.biases, strict=True)]
+
+
+def _integer_products(editor: Editor, value: ir.Value, step: float, zero: int, parts: list[Any]) -> list[ir.Value]:
+    """ONNX Runtime's form. `parts` has each layer's codes, scales and bias."""
+    size, zero_point = editor.constant(np.float32(step)), editor.constant(np.uint8(zero))
+    rounded = editor.add("QuantizeLinear", value, size, zero_point)
+    return [
+        editor.add("MatMulIntegerToFloat", rounded, codes, size, scale, zero_point, None, bias, domain=MICROSOFT)
+        for codes, scale, bias in parts
+    ]
 
 
 def _products(
@@ -57,12 +72,7 @@ def _products(
     if shift.any():
         counted = editor.add("Add", counted, shift if np.ptp(shift) else shift[0])
     if form == "onnxruntime":
-        zero_point = editor.constant(np.uint8(fit.zero_point))
-        rounded = editor.add("QuantizeLinear", counted, _ONE, zero_point)
-        return [
-            editor.add("MatMulIntegerToFloat", rounded, codes, _ONE, scale, zero_point, None, bias, domain=MICROSOFT)
-            for codes, scale, bias in parts
-        ]
+        return _integer_products(editor, counted, 1, fit.zero_point, parts)
     restored = _through_codes(editor, counted, _ONE, 0)
     if form == "pointwise":
         return _pointwise(editor, source, restored, parts)
