@@ -17,7 +17,7 @@ import triton
 from hotlap import kernels
 from hotlap.errors import HotlapError
 from hotlap.kernels import gemm
-from hotlap.kernels.rig import Gpu
+from hotlap.kernels.gpu_timer import Gpu
 from hotlap.kernels.sweep import read_shapes
 
 TABLE = Path(__file__).parents[1] / "data" / "gemm-hopper" / "h100.parquet"

@@ -18,10 +18,10 @@ import onnx
 import hotlap
 from hotlap.measure.error import measure_accuracy
 from hotlap.measure.timing import peak_memory
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.samples import feed_digest, read_samples
-from hotlap.model.source import open_source
 from hotlap.rewrites.job import NotApplicable
-from hotlap.rewrites.workshop import Workshop
+from hotlap.rewrites.rewriter import Rewriter
 
 WIDTH, TOKENS = 32, 16
 USUAL_NODES, USUAL_SAMPLES = 400, 3000
@@ -74,24 +74,24 @@ def prepare(step, factor, folder):
     by_samples = step in ("samples", "error")
     path = encoder(folder / "m.onnx", 1 if by_samples else USUAL_NODES * factor)
     samples = sentences(folder / "s.npz", USUAL_SAMPLES * factor if by_samples else 16)
-    signature = open_source(path).signature
+    signature = read_onnx(path).signature
     if step == "samples":
         return lambda: [feed_digest(feed) for feed in read_samples(samples, signature).feeds]
     if step == "error":
         outputs = [[row] for row in np.random.default_rng(0).normal(size=(USUAL_SAMPLES * factor, 1, WIDTH))]
         return lambda: measure_accuracy(["y"], outputs, outputs[::-1])
     if step == "read":
-        return lambda: open_source(path)
+        return lambda: read_onnx(path)
     if step == "load":
         plan = hotlap.load(path, device="cpu").save(folder / "m.lap")
         return lambda: hotlap.load(plan)
-    workshop = Workshop(folder, path.name, signature, read_samples(samples, signature).feeds, generated=False)
+    rewriter = Rewriter(folder, path.name, signature, read_samples(samples, signature).feeds, generated=False)
     before = [] if step == "clean" else [{"name": "clean"}]
-    workshop.make(before)
+    rewriter.make(before)
 
     def rewrite():
         try:
-            workshop.make([*before, {"name": step, **REWRITES[step]}])
+            rewriter.make([*before, {"name": step, **REWRITES[step]}])
         except NotApplicable:
             print(f"{step} found nothing to change", file=sys.stderr)
 

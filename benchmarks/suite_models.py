@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from hotlap.demo.text import passages, tokenize
-from hotlap.settings import cache_root
+from hotlap.system.settings import cache_root
 
 FOLDER = cache_root().with_name("hotlap-benchmarks")
 NAMES = ["minilm", "distilbert", "distilbert-full", "resnet50", "vit", "whisper", "lstm", "mlp"]

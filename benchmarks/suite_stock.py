@@ -6,7 +6,7 @@ import logging
 from interleave import calls
 
 from hotlap.hardware.cpu import cpu_info
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 ort, ov = import_runtime("onnxruntime"), import_runtime("openvino")
 CALIBRATION_SAMPLES = 32

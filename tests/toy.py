@@ -10,14 +10,14 @@ import onnxruntime as ort
 
 from hotlap.backends.onnxruntime import BASELINE, UNOPTIMIZED
 from hotlap.backends.recipe import Recipe
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
-from hotlap.rewrites.workshop import Workshop
-from hotlap.search.evidence import Evidence, Part
+from hotlap.rewrites.rewriter import Rewriter
 from hotlap.search.guards import Guards
 from hotlap.search.routing import route_for
+from hotlap.search.split import SampleSet, SampleSplit
 from hotlap.search.strategy import with_checks
 from hotlap.search.stress import Stress
 
@@ -88,25 +88,25 @@ def error(expected, actual):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-def workshop(path, feeds):
-    return Workshop(path.parent, path.name, open_source(path).signature, feeds, generated=False)
+def rewriter(path, feeds):
+    return Rewriter(path.parent, path.name, read_onnx(path).signature, feeds, generated=False)
 
 
 def model_with(path, recipe, feeds=(), **limits):
     """The Model of a plan whose winner is `recipe`, with no search."""
-    built = workshop(path, list(feeds)).make(recipe.rewrites)
+    built = rewriter(path, list(feeds)).make(recipe.rewrites)
     routes = [Route(recipe, built, **limits), Route(BASELINE, path.name)]
-    return Model._from_plan(Plan(path.parent, open_source(path).signature, routes))
+    return Model._from_plan(Plan(path.parent, read_onnx(path).signature, routes))
 
 
 def guards(path, feeds):
-    source = open_source(path)
+    source = read_onnx(path)
     return Guards(source.signature, feeds, source.facts.table_sizes, generated=False)
 
 
 def limited(path, recipe, feeds, tolerance=0.01):
     """As `model_with`, and with the checks and the limits on values that a search would give the recipe."""
-    shop, signature = workshop(path, feeds), open_source(path).signature
+    shop, signature = rewriter(path, feeds), read_onnx(path).signature
     survey = shop.survey()
     recipe = with_checks(recipe, survey)
     route = route_for(recipe, shop.make(recipe.rewrites), None)
@@ -116,10 +116,10 @@ def limited(path, recipe, feeds, tolerance=0.01):
         return Model._from_plan(Plan(path.parent, signature, [route, Route(BASELINE, path.name)]))
 
     def answered(calls):
-        return Part(calls, [plain.run(None, feed) for feed in calls])
+        return SampleSet(calls, [plain.run(None, feed) for feed in calls])
 
-    none, names = Part([], []), signature.output_names
-    evidence = Evidence(none, answered(feeds), none, feeds, [], names, {}, None, False, 0.05, [], False)
+    none, names = SampleSet([], []), signature.output_names
+    evidence = SampleSplit(none, answered(feeds), none, feeds, [], names, {}, None, False, 0.05, [], False)
     stress, model = Stress(signature, evidence, survey.table_sizes, answered), opened(route)
     guarded = stress.guards.around(route)
     return opened(stress.widened(guarded, lambda calls: [model.run(None, f) for f in calls], tolerance, lambda: True))

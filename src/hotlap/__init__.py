@@ -4,18 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import HotlapError
+from hotlap.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from hotlap.analysis.bench import Benchmark, bench
-    from hotlap.analysis.compare import Comparison, compare
-    from hotlap.analysis.devices import devices
-    from hotlap.analysis.inspect import inspect
+    from hotlap.api.bench import Benchmark, bench
+    from hotlap.api.compare import Comparison, compare
+    from hotlap.api.devices import devices
+    from hotlap.api.export import export
+    from hotlap.api.inspect import inspect
+    from hotlap.api.tune import tune
     from hotlap.plans.load import load
     from hotlap.plans.model import Model
-    from hotlap.plans.module_export import export
-    from hotlap.search.tune import tune
 
-__version__ = "0.1.0"
 __all__ = [
     "Benchmark",
     "Comparison",
@@ -32,16 +32,16 @@ __all__ = [
 
 # Imported on first use, so that `import hotlap` loads no runtime.
 _HOMES = {
-    "Benchmark": "hotlap.analysis.bench",
-    "Comparison": "hotlap.analysis.compare",
-    "bench": "hotlap.analysis.bench",
-    "compare": "hotlap.analysis.compare",
-    "inspect": "hotlap.analysis.inspect",
+    "Benchmark": "hotlap.api.bench",
+    "Comparison": "hotlap.api.compare",
+    "bench": "hotlap.api.bench",
+    "compare": "hotlap.api.compare",
+    "inspect": "hotlap.api.inspect",
     "Model": "hotlap.plans.model",
-    "devices": "hotlap.analysis.devices",
-    "export": "hotlap.plans.module_export",
+    "devices": "hotlap.api.devices",
+    "export": "hotlap.api.export",
     "load": "hotlap.plans.load",
-    "tune": "hotlap.search.tune",
+    "tune": "hotlap.api.tune",
 }
 
 

@@ -6,7 +6,7 @@ from analysis import graphs
 
 from hotlap.analysis import hosted, rounds
 from hotlap.cli.app import app
-from hotlap.search.in_process import InProcess
+from hotlap.system.worker import InProcess
 
 
 @pytest.fixture

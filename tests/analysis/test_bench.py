@@ -11,11 +11,11 @@ from onnx import TensorProto
 
 import hotlap
 from hotlap.analysis import rounds
-from hotlap.analysis.models import Inputs, name_model
 from hotlap.errors import InputError
 from hotlap.hardware import energy
 from hotlap.hardware.detect import detect
 from hotlap.measure.regression import Best
+from hotlap.sources.source import Inputs, name_model
 
 
 def slowed(path, seconds):

@@ -9,8 +9,8 @@ from faults.made import rewrite_manifest, write_plan
 from onnx import TensorProto
 
 import hotlap
-from hotlap.files import folder_digests
 from hotlap.measure.difference import Tally
+from hotlap.system.files import folder_digests
 
 SAMPLES = np.random.default_rng(1).standard_normal((20, 1, 16)).astype(np.float32)
 
@@ -147,7 +147,7 @@ def test_parts_add_up_to_the_whole(model, tmp_path, quickly, monkeypatch, metric
     other = graphs.dense(tmp_path / "other.onnx", damage={1: 0.6})
     samples = SAMPLES * np.repeat([0, 1e-3, 1, 1e-2], 5).astype(np.float32)[:, None, None]
     whole = hotlap.compare(model, other, samples, metric=metric, layers=True)
-    monkeypatch.setattr("hotlap.analysis.compare._PART_BYTES", 100)
+    monkeypatch.setattr("hotlap.api.compare._PART_BYTES", 100)
     parts = hotlap.compare(model, other, samples, metric=metric, layers=True)
     assert parts.outputs[0] == pytest.approx(whole.outputs[0]) and parts.error == pytest.approx(whole.error)
     assert (parts.samples, parts.layers) == (20, whole.layers)

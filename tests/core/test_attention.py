@@ -42,7 +42,7 @@ def call(n, rows, keys, mask_shape, hidden, hide_first_row=False):
 
 
 def operators(path, steps, feed):
-    made = path.parent / toy.workshop(path, [feed]).make(steps)
+    made = path.parent / toy.rewriter(path, [feed]).make(steps)
     return [node.op_type for node in onnx.load(made, load_external_data=False).graph.node]
 
 

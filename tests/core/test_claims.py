@@ -12,10 +12,10 @@ from toy import normal
 
 import hotlap
 from hotlap.backends.recipe import Recipe
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.reshaped import is_batch
-from hotlap.model.source import open_source
 from hotlap.model.unlike import with_round_extremes
-from hotlap.search.evidence import Part, _roles
+from hotlap.search.split import SampleSet, _roles
 from hotlap.search.strategy import _climb
 
 
@@ -26,14 +26,14 @@ def statuses(report):
 def test_near_copies_are_held_out_together():
     subjects = np.random.default_rng(0).permutation(np.repeat(np.arange(9), 7))
     rows = normal(9, 64)[subjects] + normal(63, 64, seed=1, scale=0.1)
-    roles = np.array(_roles(Part(toy.calls({"x": rows}), [[row] for row in rows])))
+    roles = np.array(_roles(SampleSet(toy.calls({"x": rows}), [[row] for row in rows])))
     held, others = set(subjects[roles == "h"]), set(subjects[roles != "h"])
     assert len(held) == 3 and not held & others
 
 
 def test_calibration_sees_no_features_exact_extremes(tmp_path):
     rows = normal(20, 32) * np.geomspace(1, 1e5, 32, dtype=np.float32)
-    feeds = with_round_extremes(open_source(toy.mlp(tmp_path / "m.onnx")).signature, toy.calls({"x": rows}))
+    feeds = with_round_extremes(read_onnx(toy.mlp(tmp_path / "m.onnx")).signature, toy.calls({"x": rows}))
     seen, span = np.concatenate([feed["x"] for feed in feeds]), np.ptp(rows, axis=0)
     for growth in (seen.max(0) - rows.max(0), rows.min(0) - seen.min(0)):
         assert (growth > 0).all() and (growth < span / 16).all()
@@ -42,7 +42,7 @@ def test_calibration_sees_no_features_exact_extremes(tmp_path):
 
 def test_a_batch_is_known_though_a_vector_of_ids_comes_first(tmp_path):
     text = "(int64[b] id, float[b, 4] x) => (float[b, 4] y) { e = Gather(w, id) y = Add(e, x) }"
-    signature = open_source(toy.write(tmp_path / "m.onnx", text, w=normal(5, 4))).signature
+    signature = read_onnx(toy.write(tmp_path / "m.onnx", text, w=normal(5, 4))).signature
     assert is_batch(signature, [("id", 0), ("x", 0)]) and not is_batch(signature, [("id", 0)])
 
 
@@ -56,7 +56,7 @@ def test_variations_whose_names_end_alike_are_each_tried():
     def vary(recipe, _):
         return [recipe.varied(f"{name}, graph", {name: True}) for name in ("layout", "half")]
 
-    session = SimpleNamespace(subject=SimpleNamespace(vary=vary), tolerance=0.01, attempt=attempt)
+    session = SimpleNamespace(source=SimpleNamespace(vary=vary), tolerance=0.01, attempt=attempt)
     _climb(session, None, SimpleNamespace(recipe=leader))
     assert tried == [{"layout": True}, {"half": True}]
 

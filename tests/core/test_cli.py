@@ -9,7 +9,7 @@ import toy
 
 import hotlap
 from hotlap.errors import import_extra
-from hotlap.settings import seconds_setting
+from hotlap.system.settings import seconds_setting
 
 
 def test_importing_loads_no_runtime():

@@ -19,13 +19,13 @@ from toy import normal
 from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
-from hotlap.files import folder_digests
 from hotlap.hardware.cpu import cpu_info
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.signature import CHECKS_OUTPUT, shapes_of
-from hotlap.model.source import open_source
-from hotlap.plans.export import export_plan
+from hotlap.plans.export.folder import export_plan
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.plans.route import Route, setting_digest, settings_of
+from hotlap.system.files import folder_digests
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 FAST = Recipe("fast", "onnxruntime")
@@ -47,7 +47,7 @@ def plan_of(source, *routes, **fields):
     """A plan of these routes, and then the source."""
     folder = source.parent.parent
     last = Route(BASELINE, "source/model.onnx")
-    plan = Plan(folder, open_source(source).signature, [*routes, last], files=folder_digests(folder, "."), **fields)
+    plan = Plan(folder, read_onnx(source).signature, [*routes, last], files=folder_digests(folder, "."), **fields)
     plan.write_manifest()
     return folder
 
@@ -232,7 +232,7 @@ def test_the_file_is_valid_onnx_with_the_sources_inputs_and_outputs(tmp_path, op
     limits = {"sizes": {"x": [[1, 3], None]}, "with_nan": ["x"], "switches": {"k": switch(1, np.int32([7]))}}
     _, run = exported(plan_of(source, Route(FAST, "source/model.onnx", **FLOATS, **limits)))
     onnx.checker.check_model(tmp_path / "out" / "model.onnx", full_check=True)
-    assert open_source(tmp_path / "out" / "model.onnx").signature == open_source(source).signature
+    assert read_onnx(tmp_path / "out" / "model.onnx").signature == read_onnx(source).signature
     assert run({"x": np.float32([[1, -1, 0, 2]]), "k": np.int32([7])})["z"].tolist() == [[0, 1, 0, 0]]
 
 
@@ -333,9 +333,9 @@ else:
 def int8_export(folder, backend, narrow):
     source, feeds = toy.mlp(source_in(folder)), toy.calls({"x": normal(64, 32)})
     steps = [{"name": "clean"}, {"name": "int8", "dialect": backend, "narrow": narrow, "default": "static"}]
-    workshop = toy.workshop(source, feeds)
-    workshop.folder, workshop.source = source.parent.parent, "source/model.onnx"
-    route = Route(Recipe("int8", backend, rewrites=steps), workshop.make(steps))
+    rewriter = toy.rewriter(source, feeds)
+    rewriter.folder, rewriter.source = source.parent.parent, "source/model.onnx"
+    route = Route(Recipe("int8", backend, rewrites=steps), rewriter.make(steps))
     return source, exported(plan_of(source, route))[1]
 
 

@@ -17,10 +17,10 @@ import toy
 import hotlap
 from hotlap.backends.onnxruntime import BASELINE
 from hotlap.errors import InputError
-from hotlap.files import folder_digests
-from hotlap.plans.export import export_plan
+from hotlap.plans.export.folder import export_plan
 from hotlap.plans.plan import read_plan
 from hotlap.plans.route import Route
+from hotlap.system.files import folder_digests
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 UNSEEN = [*toy.calls(toy.sentences(16, seed=5)), toy.sentences(3, tokens=17)]

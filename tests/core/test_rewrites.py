@@ -72,7 +72,7 @@ def test_fitted_int8_is_close_where_uncalibrated_int8_is_not(outliers, dialect, 
 
 def test_the_form_for_cpus_with_a_dot_product_computes_the_same(outliers):
     path, feeds = outliers
-    shop = toy.workshop(path, feeds)
+    shop = toy.rewriter(path, feeds)
     built = shop.folder / shop.make([CLEAN, fitted("openvino", narrow=False)])
     # Unoptimised, ONNX Runtime works the pattern out in floats, so that nothing saturates on any CPU.
     assert 1e-4 < toy.error(toy.reference(path, feeds), toy.reference(built, feeds)) < 0.015
@@ -102,7 +102,7 @@ def test_layers_kept_in_float_are_exact_and_named(outliers):
     path, feeds = outliers
     steps = [CLEAN, fitted("onnxruntime", modes={"first": "fp32", "y": "fp32"})]
     assert error_of(path, steps, feeds) < 1e-6
-    shop, steps = toy.workshop(path, feeds), [CLEAN, fitted("onnxruntime", modes={"y": "fp32"})]
+    shop, steps = toy.rewriter(path, feeds), [CLEAN, fitted("onnxruntime", modes={"y": "fp32"})]
     shop.make(steps)
     assert shop.remarks(steps)["layers"] == {"static": ["first"], "fp32": ["y"]}
 
@@ -154,7 +154,7 @@ def test_sensitivity_finds_the_layer_that_matters(tmp_path):
     feeds = [{"x": normal(50, 32, seed=seed)} for seed in range(16)]
     for name, forms in (("static", lambda job: int8.forms(job, True)), ("half", lambda job: half.forms(job, "bf16"))):
         (tmp_path / name).mkdir()
-        job = toy.workshop(path, feeds).job([CLEAN], tmp_path / name)
+        job = toy.rewriter(path, feeds).job([CLEAN], tmp_path / name)
         found = {unit.name: unit.squared_errors[name] for unit in sensitivity.measure(job, forms(job), 10)}
         assert found["loud"] > 1000 * found["quiet"] > 0
         if name == "static":
@@ -169,7 +169,7 @@ def test_nothing_lossy_feeds_a_shape_or_a_random_output(tmp_path):
         t = Tanh(x) b = MatMul(t, w2) noise = RandomUniformLike(b) noisy = Add(b, noise)
         s = Sigmoid(x) plain = MatMul(s, w3) }"""
     path = toy.write(tmp_path / "m.onnx", text, **{f"w{k}": normal(32, 32, seed=k) for k in (1, 2, 3)})
-    shop = toy.workshop(path, [{"x": normal(8, 32, seed=seed)} for seed in range(8)])
+    shop = toy.rewriter(path, [{"x": normal(8, 32, seed=seed)} for seed in range(8)])
     for step in (fitted("onnxruntime"), {"name": "int8_dynamic", "narrow": NARROW, "blocks": False}):
         graph = onnx.load(shop.folder / shop.make([CLEAN, step])).graph
         assert {node.name for node in graph.node if node.op_type == "MatMul"} == {"a", "b"}
@@ -178,7 +178,7 @@ def test_nothing_lossy_feeds_a_shape_or_a_random_output(tmp_path):
 def test_fp16_keeps_overflowing_nodes_in_fp32(tmp_path):
     text = """(float[1, 8] x) => (float[1, 8] y) {
         square = Mul(x, x) mean = ReduceMean(square) root = Sqrt(mean) y = Div(x, root) }"""
-    shop = toy.workshop(toy.write(tmp_path / "m.onnx", text), [{"x": np.full((1, 8), 800, np.float32)}])
+    shop = toy.rewriter(toy.write(tmp_path / "m.onnx", text), [{"x": np.full((1, 8), 800, np.float32)}])
     model = ov.Core().read_model(shop.folder / shop.make([{"name": "half", "precision": "f16"}]))
     marked = {
         op.get_type_name()
@@ -197,7 +197,7 @@ def test_denormal_weights_become_zero(tmp_path):
 
 def test_dropping_rows_and_padding_changes_no_answer(tmp_path):
     path = toy.first_token(tmp_path / "m.onnx", 32)
-    survey = toy.workshop(path, toy.calls(toy.sentences(8))).survey()
+    survey = toy.rewriter(path, toy.calls(toy.sentences(8))).survey()
     assert [step["name"] for step in survey.exact_rewrites] == ["clean", "hoist", "trim"]
     assert survey.work["linear"] == (1 + READING) * (2 * 32 * 128 + 32 * 8)  # one row's worth
     awkward = toy.sentences(4, tokens=20, seed=1)
@@ -214,7 +214,7 @@ def test_padding_stays_where_it_matters(tmp_path, output):
         e = Gather(table, ids) m = Cast<to=1>(mask) m3 = Unsqueeze(m, last) {output} }}"""
     path = toy.write(tmp_path / "m.onnx", text, table=normal(50, 4), last=[-1])
     with pytest.raises(NotApplicable):
-        toy.workshop(path, toy.calls(toy.sentences(4))).make([{"name": "trim"}])
+        toy.rewriter(path, toy.calls(toy.sentences(4))).make([{"name": "trim"}])
 
 
 @pytest.mark.parametrize("axis", ["t", "u"])
@@ -234,7 +234,7 @@ def test_a_layer_that_no_data_reaches_stays_in_float(tmp_path):
         size = Shape(x) ones = ConstantOfShape<value=float[1] {1}>(size) queries = MatMul(ones, w1)
         keys = MatMul(x, w2) y = Add(queries, keys) }"""
     path = toy.write(tmp_path / "m.onnx", text, w1=normal(64, 64), w2=normal(64, 64, seed=1))
-    shop, steps = toy.workshop(path, [{"x": normal(1, 6, 64, seed=s)} for s in range(20)]), [CLEAN, fitted("openvino")]
+    shop, steps = toy.rewriter(path, [{"x": normal(1, 6, 64, seed=s)} for s in range(20)]), [CLEAN, fitted("openvino")]
     fixed = ov.Core().read_model(str(tmp_path / shop.make(steps)))
     assert shop.remarks(steps)["layers"] == {"static": ["keys"]}
     fixed.reshape([1, 6, 64])
@@ -272,7 +272,7 @@ def test_a_float16_model_is_widened_and_then_quantised(tmp_path):
     text = "(float16[n, 32] x) => (float16[n, 32] y) { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"
     path = toy.write(tmp_path / "m.onnx", text, w=normal(32, 32, scale=0.2).astype(np.float16))
     feeds = [{"x": normal(4, 32, seed=seed).astype(np.float16)} for seed in range(20)]
-    survey = toy.workshop(path, feeds).survey()
+    survey = toy.rewriter(path, feeds).survey()
     assert survey.share("linear") == 1 and {"name": "widen"} not in survey.portable_rewrites
     assert (
         error_of(path, survey.exact_rewrites, feeds)

@@ -76,7 +76,7 @@ def test_a_small_feature_has_its_own_range(tmp_path):
 @pytest.mark.parametrize("element", ["int16", "int64", "bfloat16"])
 def test_louder_inputs_of_any_type_are_not_clipped(tmp_path, element):
     path = dense(tmp_path / "m.onnx", element=element)
-    quiet = normal(200, 64, scale=100).astype(toy.open_source(path).signature.inputs[0].dtype)
+    quiet = normal(200, 64, scale=100).astype(toy.read_onnx(path).signature.inputs[0].dtype)
     route = toy.guards(path, toy.calls({"x": quiet})).around(toy.Route(INT8, ""))
     assert route.out_of_bounds({"x": quiet}) is None and route.out_of_bounds({"x": quiet + quiet}) == "x"
 

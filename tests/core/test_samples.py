@@ -8,9 +8,9 @@ import toy
 
 from hotlap.errors import InputError
 from hotlap.model.generate import generate_samples
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.samples import read_samples
 from hotlap.model.signature import Signature, ValueSpec
-from hotlap.model.source import open_source
 
 
 def takes(kind="float", **shapes):
@@ -117,7 +117,7 @@ def test_a_loader_may_reuse_its_buffer():
 
 
 def test_generated_inputs_make_sense(tmp_path):
-    source = open_source(toy.first_token(tmp_path / "m.onnx", 8))
+    source = read_onnx(toy.first_token(tmp_path / "m.onnx", 8))
     first, again = (generate_samples(source.signature, source.facts.table_sizes, shapes={"ids": "2x30"}) for _ in "12")
     for feed, same in zip(first.feeds, again.feeds, strict=True):
         assert feed["mask"].shape == (2, 30) and (np.diff(feed["mask"]) <= 0).all() and feed["mask"][:, 0].all()

@@ -6,7 +6,7 @@ import toy
 import hotlap
 from hotlap.errors import InputError
 from hotlap.hardware.cpu import cgroup_quota
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 
 
 @pytest.mark.parametrize(
@@ -38,32 +38,32 @@ def test_versions_above_the_runtimes_are_both_named(tmp_path, versions, message)
 
 def test_minus_one_is_dynamic_and_initializers_are_not_inputs(tmp_path):
     text = "(float[-1, 2] x, float[2] w) => (float[-1, 2] y) { y = Add(x, w) }"
-    signature = open_source(toy.write(tmp_path / "m.onnx", text, w=np.float32([1, 2]))).signature
+    signature = read_onnx(toy.write(tmp_path / "m.onnx", text, w=np.float32([1, 2]))).signature
     assert [(spec.name, spec.shape) for spec in signature.inputs] == [("x", [None, 2])]
 
 
 def test_external_weights_count_and_are_named_when_missing(tmp_path):
     path, weights = toy.mlp(tmp_path / "m.onnx"), tmp_path / "m.data"
     onnx.save(onnx.load(path), path, save_as_external_data=True, location=weights.name)
-    before = open_source(path).digest
+    before = read_onnx(path).digest
     weights.write_bytes(weights.read_bytes()[::-1])
-    assert open_source(path).digest != before
+    assert read_onnx(path).digest != before
     weights.write_bytes(b"short")
     with pytest.raises(InputError, match="cut off"):
-        open_source(path)
+        read_onnx(path)
     weights.unlink()
     with pytest.raises(InputError, match=r"m\.data, which is missing"):
-        open_source(path)
+        read_onnx(path)
 
 
 def test_what_the_wiring_says(tmp_path):
     text = """(float[n, 4] x, int64[n] k) => (int64[n, 1] label, int64[n] exact, float[n, 4] noisy, int64[2, m] where) {
         label = ArgMax<axis=1>(x) exact = Add(k, k) noise = RandomUniformLike(x) noisy = Add(x, noise)
         r = Relu(x) where = NonZero(r) }"""
-    facts = open_source(toy.write(tmp_path / "m.onnx", text)).facts
+    facts = read_onnx(toy.write(tmp_path / "m.onnx", text)).facts
     assert facts.from_floats == {"label", "noisy", "where"} and facts.random == {"noisy"}
     assert facts.has_protected_floats
-    assert not open_source(toy.first_token(tmp_path / "m.onnx", 8)).facts.has_protected_floats
+    assert not read_onnx(toy.first_token(tmp_path / "m.onnx", 8)).facts.has_protected_floats
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from faults.made import survivors
 
-from hotlap.search.worker import Worker, WorkerError
+from hotlap.system.worker import Worker, WorkerError
 
 
 @pytest.mark.parametrize(

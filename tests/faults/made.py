@@ -13,10 +13,10 @@ import pytest
 import toy
 
 from hotlap.backends.onnxruntime import BASELINE
-from hotlap.files import folder_digests, json_digest
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
+from hotlap.system.files import folder_digests, json_digest
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals or POSIX files")
 
@@ -29,7 +29,7 @@ def write_plan(folder, first=BASELINE, seed=0, width=64):
     for part in ("source", "model-1"):
         (folder / part).mkdir(parents=True)
         path = toy.mlp(folder / part / "model.onnx", width, seed)
-    signature = open_source(path).signature
+    signature = read_onnx(path).signature
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data")
     limits = {"sizes": {"x": [None, [32]]}, "longest": {"x": [8, None]}}
     values = {"bounds": {"x": [-9, 9, 0.1]}, "columns": {"x": [[-9] * 32, [9] * 32]}, "with_nan": ["x"]}

@@ -13,7 +13,7 @@ import toy
 from faults.made import is_right, posix_only, python, write_plan
 
 import hotlap
-from hotlap.files import DiskFull, replacing_folder
+from hotlap.system.files import DiskFull, replacing_folder
 
 pytestmark = posix_only
 

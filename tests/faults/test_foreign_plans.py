@@ -20,12 +20,12 @@ from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.providers.table import PROVIDERS
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
-from hotlap.files import file_digest, folder_digests
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 from hotlap.plans.confinement import check_options
-from hotlap.plans.export import export_plan
+from hotlap.plans.export.folder import export_plan
 from hotlap.plans.plan import Plan, read_plan, this_machine
 from hotlap.plans.route import Route
+from hotlap.system.files import file_digest, folder_digests
 
 MISSING = object()
 
@@ -188,7 +188,7 @@ def test_copying_over_a_plan_in_use_changes_no_answer(tmp_path):
         folder = tmp_path / recipe.backend
         (folder / "source").mkdir(parents=True)
         path = toy.first_token(folder / "source" / "model.onnx", 64)
-        expected, signature = toy.reference(path, [feed]), open_source(path).signature
+        expected, signature = toy.reference(path, [feed]), read_onnx(path).signature
         onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data")
         routes, files = [Route(recipe, "source/model.onnx")], folder_digests(folder, "source")
         Plan(folder, signature, routes, files=files, machine=this_machine()).write_manifest()

@@ -12,7 +12,7 @@ import toy
 import hotlap
 from hotlap.errors import InputError
 from hotlap.model import sample_files
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_a_huge_shape_or_batch(refused, keywords):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_garbled_archive_is_refused_or_read_as_it_was(tmp_path, save):
     path, x, rng = tmp_path / "s.npz", toy.normal(3, 4), random.Random(0)
-    signature = open_source(toy.relu(tmp_path / "m.onnx")).signature
+    signature = read_onnx(toy.relu(tmp_path / "m.onnx")).signature
     save(path, x=x)
     content, refusals = path.read_bytes(), 0
     for at in range(len(content)):

@@ -17,7 +17,7 @@ from faults.made import EVERY_ROUTE, FAST, LONG, answer, is_right, posix_only, p
 import hotlap
 from hotlap.backends import onnxruntime
 from hotlap.errors import InputError
-from hotlap.plans import held
+from hotlap.system import pinned
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_replacement_between_the_check_and_the_build_is_not_used(plan, tmp_pat
 
 def test_files_that_it_cannot_keep_are_missed_and_never_swapped(plan, tmp_path, monkeypatch):
     overwritten = hotlap.load(plan)
-    monkeypatch.setattr(held, "MOST_OPEN", 0)
+    monkeypatch.setattr(pinned, "MOST_OPEN", 0)
     not_held = hotlap.load(plan)
     toy.mlp(plan / "source" / "model.onnx", seed=1)
     for model in (overwritten, not_held):

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import hotlap
 from hotlap.cli.app import app
-from hotlap.files import replacing_file, replacing_folder
 from hotlap.kernels.records import Record, append_record
-from hotlap.settings import cache_root
+from hotlap.system.files import replacing_file, replacing_folder
+from hotlap.system.settings import cache_root
 
 pytestmark = posix_only
 PUBLIC, PRIVATE = {0o755, 0o644}, {0o700, 0o600}

@@ -27,7 +27,7 @@ def test_a_telemetry_package_with_no_opt_out_is_never_imported(tmp_path, monkeyp
 
 
 def test_a_worker_opts_out_before_it_runs_the_users_code(monkeypatch):
-    from hotlap.search.worker import Worker
+    from hotlap.system.worker import Worker
 
     monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "true")  # which OpenVINO does not understand
     with Worker().host(eval, "__import__('os').environ") as worker:

@@ -17,7 +17,7 @@ import toy
 from faults.made import is_right, posix_only, survivors
 
 import hotlap
-from hotlap.plans.cache import list_entries, prune
+from hotlap.system.cache import list_entries, prune
 
 
 def start(*arguments):

@@ -10,8 +10,8 @@ from onnx.reference import ReferenceEvaluator
 from toy import normal
 
 import hotlap
-from hotlap.search.hosted import Contestant
-from hotlap.search.subject import Handle
+from hotlap.executors.candidate import Contestant
+from hotlap.sources.staged import Handle
 
 F = np.float32
 
@@ -22,7 +22,7 @@ def test_a_square_beyond_float16_gives_the_right_norm(tmp_path, square, size):
     text = f"""(float[1, 8] x) => (float[1, 8] y) {{
         square = {square} mean = ReduceMean(square) root = Sqrt(mean) unit = Div(x, root) y = Neg(unit) }}"""
     feed = {"x": np.full((1, 8), size, F)}
-    shop = toy.workshop(toy.write(tmp_path / "m.onnx", text, two=F(2)), [feed])
+    shop = toy.rewriter(toy.write(tmp_path / "m.onnx", text, two=F(2)), [feed])
     halved = onnx.load(shop.folder / shop.make([{"name": "fp16"}]))
     assert "Cast" in {node.op_type for node in halved.graph.node}
     np.testing.assert_allclose(ReferenceEvaluator(halved).run(None, feed)[0], -1, rtol=2e-3)

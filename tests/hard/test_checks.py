@@ -71,8 +71,8 @@ def assert_as_the_source(path, model, feed):
 def test_openvino_takes_the_calls_that_it_gets_right_and_no_others(tmp_path, name):
     text, *values = CASES[name]
     path = toy.write(tmp_path / "m.onnx", text, **CONSTANTS)
-    usual, hard = ({"x": np.array(value, toy.open_source(path).signature.inputs[0].dtype)} for value in values)
-    assert openvino_operators.unproven(toy.workshop(path, [usual]).survey()) is None
+    usual, hard = ({"x": np.array(value, toy.read_onnx(path).signature.inputs[0].dtype)} for value in values)
+    assert openvino_operators.unproven(toy.rewriter(path, [usual]).survey()) is None
     model = toy.limited(path, toy.OPENVINO, [usual])
     for feed in (usual, hard, usual):
         assert_as_the_source(path, model, feed)
@@ -103,7 +103,7 @@ def test_a_spelled_out_norm_needs_no_checks(tmp_path):
     text = """(float[n, 4] x) => (float[n, 4] y) {
         s = Pow(x, two) m = ReduceMean<axes=[-1]>(s) v = Add(m, eps) r = Sqrt(v) y = Div(x, r) }"""
     path = toy.write(tmp_path / "m.onnx", text, two=F(2), eps=F(1e-5))
-    assert not toy.workshop(path, [{"x": normal(1, 4)}]).survey().needs_checks
+    assert not toy.rewriter(path, [{"x": normal(1, 4)}]).survey().needs_checks
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_spelled_out_norm_needs_no_checks(tmp_path):
 )
 def test_openvino_is_not_given_what_no_check_can_cover(tmp_path, text, x, cause):
     path = toy.write(tmp_path / "m.onnx", text, prime=1_000_000_007)
-    assert cause in openvino_operators.unproven(toy.workshop(path, [{"x": np.ones(4, x)}]).survey())
+    assert cause in openvino_operators.unproven(toy.rewriter(path, [{"x": np.ones(4, x)}]).survey())
 
 
 BLOCKS = Recipe("int8", "onnxruntime", rewrites=[{"name": "int8_dynamic", "narrow": True, "blocks": True}], lossy=True)

@@ -9,7 +9,7 @@ from toy import normal
 import hotlap
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 
 F = np.float32
 WEIGHTS = {"w": normal(16, 16), "one": F(1), "zero": 0}
@@ -74,7 +74,7 @@ def assert_same(path, model, feeds):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_loaded_or_rewritten_it_answers_as_the_source(tmp_path, name, caplog):
     path, samples = write(tmp_path, GRAPHS[name]), calls(True, True)
-    steps = toy.workshop(path, samples).survey().exact_rewrites
+    steps = toy.rewriter(path, samples).survey().exact_rewrites
     nothing_kept = {"x": np.zeros((1, 16), F), "flag": np.array(True)}
     for model in (hotlap.load(path), toy.model_with(path, Recipe("", "onnxruntime", rewrites=steps), samples)):
         assert_same(path, model, [*calls(True, False, rows=3), nothing_kept])
@@ -82,7 +82,7 @@ def test_loaded_or_rewritten_it_answers_as_the_source(tmp_path, name, caplog):
 
 
 def test_models_that_round_by_themselves_are_known(tmp_path):
-    rounding = {name for name, text in GRAPHS.items() if open_source(write(tmp_path, text)).facts.low_precision}
+    rounding = {name for name, text in GRAPHS.items() if read_onnx(write(tmp_path, text)).facts.low_precision}
     assert rounding == {"half precision", "quantised"}
 
 
@@ -126,8 +126,8 @@ def test_a_shape_decided_inside_a_branch_protects_what_feeds_it(tmp_path):
         h = MatMul(x, w) top = ReduceMax<keepdims=0>(h)
         y = If(flag) <then_branch = a () => (float[m] t) { t = Range(one, top, one) },
                       else_branch = b () => (float[m] e) { e = ReduceMax<axes=[0], keepdims=0>(x) }> }"""
-    assert open_source(write(tmp_path, text)).facts.has_protected_floats
-    assert not open_source(write(tmp_path, BRANCHES)).facts.has_protected_floats
+    assert read_onnx(write(tmp_path, text)).facts.has_protected_floats
+    assert not read_onnx(write(tmp_path, BRANCHES)).facts.has_protected_floats
 
 
 @pytest.mark.slow

@@ -25,8 +25,8 @@ def fitted(dialect, mode):
 
 
 def rewritten(graph, folder, *steps):
-    """The workshop, and the file that `steps` make: after the graph's exact rewrites, unless they start afresh."""
-    shop = toy.workshop(graph.write(folder), graph.samples[:18])
+    """The rewriter, and the file that `steps` make: after the graph's exact rewrites, unless they start afresh."""
+    shop = toy.rewriter(graph.write(folder), graph.samples[:18])
     if CLEAN in steps:
         return shop, shop.folder / shop.make(list(steps))
     survey = shop.survey()

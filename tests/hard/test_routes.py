@@ -5,8 +5,8 @@ import toy
 from toy import normal
 
 import hotlap
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.reshaped import at_size
-from hotlap.model.source import open_source
 
 
 def test_a_few_shapes_among_the_samples_do_not_vouch_for_all_others(tmp_path):
@@ -20,6 +20,6 @@ def test_a_few_shapes_among_the_samples_do_not_vouch_for_all_others(tmp_path):
 
 
 def test_samples_of_several_ranks_can_be_resized(tmp_path):
-    signature = open_source(toy.write(tmp_path / "m.onnx", "(float[] x) => (float[] y) { y = Relu(x) }")).signature
+    signature = read_onnx(toy.write(tmp_path / "m.onnx", "(float[] x) => (float[] y) { y = Relu(x) }")).signature
     (way,) = at_size(signature, [{"x": normal(4, 8)}, {"x": normal(4)}], "axis 1 of size 8", 6, 2)
     assert [feed["x"].shape for feed in way] == [(4, 6)]

@@ -10,7 +10,7 @@ import toy
 import hotlap
 from hotlap.errors import InputError
 from hotlap.model.generate import generate_samples
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 
 F = np.float32
 NUMBERS = [
@@ -51,7 +51,7 @@ def test_every_type_that_onnx_names_has_a_numpy_type(tmp_path):
     for name, number in onnx.TensorProto.DataType.items()[1:]:
         value = onnx.helper.make_tensor_value_info("x", number, [2])
         onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], name, [value], [value])), tmp_path / "m.onnx")
-        feed = generate_samples(open_source(tmp_path / "m.onnx").signature).feeds[0]
+        feed = generate_samples(read_onnx(tmp_path / "m.onnx").signature).feeds[0]
         assert feed["x"].dtype == onnx.helper.tensor_dtype_to_np_dtype(number)
 
 
@@ -110,7 +110,7 @@ def test_a_result_is_never_the_callers_own_array_or_a_weight(tmp_path):
 )
 def test_generated_sequences_hold_their_element_type(tmp_path, element, item):
     path = toy.write(tmp_path / "m.onnx", f"(seq({element}) s) => (int64 n) {{ n = SequenceLength(s) }}")
-    assert isinstance(generate_samples(open_source(path).signature).feeds[0]["s"][0].flat[0], item)
+    assert isinstance(generate_samples(read_onnx(path).signature).feeds[0]["s"][0].flat[0], item)
 
 
 @pytest.mark.parametrize("kind", ["map(string, float)", "sparse_tensor(float[2, 2])"])

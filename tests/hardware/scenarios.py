@@ -11,8 +11,8 @@ from hotlap.backends.interface import Target
 from hotlap.backends.providers import backend
 from hotlap.backends.providers.selection import pairings_for
 from hotlap.backends.request import DeviceRequest
-from hotlap.model.source import open_source
-from hotlap.plans.export import export_plan
+from hotlap.model.onnx_file import read_onnx
+from hotlap.plans.export.folder import export_plan
 
 
 def error(loaded, path, feed):
@@ -38,7 +38,7 @@ def lookups(path, feeds, settings):
     loaded, folder = hotlap.load(path, **settings), path.parent / "app"
     export_plan(loaded.save(path.with_suffix(".lap")), folder)
     file = folder / json.loads((folder / "settings.json").read_text())["model"]
-    target = Target(file, open_source(path).signature, None, DeviceRequest(**settings, compile_cache=False))
+    target = Target(file, read_onnx(path).signature, None, DeviceRequest(**settings, compile_cache=False))
     choice = target.request.choice
     bare = backend.open_on(pairings_for(choice)[0], target, choice, None)
     return [[outcome(run, feed) for feed in feeds] for run in (loaded.run, bare.run)]

@@ -10,11 +10,11 @@ from hardware import graphs
 from hardware.machines import RTX, RYZEN_AI, STRIX
 
 import hotlap
-from hotlap import trust
 from hotlap.errors import DeviceError
-from hotlap.files import file_digest, folder_digests
 from hotlap.plans.carried_code import is_own, record_as_own
 from hotlap.plans.plan import read_plan
+from hotlap.system import trust
+from hotlap.system.files import file_digest, folder_digests
 
 
 @pytest.fixture

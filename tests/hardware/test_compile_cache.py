@@ -8,7 +8,7 @@ from hardware.machines import APPLE, RADEON
 
 import hotlap
 from hotlap.errors import DeviceError, InputError
-from hotlap.plans.cache import list_entries, prune
+from hotlap.system.cache import list_entries, prune
 
 
 @pytest.fixture

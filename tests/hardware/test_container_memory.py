@@ -9,8 +9,8 @@ import pytest
 import toy
 
 import hotlap
-from hotlap.hardware import memory
-from hotlap.search.worker import Worker, WorkerError
+from hotlap.system import limits
+from hotlap.system.worker import Worker, WorkerError
 
 GIB = 1 << 30
 V1 = "memory/docker/1/memory"
@@ -56,12 +56,12 @@ def machine(root, groups, files):
 def test_the_tightest_limit_counts(tmp_path, monkeypatch, groups, files, total, available):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=32 * GIB))
     root = machine(tmp_path, groups, files)
-    assert (memory.total_memory(root), memory.available_memory(root)) == (total * GIB, available * GIB)
+    assert (limits.total_memory(root), limits.available_memory(root)) == (total * GIB, available * GIB)
 
 
 def test_the_guards_and_reports_see_it(tmp_path, monkeypatch):
     root = machine(tmp_path, "0::/", {"memory.max": GIB, "memory.current": GIB - 1000})
-    monkeypatch.setattr(memory, "_cgroup_memory", functools.partial(lambda read, _: read(root), memory._cgroup_memory))
+    monkeypatch.setattr(limits, "_cgroup_memory", functools.partial(lambda read, _: read(root), limits._cgroup_memory))
     assert hotlap.devices(trials=False)[0].memory_bytes == GIB
     np.savez_compressed(tmp_path / "s.npz", x=np.zeros((600_000, 32), np.float32))
     with pytest.raises(hotlap.HotlapError, match=r"0\.0 GiB of memory is free"):

@@ -11,7 +11,7 @@ from hardware.machines import ARC, GIB, IRIS, RADEON, RTX, nvml_module, pci_devi
 
 from hotlap.hardware import cuda_listing, detect, linux, macos, nvidia, windows
 from hotlap.hardware.chips import Chip, npu_from_pci, visible_positions
-from hotlap.hardware.tools import run_tool
+from hotlap.system.tools import run_tool
 
 
 @pytest.mark.parametrize(

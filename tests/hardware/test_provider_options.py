@@ -15,7 +15,7 @@ import hotlap
 from hotlap.backends.providers import vitisai
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import configure
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.table import QNN, TENSORRT, TENSORRT_RTX
 from hotlap.errors import DeviceError, InputError
 from hotlap.hardware.chips import KRACKAN, PHOENIX, STRIX, Chip
@@ -87,7 +87,7 @@ def test_tensorrt_has_cuda_behind_it_and_wants_words_for_booleans(machine, vendo
 
 @pytest.mark.parametrize(("provider", "prefix"), [(TENSORRT, "trt"), (TENSORRT_RTX, "nv")])
 def test_shape_profiles(provider, prefix):
-    pairing, shapes = Pairing(provider, RTX), {"a": (1, 3, 224, 224), "scalar": (), "b": (1, 8)}
+    pairing, shapes = ProviderDevice(provider, RTX), {"a": (1, 3, 224, 224), "scalar": (), "b": (1, 8)}
     options = configure(pairing, DeviceChoice(), shapes).options
     assert {options[f"{prefix}_profile_{bound}_shapes"] for bound in ("min", "opt", "max")} == {"a:1x3x224x224,b:1x8"}
     with pytest.raises(InputError, match="needs all of"):
@@ -298,7 +298,10 @@ def test_openvinos_built_in_form_on_intels_gpus_and_npu(machine, vendor_runtime,
 
 def test_qnn_is_given_a_backend_type_or_a_path_never_both(vendor_runtime):
     vendor_runtime("QNN")
-    npu, gpu = Pairing(QNN, Chip("npu", "qualcomm", "Hexagon")), Pairing(QNN, Chip("igpu", "qualcomm", "Adreno"))
+    npu, gpu = (
+        ProviderDevice(QNN, Chip("npu", "qualcomm", "Hexagon")),
+        ProviderDevice(QNN, Chip("igpu", "qualcomm", "Adreno")),
+    )
     on_npu, on_gpu = configure(npu, DeviceChoice()), configure(gpu, DeviceChoice())
     assert (on_npu.options, on_npu.precision) == ({"backend_type": "htp"}, "fp16")
     assert (on_gpu.options, on_gpu.precision) == ({"backend_type": "gpu"}, None)

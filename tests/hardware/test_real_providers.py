@@ -18,7 +18,7 @@ from hotlap.errors import DeviceError
 from hotlap.hardware import vulkan
 from hotlap.hardware.cpu import cpu_info
 from hotlap.hardware.detect import detect
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 from hotlap.rewrites import fp16, qdq
 from hotlap.rewrites.job import Job
 
@@ -117,7 +117,7 @@ def test_recorded_graphs_give_each_caller_and_shape_its_own_answer(webgpu, model
 def rewritten(rewrite, path, feeds, **settings):
     folder = path.parent / rewrite.__name__
     folder.mkdir()
-    job = Job(path, folder, open_source(path).signature, feeds, folder)
+    job = Job(path, folder, read_onnx(path).signature, feeds, folder)
     rewrite.apply(job, **settings)
     return folder / "model.onnx"
 

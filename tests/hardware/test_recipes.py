@@ -15,15 +15,15 @@ from hotlap.backends.providers import backend
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
 from hotlap.hardware.cpu import cpu_info
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 from hotlap.rewrites import fp16
 from hotlap.rewrites.job import Job
-from hotlap.rewrites.survey import Survey
+from hotlap.rewrites.survey import GraphSummary
 
 
 def propose(model, *, samples=True, protected=False, **asked):
-    survey = Survey([{"name": "clean"}, {"name": "trim"}], has_protected_floats=protected)
-    signature = open_source(model).signature
+    survey = GraphSummary([{"name": "clean"}, {"name": "trim"}], has_protected_floats=protected)
+    signature = read_onnx(model).signature
     scene = Scene(survey, signature, cpu_info(), DeviceRequest(**asked), "latency", 0.01, samples, samples, True)
     return {recipe.name: recipe for recipe in backend.propose(scene)}
 
@@ -66,7 +66,7 @@ def test_a_gpu_with_no_provider_is_one_unavailable_trial(machine, vendor_runtime
     vendor_runtime()
     (recipe,) = propose(model).values()
     with pytest.raises(DeviceError, match="onnxruntime-gpu"):
-        backend.build(Target(model, open_source(model).signature), recipe)
+        backend.build(Target(model, read_onnx(model).signature), recipe)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_every_recipe_survives_json_and_reaches_its_provider(machine, vendor_run
     for recipe in recipes:
         stored = type(recipe)(**json.loads(json.dumps(recipe.to_json())))
         with pytest.raises(DeviceError, match="reached"):
-            backend.build(Target(model, open_source(model).signature), stored)
+            backend.build(Target(model, read_onnx(model).signature), stored)
     sent = {
         (call.name, json.dumps(call.options), str(r.rewrites)) for call, r in zip(runtime.calls, recipes, strict=True)
     }
@@ -101,7 +101,7 @@ def test_a_recipe_carries_its_calibration_table(machine, vendor_runtime, model, 
     table.write_bytes(b"\x00\xffranges")
     recipe = propose(model, provider="migraphx", options={key: table})["migraphx on gpu:0, fp8"]
     table.unlink()
-    assert backend.build(Target(model, open_source(model).signature), recipe).details["lower_precision"] == "fp8"
+    assert backend.build(Target(model, read_onnx(model).signature), recipe).details["lower_precision"] == "fp8"
     assert type(table)(runtime.calls[0].options[key]).read_bytes() == b"\x00\xffranges"
 
 
@@ -190,7 +190,7 @@ def test_fp16_keeps_the_signature_and_leaves_masks_scales_and_shapes_alone(tmp_p
     source = graphs.save(tmp_path / "m.onnx", signature, body, w=(4, 4, 3, 3))
     feed = {"x": np.random.default_rng(0).standard_normal((1, 4, 8, 8)).astype(np.float32)}
     (tmp_path / "half").mkdir()
-    fp16.apply(Job(source, tmp_path / "half", open_source(source).signature, [feed], tmp_path))
+    fp16.apply(Job(source, tmp_path / "half", read_onnx(source).signature, [feed], tmp_path))
 
     half = tmp_path / "half/model.onnx"
     graph = onnx.shape_inference.infer_shapes(onnx.load(half), check_type=True, strict_mode=True).graph
@@ -198,6 +198,6 @@ def test_fp16_keeps_the_signature_and_leaves_masks_scales_and_shapes_alone(tmp_p
     in_half = {node.op_type for node in graph.node if types[node.output[0]] == onnx.TensorProto.FLOAT16}
     assert in_half == {"Cast", "Conv", "Resize"}
     assert sum(node.op_type == "Cast" for node in graph.node) == 3  # x in; c and the resized image out
-    assert open_source(half).signature == open_source(source).signature
+    assert read_onnx(half).signature == read_onnx(source).signature
     for got, expected in zip(graphs.reference(half, feed), graphs.reference(source, feed), strict=True):
         np.testing.assert_allclose(got, expected, atol=0.02)

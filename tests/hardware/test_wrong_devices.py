@@ -16,8 +16,8 @@ from hotlap.backends.providers.selection import pairings_for
 from hotlap.backends.providers.verdicts import remembered
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.samples import feed_digest
-from hotlap.model.source import open_source
 
 WEIGHTS = {
     "w": normal(16, 16),
@@ -118,7 +118,7 @@ def test_a_verdict_of_an_earlier_release_is_not_trusted(gpu, tmp_path):
     path, choice = write(tmp_path, "float[n, 16] y", ""), DeviceRequest("gpu").choice
     pairing = next(each for each in pairings_for(choice) if each.provider.name == "cuda")
     setup = setup_identity(pairing.provider, configure(pairing, choice))
-    identity = ["answer", open_source(path).digest, setup, feed_digest({"x": SAMPLES[0]})]
+    identity = ["answer", read_onnx(path).digest, setup, feed_digest({"x": SAMPLES[0]})]
     for is_auto in (True, False):
         remembered(lambda: [identity, is_auto], choice, lambda: {"error": 0.0})  # noqa: B023 - used at once
     gpu(changing("y", np.zeros_like))

@@ -15,7 +15,7 @@ SHAPES = [(3, 32, 64), (20, 48, 32)]
 
 @pytest.fixture
 def gpu(interpreter, monkeypatch):
-    from hotlap.kernels import gemm, rig
+    from hotlap.kernels import gemm, gpu_timer
 
     gpu = SimpleNamespace(device="cpu", name="Test GPU", compute_units=8, timed=0, faults={})
     launch, configs = gemm.launch, gemm.all_configs()[:3]
@@ -30,7 +30,7 @@ def gpu(interpreter, monkeypatch):
         gpu.faults.pop((len(a), configs.index(config)), lambda out: None)(out)
 
     gpu.milliseconds = milliseconds
-    monkeypatch.setattr(rig, "Gpu", lambda: gpu)
+    monkeypatch.setattr(gpu_timer, "Gpu", lambda: gpu)
     monkeypatch.setattr(gemm, "all_configs", lambda: configs)
     monkeypatch.setattr(gemm, "launch", faulty_launch)
     return gpu

@@ -138,7 +138,7 @@ def test_json_keys(ask, line, headings):
 
 
 def test_the_keys_of_an_export():
-    from hotlap.plans.module_export import ExportResult
+    from hotlap.api.export import ExportResult
 
     assert set(keys("export")) == {"module", "status"} | fields(ExportResult)
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
+from hotlap.api.export import export
 from hotlap.errors import CheckError, InputError
-from hotlap.plans.module_export import export
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

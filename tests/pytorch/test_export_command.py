@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from hotlap.cli.export import export
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 torch = pytest.importorskip("torch")
 

@@ -18,7 +18,7 @@ from hotlap.errors import DeviceError  # noqa: E402
 from hotlap.model.pytorch.examples import calls_from  # noqa: E402
 from hotlap.model.pytorch.interface import FlatModule  # noqa: E402
 from hotlap.model.pytorch.isolation import private_copy  # noqa: E402
-from hotlap.model.pytorch.study import study_module  # noqa: E402
+from hotlap.model.pytorch.profile import profile_module  # noqa: E402
 from hotlap.model.pytorch.trees import Mismatch  # noqa: E402
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")]
@@ -35,7 +35,7 @@ def device(request):
 class Source:
     def __init__(self, module, samples):
         self.module, self.writes_inputs = module.eval(), False
-        study = study_module(module, calls_from(module, samples))
+        study = profile_module(module, calls_from(module, samples))
         self.interface, self.samples = study.interface, study.inputs
 
     def eager(self, device):

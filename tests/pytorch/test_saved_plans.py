@@ -17,9 +17,9 @@ import hotlap
 from hotlap.backends.recipe import Recipe
 from hotlap.cli.app import app
 from hotlap.errors import DeviceError, InputError
-from hotlap.files import folder_digests
 from hotlap.plans.plan import read_plan
 from hotlap.plans.route import Route
+from hotlap.system.files import folder_digests
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -37,7 +37,7 @@ def load(request, tmp_path):
     def as_if_from_a_target(module, samples):
         exported = export_for_target(module, samples, tmp_path)
         plan = read_plan(hotlap.load(exported.path).save(tmp_path / "target.lap"))
-        return ReturnedModule(plan, DeviceRequest(), exported.module.study)
+        return ReturnedModule(plan, DeviceRequest(), exported.module.profile)
 
     return hotlap.load if request.param == "here" else as_if_from_a_target
 

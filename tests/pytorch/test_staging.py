@@ -15,7 +15,7 @@ nn = torch.nn
 from hotlap.model.pytorch import conversion  # noqa: E402
 from hotlap.model.pytorch.inputs import read_inputs  # noqa: E402
 from hotlap.model.pytorch.loading import open_module  # noqa: E402
-from hotlap.plans.module_staging import stage  # noqa: E402
+from hotlap.sources.module.staging import stage  # noqa: E402
 
 
 class OffWhenExported(nn.Module):
@@ -43,7 +43,7 @@ def with_one_large(count, at):
 
 @pytest.mark.parametrize("kept_bytes", [1 << 20, 100])
 def test_every_sample_is_checked(tmp_path, tracer_only, monkeypatch, kept_bytes):
-    monkeypatch.setattr("hotlap.model.pytorch.study._KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr("hotlap.model.pytorch.profile._KEPT_BYTES", kept_bytes)
     module, samples = OffWhenExported(1.0), with_one_large(1100, 1050)
     with pytest.raises(CheckError, match="error"):
         hotlap.export(module, samples, tmp_path / "model.onnx")

@@ -49,7 +49,7 @@ class Heading(nn.Module):
 
 
 def test_an_export_that_is_wrong_on_a_late_sample_does_not_stand_in(no_compiler, tmp_path, monkeypatch):
-    monkeypatch.setattr("hotlap.plans.module_staging._STUDY_SECONDS", 0)  # as for a slow module
+    monkeypatch.setattr("hotlap.sources.module.staging._STUDY_SECONDS", 0)  # as for a slow module
     samples = [torch.randn(1, 2) for _ in range(24)]
     west = samples[20] = torch.tensor([[-1.0, 0.0]])
     plan = hotlap.tune(Heading().eval(), samples).save(tmp_path / "m.lap")

@@ -8,7 +8,7 @@ import pytest
 
 import hotlap
 from hotlap.errors import CheckError, InputError
-from hotlap.model.source import open_source
+from hotlap.model.onnx_file import read_onnx
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -216,7 +216,7 @@ def test_the_drop_in_raises_the_modules_own_error_for_a_negative_index(tmp_path)
     plan = fast.save(tmp_path / "table.lap")
     with pytest.raises(Exception, match="out of data bounds"):
         hotlap.load(plan)(INDICES[1])
-    assert open_source(plan / "source/model.onnx").facts.table_sizes == {"input": 6}
+    assert read_onnx(plan / "source/model.onnx").facts.table_sizes == {"input": 6}
 
 
 def test_max_pooling_does_not_hide_a_nan(tmp_path):

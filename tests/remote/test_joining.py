@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from hotlap.errors import DeviceError
-from hotlap.remote import joining
+from hotlap.remote.ray import connect
 from hotlap.remote.target import Remote
 
 CRASH = ConnectionAbortedError("Initialization failure from server: Starting Ray client server failed. See its log")
@@ -13,7 +13,7 @@ CRASH = ConnectionAbortedError("Initialization failure from server: Starting Ray
 
 @pytest.fixture
 def join(monkeypatch):
-    monkeypatch.setattr(joining, "_is_client_server", lambda remote: True)
+    monkeypatch.setattr(connect, "_is_client_server", lambda remote: True)
 
     def join(*failures):
         left = list(failures)
@@ -24,7 +24,7 @@ def join(monkeypatch):
                 raise left.pop(0)
 
         ray = SimpleNamespace(init=init, shutdown=lambda: join.steps.append("shutdown"))
-        joining._join(ray, Remote.of("ray://head:10001"))
+        connect._join(ray, Remote.of("ray://head:10001"))
 
     join.steps = []
     return join

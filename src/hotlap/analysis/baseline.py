@@ -12,12 +12,12 @@ import numpy as np
 
 from hotlap.analysis.workload import is_number
 from hotlap.errors import InputError, brief
-from hotlap.files import json_digest
 from hotlap.measure.regression import Best, Moment, change_since
 from hotlap.measure.yardstick import YARDSTICK
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.signature import format_shape, is_float
-from hotlap.settings import StrPath
+from hotlap.system.files import json_digest
+from hotlap.system.settings import StrPath
 
 SCHEMA_VERSION = 1
 _MAX_BYTES = 64 << 20

@@ -24,10 +24,9 @@ from hotlap.plans.load import open_model
 from hotlap.plans.model import Model
 from hotlap.plans.route import Route
 from hotlap.report.placement import device_facts
-from hotlap.runtimes import import_runtime
-from hotlap.search.in_process import InProcess
-from hotlap.search.subject import Handle
-from hotlap.search.worker import Worker, WorkerError
+from hotlap.sources.staged import Handle
+from hotlap.system.runtimes import import_runtime
+from hotlap.system.worker import InProcess, Worker, WorkerError
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def handle_of(model: Model) -> Handle:
     }
     if plan.kind != "module":
         return Handle(lambda feed: model.run(None, feed), lambda feed: (model.run, (None, feed)), details)
-    from hotlap.analysis.modules import call_of_tuned
+    from hotlap.sources.module.source import call_of_tuned
 
     return Handle(lambda feed: model.run(None, feed), call_of_tuned(model), details)
 

@@ -16,8 +16,8 @@ from hotlap.analysis.hosted import Build, Running, open_build
 from hotlap.backends.request import DeviceRequest
 from hotlap.measure.error import OutputError, measure_accuracy
 from hotlap.model.dataflow import all_nodes
+from hotlap.model.onnx_file import read_graph, read_onnx
 from hotlap.model.signature import Feed, ValueSpec
-from hotlap.model.source import open_source, read_graph
 
 _ROUNDING = 1e-5
 """More than a different order of float32 sums explains."""
@@ -51,7 +51,7 @@ class _Graph:
     """A copy of a side's model that can be run with any of its values as outputs."""
 
     def __init__(self, side: Side, folder: Path) -> None:
-        source = open_source(side.build.path)
+        source = read_onnx(side.build.path)
         self._side, self._path, self._signature = side, source.copy_to(folder), source.signature
         self._proto = read_graph(self._path)
         self.nodes, self.outputs = list(self._proto.graph.node), source.signature.output_names

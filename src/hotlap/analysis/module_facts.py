@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from hotlap.analysis.modules import NamedModule
 from hotlap.backends.request import DeviceRequest
 from hotlap.model.pytorch.tensors import dtype_name
 from hotlap.model.signature import Feed
+from hotlap.sources.module.source import ModuleSource
 
 
-def static_facts(model: NamedModule) -> dict[str, Any]:
+def static_facts(model: ModuleSource) -> dict[str, Any]:
     module, by_type = model.opened.module, Counter[str]()
     for parameter in module.parameters():
         by_type[dtype_name(parameter)] += parameter.numel()
@@ -28,7 +28,7 @@ def static_facts(model: NamedModule) -> dict[str, Any]:
     }
 
 
-def facts_from_a_call(model: NamedModule, feed: Feed, request: DeviceRequest, profile: bool) -> dict[str, Any]:
+def facts_from_a_call(model: ModuleSource, feed: Feed, request: DeviceRequest, profile: bool) -> dict[str, Any]:
     def described(name: str, array: Any) -> dict[str, Any]:
         return {"name": name, "type": f"tensor({array.dtype.name})", "shape": list(array.shape)}
 

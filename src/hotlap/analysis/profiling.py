@@ -14,7 +14,7 @@ from hotlap.backends.interface import Target
 from hotlap.backends.onnxruntime import UNOPTIMIZED
 from hotlap.backends.onnxruntime_session import load_error, session_options, session_run
 from hotlap.model.signature import Feed, Signature, shapes_of
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 Time = dict[str, Any]
 """{operator, count, microseconds}, for one run."""

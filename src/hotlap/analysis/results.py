@@ -10,14 +10,14 @@ from hotlap.analysis.baseline import inputs_mark, stored
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
 from hotlap.hardware.detect import chip_for
-from hotlap.hardware.memory import total_memory
 from hotlap.measure.latencies import Latencies
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
 from hotlap.measure.regression import Best, Moment
 from hotlap.model.signature import format_shape, shapes_of
 from hotlap.plans.plan import this_machine
-from hotlap.runtimes import installed_version
+from hotlap.system.limits import total_memory
+from hotlap.system.runtimes import installed_version
 
 _BINS = 144
 _PARTS = 3

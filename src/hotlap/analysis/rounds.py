@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from hotlap.analysis.hosted import Running
-from hotlap.analysis.models import Named
 from hotlap.analysis.workload import Workload
 from hotlap.backends.request import DeviceRequest
 from hotlap.hardware.detect import detect
@@ -23,6 +22,7 @@ from hotlap.measure.load import Turn
 from hotlap.measure.noise import Contention
 from hotlap.model.samples import Samples, byte_size
 from hotlap.model.signature import Feed
+from hotlap.sources.source import Source
 
 LEAST_ROUNDS = 6
 """Fewer give no 95% interval."""
@@ -42,7 +42,7 @@ _P99_CALLS = calls_needed(0.99) + 1
 class Lane:
     """One model on one device, and what has been measured of it."""
 
-    model: Named
+    model: Source
     request: DeviceRequest
     calls: Samples
     turns: list[Turn] = field(default_factory=list)

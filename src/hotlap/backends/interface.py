@@ -9,7 +9,7 @@ from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.hardware.cpu import Cpu
 from hotlap.model.signature import Feed, Shapes, Signature
-from hotlap.rewrites.survey import Survey
+from hotlap.rewrites.survey import GraphSummary
 
 Run = Callable[[list[str], Feed, Any], list[Any]]
 """(output names, a valid feed, ONNX Runtime's run options or None) -> outputs that the caller owns. Thread-safe."""
@@ -38,7 +38,7 @@ class Runner:
 class Scene:
     """What a backend proposes recipes from."""
 
-    survey: Survey
+    survey: GraphSummary
     signature: Signature
     cpu: Cpu
     request: DeviceRequest

@@ -7,7 +7,7 @@ from hotlap.backends.interface import Runner, Scene, Target
 from hotlap.backends.onnxruntime_session import load_error, session_options, session_run
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.threads import caller_counts, thread_variations
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 NAME = "onnxruntime"
 BASELINE = Recipe("ort default", NAME)

@@ -10,7 +10,7 @@ from hotlap.backends.interface import Run, Target
 from hotlap.errors import HotlapError, InputError, brief
 from hotlap.hardware.cpu import is_restricted, physical_cores, usable_cores
 from hotlap.model.signature import Feed, Signature, is_native
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them
 

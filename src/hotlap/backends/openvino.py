@@ -12,7 +12,7 @@ from hotlap.backends.threads import caller_counts, thread_variations
 from hotlap.errors import DeviceError
 from hotlap.hardware.cpu import physical_cores, usable_cores
 from hotlap.model.signature import Feed, Signature
-from hotlap.runtimes import import_runtime, installed_version
+from hotlap.system.runtimes import import_runtime, installed_version
 
 NAME = "openvino"
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}

@@ -4,7 +4,7 @@ An operator is listed if the two agree on ONNX's own test cases for it, or diffe
 the call back, or in a form that rewrites/operators.py names. Samples cannot show the rest, such as the order of ties.
 """
 
-from hotlap.rewrites.survey import Survey
+from hotlap.rewrites.survey import GraphSummary
 
 _AGREED = frozenset(
     """
@@ -23,7 +23,7 @@ _AGREED = frozenset(
 )
 
 
-def unproven(survey: Survey) -> str | None:
+def unproven(survey: GraphSummary) -> str | None:
     """Why OpenVINO must not be given this graph."""
     if not survey.rewritable:
         return "the graph could not be read for what OpenVINO computes differently"

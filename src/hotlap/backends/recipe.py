@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from hotlap.files import json_digest
+from hotlap.system.files import json_digest
 
 Step = dict[str, Any]
 """One rewrite: {"name": a module of hotlap.rewrites, **its settings}."""

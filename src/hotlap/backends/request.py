@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from hotlap.backends.providers.choice import DeviceChoice
-from hotlap.settings import StrPath, setting
+from hotlap.system.settings import StrPath, setting
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from hotlap import __version__
 from hotlap.cli import bench, cache, compare, devices, export, inspect, kernels, run, tune
-from hotlap.runtimes import switch_telemetry_off
+from hotlap.system.runtimes import switch_telemetry_off
+from hotlap.version import __version__
 
 app = typer.Typer(
     help="Find the fastest correct way to run a model on this hardware, prove it, and keep it.",

@@ -54,7 +54,7 @@ def bench(
     with command(as_json, verbose) as outcome:
         from contextlib import redirect_stdout
 
-        from hotlap.analysis.bench import bench as run_benchmark
+        from hotlap.api.bench import bench as run_benchmark
         from hotlap.report.benchmark_csv import benchmark_csv
         from hotlap.report.benchmark_terminal import show_benchmark, show_summary, show_warnings
         from hotlap.report.status import status

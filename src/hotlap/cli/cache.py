@@ -8,7 +8,7 @@ from hotlap.cli.common import JsonFlag, Outcome, VerboseFlag, command
 from hotlap.cli.options import CacheFlag
 
 if TYPE_CHECKING:
-    from hotlap.plans.cache import Entry
+    from hotlap.system.cache import Entry
 
 app = typer.Typer(
     help="See and free what hotlap has cached. Saved plans do not depend on it.",
@@ -21,9 +21,9 @@ app = typer.Typer(
 def list_(cache_dir: CacheFlag = None, as_json: JsonFlag = False, verbose: VerboseFlag = False) -> None:
     """List the entries, the most recently used first."""
     with command(as_json, verbose) as outcome:
-        from hotlap.plans.cache import list_entries
         from hotlap.report.cache import show_cache
-        from hotlap.settings import cache_root
+        from hotlap.system.cache import list_entries
+        from hotlap.system.settings import cache_root
 
         entries = list_entries(cache_dir)
         outcome.document = {"cache": str(cache_root(cache_dir)), "entries": [_describe(entry) for entry in entries]}
@@ -41,7 +41,7 @@ def prune(
 ) -> None:
     """Remove old entries."""
     with command(as_json, verbose) as outcome:
-        from hotlap.plans import cache
+        from hotlap.system import cache
 
         _tell(outcome, as_json, *cache.prune(cache_dir, days=days, max_bytes=None if max_gb is None else max_gb * 1e9))
 
@@ -50,7 +50,7 @@ def prune(
 def clear(cache_dir: CacheFlag = None, as_json: JsonFlag = False, verbose: VerboseFlag = False) -> None:
     """Remove every entry that no running search holds."""
     with command(as_json, verbose) as outcome:
-        from hotlap.plans import cache
+        from hotlap.system import cache
 
         _tell(outcome, as_json, *cache.prune(cache_dir, max_bytes=-1))
 

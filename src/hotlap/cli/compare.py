@@ -30,7 +30,7 @@ def compare(
 ) -> None:
     """Check that two models, or one on two devices, give the same answers."""
     with command(as_json, verbose) as outcome:
-        from hotlap.analysis.compare import compare as run_comparison
+        from hotlap.api.compare import compare as run_comparison
         from hotlap.report.comparison import show_comparison
 
         result = run_comparison(

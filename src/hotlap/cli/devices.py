@@ -19,7 +19,7 @@ def devices(
 ) -> None:
     """List this machine's CPU, GPUs and NPUs, what can drive each, and how to fix what cannot."""
     with command(as_json, verbose) as outcome:
-        from hotlap.analysis.devices import describe_devices
+        from hotlap.api.devices import describe_devices
         from hotlap.remote.target import Remote
         from hotlap.report.devices import show_devices
 

@@ -71,7 +71,7 @@ def export(
 
 
 def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
-    from hotlap.plans.export import export_plan
+    from hotlap.plans.export.folder import export_plan
     from hotlap.report.export import show_exported_plan
 
     exported = export_plan(plan, folder)
@@ -114,7 +114,7 @@ def _export_modules(targets: list[tuple[str, Path]], options: dict[str, Any], ve
     import traceback
     from dataclasses import asdict
 
-    from hotlap.plans.module_export import export as export_module
+    from hotlap.api.export import export as export_module
 
     results = []
     for source, path in targets:

@@ -23,7 +23,7 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, size and operators, or a plan's recipe and evidence."""
     with command(as_json, verbose) as outcome:
-        from hotlap.analysis.inspect import inspect as describe
+        from hotlap.api.inspect import inspect as describe
         from hotlap.report.inspection import show_inspection
 
         outcome.document = describe(

@@ -50,11 +50,11 @@ def tune(
     """Find the fastest way to run a model within the tolerance, and keep it as a plan."""
     starts = iter([time.monotonic()])  # the first model's budget pays for the imports
     with command(as_json, verbose) as outcome:
+        from hotlap.api.tune import tune_to_plan
         from hotlap.backends.keywords import device_request
         from hotlap.remote.target import Remote
         from hotlap.report import destinations
         from hotlap.search.request import Request
-        from hotlap.search.tune import tune_to_plan
 
         page = html and destinations.check(html, ".html")
         where = device_request(flags.keywords(shared), device=device)
@@ -158,12 +158,12 @@ def _tune_fleet(
 ) -> None:
     """Plans go to OUTPUT/HARDWARE/MODEL.lap as they finish, so an interruption keeps those that are done."""
     from hotlap.plans.plan import check_destination
-    from hotlap.remote.fleet import tune_fleet
-    from hotlap.remote.joining import open_cluster
+    from hotlap.remote.ray.connect import open_cluster
+    from hotlap.remote.ray.fleet import tune_fleet
     from hotlap.remote.target import tell
     from hotlap.remote.tuning import Given
     from hotlap.report.fleet import show_fleet
-    from hotlap.search.session import Progress
+    from hotlap.search.state import Progress
 
     with open_cluster(remote) as cluster:
         kinds, failures = cluster.kinds()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from hotlap.hardware.cgroups import cgroup_folders
+from hotlap.system.limits import cgroup_folders
 
 # The features that decide which kernels a runtime has, by Linux's names. Others would only split the cache.
 _FEATURES = frozenset(

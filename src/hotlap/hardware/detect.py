@@ -14,7 +14,7 @@ from hotlap.errors import brief
 from hotlap.hardware import linux, macos, nvidia, windows
 from hotlap.hardware.chips import KINDS, Chip
 from hotlap.hardware.cpu import cpu_info
-from hotlap.hardware.memory import total_memory
+from hotlap.system.limits import total_memory
 
 QUICK_S = 1.5
 # A healthy driver can take seconds to wake. Choosing a device waits for it: a GPU must not go unused for that.

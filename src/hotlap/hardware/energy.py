@@ -20,7 +20,7 @@ from pathlib import Path
 from hotlap.hardware import nvidia, xrt
 from hotlap.hardware.chips import Chip
 from hotlap.hardware.detect import chip_for
-from hotlap.hardware.tools import read_number, read_text
+from hotlap.system.tools import read_number, read_text
 
 
 @dataclass

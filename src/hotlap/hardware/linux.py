@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hotlap.hardware.chips import GPU_VENDORS, VENDOR_NAMES, Chip, gpu_kind, npu_from_pci, visible_positions
-from hotlap.hardware.tools import read_number, read_text
+from hotlap.system.tools import read_number, read_text
 
 _DISPLAY_CLASS, _ACCELERATOR_CLASS = 0x03, 0x12
 _DRIVERS = {

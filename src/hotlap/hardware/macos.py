@@ -4,7 +4,7 @@ import platform
 import re
 
 from hotlap.hardware.chips import VENDOR_NAMES, Chip
-from hotlap.hardware.tools import run_tool
+from hotlap.system.tools import run_tool
 
 _TIMEOUT_S = 10
 

@@ -1,42 +1,19 @@
-"""How much memory there is for this process, how much of a GPU's a model may take, and how much is in use."""
+"""How much of a GPU's memory a model may take, and how much is in use."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from hotlap.errors import InputError
 from hotlap.hardware import nvidia
-from hotlap.hardware.cgroups import cgroup_folders
-from hotlap.hardware.tools import read_number, read_text
-from hotlap.settings import setting
+from hotlap.hardware.detect import chip_for
+from hotlap.system.settings import setting
+from hotlap.system.tools import read_number
 
 MIB = 1 << 20
 PROFILES = {"efficient": 55, "balanced": 70, "aggressive": 85}  # per cent of the GPU's memory
 DEFAULT_PROFILE = "balanced"
 PROFILE_FLOOR = 256 * MIB
-_CGROUP_FILES = [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")]
-
-
-def total_memory(root: Path = Path("/")) -> int:
-    """The machine's, or a container's limit if that is less."""
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory(root))])
-
-
-def available_memory(root: Path = Path("/")) -> int:
-    """What this process and its workers can still take before the system, or a container's limit, stops one."""
-    return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _cgroup_memory(root))])
-
-
-def _cgroup_memory(root: Path) -> Iterator[tuple[int, int]]:
-    """Each limit, and the use that counts against it. Cached files do not: they are dropped to make room."""
-    for folder in cgroup_folders("memory", root):
-        for limit_file, use_file, prefix in _CGROUP_FILES:
-            if (limit := read_number(folder / limit_file)) is not None:
-                cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", read_text(folder / "memory.stat"), re.M)
-                yield limit, max(0, (read_number(folder / use_file) or 0) - sum(map(int, cached)))
 
 
 @dataclass(frozen=True)
@@ -74,8 +51,6 @@ class MemoryBudget:
 
 def used_bytes(device: str, root: Path = Path("/")) -> int | None:
     """Memory in use on a whole GPU, by every process; None where no counter exists."""
-    from hotlap.hardware.detect import chip_for  # which asks this module for the CPU's memory
-
     chip = chip_for(device)
     if chip is None or chip.kind not in ("gpu", "igpu"):
         return None

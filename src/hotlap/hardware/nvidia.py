@@ -12,7 +12,7 @@ from typing import Any
 
 from hotlap.hardware import cuda_listing
 from hotlap.hardware.chips import Chip, visible_positions
-from hotlap.hardware.tools import run_tool
+from hotlap.system.tools import run_tool
 
 _CUDA_TIMEOUT_S = 15
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hotlap.errors import DeviceError, InputError
 from hotlap.hardware import xrt
-from hotlap.settings import setting
+from hotlap.system.settings import setting
 
 POWER_MODES = ("default", "powersaver", "balanced", "performance", "turbo")
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hotlap.hardware.chips import GPU_VENDORS, Chip, gpu_kind, npu_from_pci
-from hotlap.hardware.tools import run_tool
+from hotlap.system.tools import run_tool
 
 _PNPUTIL_TIMEOUT_S = 10
 _FACTORY1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387")

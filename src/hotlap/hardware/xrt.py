@@ -5,7 +5,7 @@ import re
 import shutil
 
 from hotlap.errors import DeviceError
-from hotlap.hardware.tools import run_tool
+from hotlap.system.tools import run_tool
 
 TIMEOUT_S = 20.0
 _INSTALL_FOLDERS = (r"C:\Windows\System32\AMD", "/opt/xilinx/xrt/bin")  # neither installer adds its folder to PATH

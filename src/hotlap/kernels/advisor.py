@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, brief
-from hotlap.files import replacing_folder
 from hotlap.kernels.learned.fit import fit_model
 from hotlap.kernels.learned.model import LearnedModel
 from hotlap.kernels.model import Model, read_object
@@ -19,6 +18,7 @@ from hotlap.kernels.predictor import speeds
 from hotlap.kernels.records import Record, append_record, read_records
 from hotlap.kernels.tables.timings import gather
 from hotlap.kernels.values import Columns, by_column_name, category, dtype_name
+from hotlap.system.files import replacing_folder
 
 log = logging.getLogger("hotlap")
 

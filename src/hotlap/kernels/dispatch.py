@@ -9,7 +9,7 @@ from typing import Any
 from hotlap.errors import brief, import_extra
 from hotlap.kernels.choice import ALIGNMENT, SHIPPED_MODEL, Chooser
 from hotlap.kernels.values import dtype_name
-from hotlap.settings import setting
+from hotlap.system.settings import setting
 
 torch = import_extra("torch", "torch")
 log = logging.getLogger("hotlap")

@@ -14,7 +14,7 @@ from hotlap.kernels.scoring import score
 from hotlap.kernels.tables.read import Tables, Told, read_timings
 from hotlap.kernels.tables.timings import Timings
 from hotlap.kernels.training import FOLDS, Progress, cross_validate, describe
-from hotlap.settings import StrPath
+from hotlap.system.settings import StrPath
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from hotlap.kernels.ck.names import is_built_for
 from hotlap.kernels.learned.model import MODEL_FILE, LearnedModel
 from hotlap.kernels.model import CANDIDATES_FILE, Configs, FeatureEngine, Model, Problem, damaged, read_object
 from hotlap.kernels.values import ExtrapolationWarning
-from hotlap.settings import StrPath
+from hotlap.system.settings import StrPath
 
 Ranking = list[tuple[str, float]]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from hotlap.settings import make_cache_folder
+from hotlap.system.settings import make_cache_folder
 
 VERSION = 1
 

@@ -9,12 +9,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hotlap.errors import DeviceError, InputError, brief, import_extra
-from hotlap.files import replacing_file
 from hotlap.kernels.choice import CONFIG_KEYS
 from hotlap.kernels.tables.formats import read_sheet
 from hotlap.kernels.tables.read import read_column
 from hotlap.kernels.values import SIZES, TRITON_HINT, dtype_name, size
-from hotlap.settings import StrPath
+from hotlap.system.files import replacing_file
+from hotlap.system.settings import StrPath
 
 Shape = tuple[int, int, int]
 
@@ -50,12 +50,12 @@ def collect(
         raise InputError("collect needs at least one shape, and a budget above 0 seconds.")
     import_extra("torch", "torch")
     try:
-        from hotlap.kernels import gemm, rig
+        from hotlap.kernels import gemm, gpu_timer
     except ImportError as error:
         raise DeviceError(f"collect needs Triton ({brief(error)}). {TRITON_HINT}") from error
     if huge := [shape for shape in wanted if not gemm.is_addressable(*shape, 4)]:
         raise InputError(f"The shape {'x'.join(map(str, huge[0]))} is too large for the kernel's 32-bit offsets.")
-    gpu = rig.Gpu()
+    gpu = gpu_timer.Gpu()
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(path.with_name(f".{path.name}.lock"), timeout=0):
@@ -67,7 +67,7 @@ def collect(
 def _sweep(
     path: Path, gpu: Any, shapes: list[Shape], dtype: str, budget: float | None, progress: Callable[[str], None] | None
 ) -> dict[str, Any]:
-    from hotlap.kernels import gemm, rig
+    from hotlap.kernels import gemm, gpu_timer
 
     rows, configs = _read_rows(path, gpu.name), gemm.all_configs()
     done = {tuple(row[name] for name in (*SIZES, *CONFIG_KEYS)) for row in rows if row["dtype"] == dtype}
@@ -84,15 +84,15 @@ def _sweep(
             common = dict(zip(SIZES, shape, strict=True), dtype=dtype, device=gpu.name, hw_num_cus=gpu.compute_units)
             config = None
             try:
-                operands = rig.ShapeRig(gpu, *shape, dtype)
+                operands = gpu_timer.ShapeRig(gpu, *shape, dtype)
                 common["cublas_ms"] = operands.vendor_ms()
                 for config in (config for config in configs if (*shape, *config) not in done):
                     rows.append(_row(common, config, operands.measure(config)))
                 del operands
             except RuntimeError as error:
                 # A fault poisons the CUDA context, so only a new process can go on. Memory is not the kernel's fault.
-                if config is not None and not isinstance(error, rig.torch.OutOfMemoryError):
-                    rows.append(_row(common, config, rig.Result(error=f"crashed: {brief(error, 100)}")))
+                if config is not None and not isinstance(error, gpu_timer.torch.OutOfMemoryError):
+                    rows.append(_row(common, config, gpu_timer.Result(error=f"crashed: {brief(error, 100)}")))
                 raise DeviceError(
                     f"The GPU failed on {label}: {brief(error)} Run the command again to resume."
                 ) from error

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.files import replacing_folder, write_json
 from hotlap.kernels.ck import export
 from hotlap.kernels.ck.model import SPEC_FILE, TARGETS
 from hotlap.kernels.learned import fit
@@ -17,8 +16,9 @@ from hotlap.kernels.scoring import score
 from hotlap.kernels.tables.candidates import distinct_configs
 from hotlap.kernels.tables.read import Tables, Told, read_timings, table_paths
 from hotlap.kernels.tables.timings import Timings
-from hotlap.permissions import readers_of
-from hotlap.settings import StrPath
+from hotlap.system.files import replacing_folder, write_json
+from hotlap.system.permissions import readers_of
+from hotlap.system.settings import StrPath
 
 Progress = Callable[[str], None]
 

@@ -16,7 +16,7 @@ from hotlap.kernels.advisor import Advisor
 from hotlap.kernels.predictor import open_model
 from hotlap.kernels.records import Record
 from hotlap.kernels.values import LARGEST_SIZE, TRITON_HINT, column_name, dtype_name
-from hotlap.settings import StrPath, cache_root
+from hotlap.system.settings import StrPath, cache_root
 
 try:
     import triton

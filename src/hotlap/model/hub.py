@@ -4,7 +4,7 @@ import posixpath
 from pathlib import Path
 
 from hotlap.errors import InputError, brief, import_extra
-from hotlap.runtimes import switch_telemetry_off
+from hotlap.system.runtimes import switch_telemetry_off
 
 SCHEME = "hf://"
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.files import replacing_file
 from hotlap.model.samples import Samples
 from hotlap.model.signature import format_shape, is_native
-from hotlap.permissions import ANYONE
+from hotlap.system.files import replacing_file
+from hotlap.system.permissions import ANYONE
 
 
 def check_results_path(path: Path, samples: Path) -> None:

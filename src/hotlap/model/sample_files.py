@@ -10,8 +10,8 @@ from typing import IO
 import numpy as np
 
 from hotlap.errors import InputError, brief
-from hotlap.hardware.memory import available_memory
 from hotlap.model.signature import Feed, Signature, quoted
+from hotlap.system.limits import available_memory
 
 MAX_BYTES = 8 << 30
 """Of all the arrays, unpacked."""

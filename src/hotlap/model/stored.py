@@ -8,7 +8,7 @@ from typing import Any
 
 from hotlap.errors import InputError
 from hotlap.model.pytorch import is_module, split_reference
-from hotlap.permissions import readers_of
+from hotlap.system.permissions import readers_of
 
 
 def is_self_contained(path: Path) -> bool:
@@ -30,8 +30,8 @@ def source_readers(model: Any, *others: Any) -> int:
             return readers_of(*paths)
         paths.append(path := Path(reference[0] if reference else model).expanduser())
         if path.is_file() and not is_module(model) and not is_self_contained(path):
-            from hotlap.model.source import open_source
+            from hotlap.model.onnx_file import read_onnx
 
             with suppress(InputError):  # a .pte has no other files
-                paths += open_source(path).files
+                paths += read_onnx(path).files
     return readers_of(*paths)

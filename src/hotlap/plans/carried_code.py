@@ -9,15 +9,15 @@ from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from hotlap import trust
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
-from hotlap.files import file_digest, json_digest
 from hotlap.model.pytorch.concealed import conceal
 from hotlap.plans.confinement import not_its_own
 from hotlap.plans.manifest import invalid
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
+from hotlap.system import trust
+from hotlap.system.files import file_digest, json_digest
 
 HOW_TO_ALLOW = "If you trust the plan's maker, load it with --allow-code (allow_code=True)."
 

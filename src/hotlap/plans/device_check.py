@@ -14,14 +14,14 @@ from hotlap.backends.interface import Run, Runner, Target
 from hotlap.backends.onnxruntime_session import plain_message
 from hotlap.backends.providers.compile_cache import setup_identity
 from hotlap.backends.providers.configure import configure
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.verdicts import remembered
 from hotlap.errors import DeviceError, HotlapError, InputError
 from hotlap.measure.difference import GUARD, OutputError, compare_output
 from hotlap.model.generate import generate_samples
+from hotlap.model.onnx_file import OnnxFile
 from hotlap.model.samples import feed_digest, read_samples
 from hotlap.model.signature import Feed, quoted
-from hotlap.model.source import OnnxSource
 from hotlap.plans.rounding import Fed, Rounding, nearest
 
 ALLOWED_ERROR, ALLOWED_ERROR_IN_LOWER_PRECISION = 0.01, 0.05
@@ -41,7 +41,7 @@ class _NeverAReference(_NoReference):
 
 @dataclass
 class DeviceCheck:
-    source: OnnxSource
+    source: OnnxFile
     samples: Any
     target: Target
 
@@ -61,7 +61,7 @@ class DeviceCheck:
         if isinstance(self._on_cpu, InputError) and "Upgrade onnxruntime" in str(self._on_cpu):
             raise self._on_cpu
 
-    def checked(self, runner: Runner, pairing: Pairing) -> Runner:
+    def checked(self, runner: Runner, pairing: ProviderDevice) -> Runner:
         """The runner, with its error in its details, or DeviceError."""
         choice, details, run = self.target.request.choice, runner.details, runner.run
         chose_rounding = details["lower_precision"] and not choice.is_auto
@@ -88,7 +88,7 @@ class DeviceCheck:
         details = {**details, "error": error, "device_notes": details["device_notes"] + notes}
         return replace(runner, run=run, details=details)
 
-    def _not_shown(self, pairing: Pairing, cause: _NoReference) -> HotlapError:
+    def _not_shown(self, pairing: ProviderDevice, cause: _NoReference) -> HotlapError:
         name_it = f"name it with --provider {pairing.provider.name}"
         if isinstance(self._on_cpu, InputError):  # there is nothing to pass on to
             return InputError(f"{self._on_cpu} So nothing can check {pairing}, which loads it. To use that, {name_it}.")
@@ -180,7 +180,7 @@ def _as_quantity(output: Any) -> Any:
     return output.astype(np.float32) if getattr(output, "dtype", None) in (np.int8, np.uint8) else output
 
 
-def _checking_first(run: Run, compare: Callable[[Feed], float], pairing: Pairing) -> Run:
+def _checking_first(run: Run, compare: Callable[[Feed], float], pairing: ProviderDevice) -> Run:
     """For a device that was asked for, when only the caller's own inputs can show whether it is right."""
     lock, pending, faults = threading.Lock(), [compare], list[DeviceError]()
 

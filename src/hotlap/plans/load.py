@@ -14,7 +14,7 @@ from hotlap.plans.carried_code import refuse_foreign_code
 from hotlap.plans.model import Model
 from hotlap.plans.opening import Opening
 from hotlap.plans.plan import Plan, is_plan, read_plan
-from hotlap.settings import StrPath
+from hotlap.system.settings import StrPath
 
 if TYPE_CHECKING:
     from hotlap.model.pytorch.loading import IfRandom
@@ -81,7 +81,7 @@ def open_model(
         return open_program(Path(model), request)
     if is_module(model):
         import_extra("torch", "torch")
-        from hotlap.plans.module_untuned import open_untuned_module
+        from hotlap.sources.module.untuned import open_untuned_module
 
         return open_untuned_module(model, samples, request, to_inputs)
     if not isinstance(model, str | os.PathLike):
@@ -102,7 +102,7 @@ def open_plan(
     """`module` is the one that was tuned, and `samples` are calls to check it with."""
     if plan.kind == "module":
         import_extra("torch", "torch")
-        from hotlap.plans.module_opening import ModuleOpening
+        from hotlap.plans.module.opening import ModuleOpening
 
         return ModuleOpening(plan, request, module, samples, to_inputs).open()
     if plan.kind == "executorch":

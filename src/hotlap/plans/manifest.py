@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.errors import InputError, brief
-from hotlap.files import json_digest, write_json
 from hotlap.model.pytorch.concealed import conceal
 from hotlap.model.samples import batch_axis, has_batch_axis
 from hotlap.model.signature import Signature
+from hotlap.system.files import json_digest, write_json
 
 FORMAT = "hotlap-plan"
 FORMAT_VERSION = 2

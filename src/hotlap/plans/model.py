@@ -14,10 +14,10 @@ from hotlap.backends.onnxruntime_session import plain_message
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError, InputError
 from hotlap.model.signature import Feed, ValueSpec, quoted, shapes_of
-from hotlap.plans import forks
 from hotlap.plans.plan import DamagedPlan, Plan
 from hotlap.plans.router import Router
-from hotlap.settings import StrPath
+from hotlap.system import forks
+from hotlap.system.settings import StrPath
 
 _REMEMBERED_SHAPES = 4096
 

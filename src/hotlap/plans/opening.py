@@ -152,13 +152,13 @@ class Opening:
 
     def _failure_untuned(self, route: Route) -> str | None:
         """It has no probes, and gets the check that `load` gave it at first."""
-        from hotlap.model.source import open_source
+        from hotlap.model.onnx_file import read_onnx
         from hotlap.plans.device_check import DeviceCheck
 
         try:
             pairing = providers.pairing_of(route.recipe, self.request.choice)
             runner = Router(replace(self.plan, routes=[route]), self.request).start()
-            source = open_source(self.stored.checked_path(route.model))
+            source = read_onnx(self.stored.checked_path(route.model))
             check = DeviceCheck(source, None, Target(source.path, source.signature, request=self.request))
             details = check.checked(runner, pairing).details
         except DeviceError as error:

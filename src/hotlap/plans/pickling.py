@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.backends.request import DeviceRequest
-from hotlap.files import remove
 from hotlap.plans.confinement import check_name
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import read_plan
+from hotlap.system.files import remove
 
 
 def pack(model: Model) -> tuple[dict[str, bytes], dict[str, Any]]:

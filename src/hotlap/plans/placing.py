@@ -6,21 +6,21 @@ from typing import Any
 from hotlap.backends import onnxruntime
 from hotlap.backends.interface import Runner, Target
 from hotlap.backends.providers import backend
-from hotlap.backends.providers.selection import Pairing, first_working, log_once
+from hotlap.backends.providers.selection import ProviderDevice, first_working, log_once
 from hotlap.backends.providers.table import CPU
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError
-from hotlap.model.source import OnnxSource
+from hotlap.model.onnx_file import OnnxFile
 from hotlap.plans.device_check import DeviceCheck
 
 
-def place(source: OnnxSource, samples: Any, request: DeviceRequest) -> tuple[Recipe, Runner]:
+def place(source: OnnxFile, samples: Any, request: DeviceRequest) -> tuple[Recipe, Runner]:
     """The recipe that describes where the model ended up, and the model there."""
     choice, target = request.choice, Target(source.path, source.signature, request=request)
     check = DeviceCheck(source, samples, target)
 
-    def attempt(pairing: Pairing) -> tuple[Recipe, Runner]:
+    def attempt(pairing: ProviderDevice) -> tuple[Recipe, Runner]:
         if pairing.provider is CPU and not choice.options:
             notes = ["The CPU cannot enforce a memory limit, so none was set."] if choice.memory else []
             run = onnxruntime.build(target, onnxruntime.BASELINE).run

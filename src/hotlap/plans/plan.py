@@ -9,18 +9,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap import __version__
 from hotlap.errors import InputError, brief
-from hotlap.files import file_digest, flush_to_disk, replacing_folder
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.signature import Signature
-from hotlap.permissions import ANYONE, readers_of
 from hotlap.plans import confinement, manifest
-from hotlap.plans.held import HeldFiles
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.privacy import without_samples
 from hotlap.plans.route import Route
-from hotlap.runtimes import installed_version
+from hotlap.system.files import file_digest, flush_to_disk, replacing_folder
+from hotlap.system.permissions import ANYONE, readers_of
+from hotlap.system.pinned import PinnedFiles
+from hotlap.system.runtimes import installed_version
+from hotlap.version import __version__
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Plan:
     """What a kind other than "onnx" needs."""
     readers: int = field(default=ANYONE, compare=False, repr=False)
     """Who may read its source, and so its copies, as mode bits."""
-    held: HeldFiles = field(default_factory=HeldFiles, compare=False, repr=False)
+    held: PinnedFiles = field(default_factory=PinnedFiles, compare=False, repr=False)
     stored: "Plan | None" = field(default=None, compare=False, repr=False)
     """The plan as it was read, once it has been opened to serve calls. Opening may have left out some of its routes."""
 
@@ -146,7 +146,7 @@ class Plan:
             self.held.use(self.folder, list(self.files), fill)
             if not link:
                 self._check(scratch, self.files)
-            copy = replace(self, folder=scratch, held=HeldFiles()).hold()
+            copy = replace(self, folder=scratch, held=PinnedFiles()).hold()
             copy.write_manifest()
         return replace(copy, folder=destination)
 
@@ -162,7 +162,7 @@ def _weights_of_subgraphs(folder: Path, names: Iterable[str]) -> set[str]:
         is_graph = name.endswith(".onnx") and (folder / name).is_file()
         if is_graph and (weights := confinement.files_named_by(folder / name, name)):
             from hotlap.model.dataflow import subgraphs
-            from hotlap.model.source import read_graph
+            from hotlap.model.onnx_file import read_graph
 
             if any(graph for node in read_graph(folder / name).graph.node for graph in subgraphs(node)):
                 found.update(weights)
@@ -193,7 +193,7 @@ def read_plan(folder: Path) -> Plan:
 def _of_one_plan(folder: Path, look: Callable[[Path], T]) -> T:
     """Look again whenever another writer put a new plan in its place meanwhile."""
     while True:
-        watch = HeldFiles()
+        watch = PinnedFiles()
         watch.hold(folder, [MANIFEST])
         try:
             result = look(folder)

@@ -13,8 +13,8 @@ from hotlap.backends.providers.selection import log_once
 from hotlap.backends.providers.table import OPENVINO, OPENVINO_NATIVE
 from hotlap.errors import brief
 from hotlap.model.dataflow import LAYERS
+from hotlap.model.onnx_file import OnnxFile, read_onnx
 from hotlap.model.signature import Feed
-from hotlap.model.source import OnnxSource, open_source
 from hotlap.plans.route import Route
 from hotlap.rewrites import graphs
 from hotlap.rewrites.checks import CHECKS
@@ -29,7 +29,7 @@ def _is_openvino(provider: str) -> bool:
     return provider in (OPENVINO.name, OPENVINO_NATIVE.name)
 
 
-def input_bounds(source: OnnxSource, provider: str) -> dict[str, list[float]]:
+def input_bounds(source: OnnxFile, provider: str) -> dict[str, list[float]]:
     signature, largest = source.signature, float(np.finfo(np.float32).max)
     floats = [spec.name for spec in signature.inputs if spec.is_tensor and spec.dtype.kind == "f"]
     tables = {name: rows for name, rows in source.facts.whole_table_sizes.items() if name in signature.input_names}
@@ -40,7 +40,7 @@ def input_bounds(source: OnnxSource, provider: str) -> dict[str, list[float]]:
 def precheck_for(path: Path, route: Route) -> Precheck | None:
     """Whether a call within the route's bounds is safe on its device. None if the graph has nothing to look at."""
     try:
-        source = open_source(path)
+        source = read_onnx(path)
         tables = {name: rows for name, rows in source.facts.whole_table_sizes.items() if name in route.bounds}
         kinds = get_args(Kind) if _is_openvino(route.recipe.options["provider"]) else ("index",)
         return _precheck(source, tables, kinds)
@@ -49,7 +49,7 @@ def precheck_for(path: Path, route: Route) -> Precheck | None:
         return None
 
 
-def _precheck(source: OnnxSource, tables: dict[str, int], kinds: Collection[Kind]) -> Precheck | None:
+def _precheck(source: OnnxFile, tables: dict[str, int], kinds: Collection[Kind]) -> Precheck | None:
     model = graphs.load(source.path)
     graphs.passes.InlinePass()(model)
     graphs.passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)

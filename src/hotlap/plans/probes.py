@@ -42,7 +42,7 @@ def read_probes(plan: Plan) -> list[Feed]:
 
 def _open(plan: Plan, request: DeviceRequest) -> Model:
     if plan.kind == "module":
-        from hotlap.plans.module_opening import as_it_is
+        from hotlap.plans.module.opening import as_it_is
 
         return as_it_is(plan, request)
     return Model._from_plan(plan, request)

@@ -12,12 +12,10 @@ from hotlap.backends.interface import Runner
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError
-from hotlap.files import file_digest
 from hotlap.model.executorch import is_program
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.executorch.runtime import HostProgram
 from hotlap.model.signature import Feed
-from hotlap.permissions import readers_of
 from hotlap.plans.carried_code import record_as_own, refuse_foreign_code
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
@@ -25,7 +23,9 @@ from hotlap.plans.opening import Opening
 from hotlap.plans.plan import Plan, is_plan, read_plan
 from hotlap.plans.route import Route, require_finite
 from hotlap.plans.router import Router
-from hotlap.settings import StrPath
+from hotlap.system.files import file_digest
+from hotlap.system.permissions import readers_of
+from hotlap.system.settings import StrPath
 
 log = logging.getLogger("hotlap")
 

@@ -16,8 +16,8 @@ from onnx.inliner import inline_local_functions
 from hotlap.backends import onnxruntime
 from hotlap.backends.interface import Target
 from hotlap.model.dataflow import all_nodes, subgraphs
+from hotlap.model.onnx_file import OnnxFile
 from hotlap.model.signature import Feed
-from hotlap.model.source import OnnxSource
 from hotlap.rewrites import graphs
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -43,7 +43,7 @@ class Fed(Flag):
 
 
 class Rounding:
-    def __init__(self, source: OnnxSource) -> None:
+    def __init__(self, source: OnnxFile) -> None:
         self._source, proto = source, graphs.skeleton(source.path)
         self._proto = inline_local_functions(proto) if proto.functions else proto
         self.fed = _trace(self._proto.graph, source.signature.input_names)

@@ -12,10 +12,11 @@ from hotlap.backends.interface import Run, Runner, Target
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError, brief
 from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
-from hotlap.plans import confinement, forks
+from hotlap.plans import confinement
 from hotlap.plans.axes import require_module_shapes
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route, require_finite
+from hotlap.system import forks
 
 log = logging.getLogger("hotlap")
 

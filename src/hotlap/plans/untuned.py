@@ -8,9 +8,7 @@ from typing import Any
 from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.providers.table import CPU
 from hotlap.backends.request import DeviceRequest
-from hotlap.files import folder_digests
-from hotlap.model.source import OnnxSource, open_source
-from hotlap.permissions import readers_of
+from hotlap.model.onnx_file import OnnxFile, read_onnx
 from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.loose import LooseRouter
 from hotlap.plans.model import Model
@@ -18,7 +16,9 @@ from hotlap.plans.placing import place
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.precheck import input_bounds
 from hotlap.plans.route import Route
-from hotlap.settings import StrPath
+from hotlap.system.files import folder_digests
+from hotlap.system.permissions import readers_of
+from hotlap.system.settings import StrPath
 
 
 class _UntunedModel(Model):
@@ -26,7 +26,7 @@ class _UntunedModel(Model):
 
     _router: LooseRouter
 
-    def __init__(self, router: LooseRouter, source: OnnxSource) -> None:
+    def __init__(self, router: LooseRouter, source: OnnxFile) -> None:
         super().__init__(router)
         self._source = source
 
@@ -48,7 +48,7 @@ class _UntunedModel(Model):
 
 def open_untuned(model: StrPath, request: DeviceRequest, samples: Any = None) -> Model:
     """`samples`, if given, are what a device is tried and checked with, in place of generated inputs."""
-    source = open_source(model)
+    source = read_onnx(model)
     recipe, runner = place(source, samples, request)
     report = {"model": source.path.name, "tuned": False}
     routes, provider = [Route(recipe, source.path.name)], recipe.options.get("provider", CPU.name)

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hotlap.analysis.models import Inputs, Named, calls_for
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.remote.job import Job, perform
@@ -13,6 +12,7 @@ from hotlap.remote.shipping import add_model, add_samples, file_of
 from hotlap.remote.target import KEYWORDS, Remote
 from hotlap.remote.wire import read_values, write_values
 from hotlap.remote.workspace import open_workspace
+from hotlap.sources.source import Inputs, Source, calls_for
 
 Measured = tuple[list[dict[str, Any]], dict[str, Any]]
 """A `Benchmark`'s results and machine."""
@@ -21,7 +21,7 @@ _SECONDS = 3600
 _FOR_THE_HOST = {"model", "samples", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress", *KEYWORDS}
 
 
-def bench_remotely(models: list[Named], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
+def bench_remotely(models: list[Source], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
     """`asked` has the keywords of `hotlap.bench` as they were given."""
     asked = {key: value for key, value in asked.items() if key not in _FOR_THE_HOST}
     if remote.runner:
@@ -78,7 +78,7 @@ def _plain(value: Any) -> Any:
 
 def on_target(models: dict[str, str], samples: str | None, asked: dict[str, Any]) -> dict[str, Any]:
     from hotlap.analysis.baseline import read_baseline
-    from hotlap.analysis.bench import bench
+    from hotlap.api.bench import bench
 
     paths = {str(Path(path).absolute()): name for path, name in models.items()}
     given: Any = samples and Path(samples).absolute()

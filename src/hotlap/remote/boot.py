@@ -94,7 +94,7 @@ def main() -> None:
     # Here they go with the job's folder, even when it is killed.
     Path("tmp").mkdir()
     tempfile.tempdir = os.environ["TMPDIR"] = str(Path("tmp").resolve())
-    importlib.import_module("hotlap.remote.agent").perform(job)
+    importlib.import_module("hotlap.api.agent").perform(job)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from hotlap.analysis.models import Inputs, Named, Opener
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.model.samples import Samples
@@ -15,18 +14,19 @@ from hotlap.remote.shipping import add_model, file_of
 from hotlap.remote.target import Remote
 from hotlap.remote.wire import read_values, write_values
 from hotlap.remote.workspace import open_workspace
-from hotlap.search.subject import Handle
+from hotlap.sources.source import Inputs, Opener, Source
+from hotlap.sources.staged import Handle
 
 _FEEDS, _OUTPUTS = "feeds.bin", "outputs.bin"
 Answered = tuple[list[list[Any]], dict[str, Any]]
 
 
-class OnTarget(Named):
+class OnTarget(Source):
     """A model whose calls are all made on the target, in one visit, when it is opened."""
 
     in_process = True
 
-    def __init__(self, model: Named, remote: Remote) -> None:
+    def __init__(self, model: Source, remote: Remote) -> None:
         self._model, self._remote = model, remote
         self.name, self.kind, self.signature = model.name, model.kind, model.signature
         self.source, self.plan = model.source, model.plan

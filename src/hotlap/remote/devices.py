@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from hotlap import __version__
-from hotlap.analysis.devices import describe_devices
+from hotlap.api.devices import describe_devices
 from hotlap.backends.providers.survey import Device, ProviderStatus
 from hotlap.remote.job import Job, perform
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import Workspace, open_workspace
+from hotlap.version import __version__
 
 _SECONDS = 900
 _FACTS = {
@@ -27,7 +27,7 @@ _FACTS = {
 def survey_remotely(remote: Remote, trials: bool) -> dict[str, Any]:
     job = Job("devices", {"trials": trials}, seconds=_SECONDS)
     if remote.scheme == "ray":
-        from hotlap.remote.fleet import survey_fleet
+        from hotlap.remote.ray.fleet import survey_fleet
 
         return survey_fleet(remote, job)
     with open_workspace(remote) as workspace:

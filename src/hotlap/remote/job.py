@@ -13,10 +13,10 @@ from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import CheckError, DeviceError, HotlapError, InputError
-from hotlap.files import file_digest
 from hotlap.remote.client import last_words
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import Workspace, shell_path
+from hotlap.system.files import file_digest
 
 log = logging.getLogger("hotlap")
 

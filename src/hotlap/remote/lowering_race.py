@@ -11,33 +11,32 @@ from typing import Any, cast
 
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import CheckError, DeviceError, InputError, import_extra
-from hotlap.files import json_digest, write_json
+from hotlap.executors.candidate import Contestant
 from hotlap.measure.error import Accuracy, looks_like_class_scores
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.executorch.program import Program, read_program
 from hotlap.model.pytorch import is_module
 from hotlap.model.samples import feed_digest
 from hotlap.model.unlike import with_round_extremes
-from hotlap.plans.cache import LABEL_FILE, STUDIES
 from hotlap.plans.program_opening import KIND, write_program_plan
 from hotlap.plans.route import Route
 from hotlap.remote.devices import describe_machine
-from hotlap.remote.modules import Studied, study_for_target
+from hotlap.remote.modules import ProfiledModule, profile_for_target
 from hotlap.remote.returned import TunedElsewhere
 from hotlap.remote.runner import BackendMissing, DeviceRunner, device_of
 from hotlap.remote.target import Remote
 from hotlap.remote.transport import Disconnected, RanOutOfTime
 from hotlap.remote.tuning import Given
 from hotlap.remote.workspace import DiskFull, Workspace, open_workspace
-from hotlap.search.evidence import ENOUGH_TO_HOLD_OUT, Evidence, Part, gather_evidence
-from hotlap.search.hosted import Contestant
-from hotlap.search.in_process import InProcess
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
-from hotlap.search.session import Progress, fatal, valid_part
+from hotlap.search.split import ENOUGH_TO_HOLD_OUT, SampleSet, SampleSplit, split_samples
+from hotlap.search.state import Progress, fatal, valid_part
 from hotlap.search.stress import Stress, worst_kind
 from hotlap.search.trial import NO_KIND, Trial, describe_trial, finite
-from hotlap.search.worker import Worker, WorkerError
-from hotlap.settings import cache_root, make_cache_folder
+from hotlap.system.cache import LABEL_FILE, STUDIES
+from hotlap.system.files import json_digest, write_json
+from hotlap.system.settings import cache_root, make_cache_folder
+from hotlap.system.worker import InProcess, Worker, WorkerError
 
 MOST_SAMPLES = 72
 """Each one is a start of the runner."""
@@ -69,14 +68,14 @@ def race_lowerings(given: Given, request: Request, remote: Remote, progress: Pro
         raise InputError("With a runner, the goal is latency, and the device is auto, cpu or npu.")
     import_extra("torch", "executorch")
     from hotlap.model.executorch.lowering import Lowering
-    from hotlap.plans.program_export import with_fixed_shapes
+    from hotlap.sources.module.program_export import with_fixed_shapes
 
     enn = Lowering.of("enn", remote.chipset)
     (enn if request.device.device == "npu" else Lowering("portable")).require()
     lowerings = [Lowering("portable"), Lowering("xnnpack"), Lowering("xnnpack", True), enn, replace(enn, int8=True)]
     progress.stage("Reading the module")
-    module = study_for_target(given.model, given.samples, **given.module_keywords(request))
-    module = replace(module, study=with_fixed_shapes(module.study))
+    module = profile_for_target(given.model, given.samples, **given.module_keywords(request))
+    module = replace(module, profile=with_fixed_shapes(module.profile))
     with InProcess().host(Contestant, module.open_eager) as eager, open_workspace(remote) as workspace:
         race = _Race(module, cast(Worker, eager), request, remote, workspace, progress, started)
         for lowering in lowerings:
@@ -84,16 +83,16 @@ def race_lowerings(given: Given, request: Request, remote: Remote, progress: Pro
         return race.finish()
 
 
-def _evidence(module: Studied, eager: Worker, request: Request) -> Evidence:
-    samples, study = module.samples, module.study
+def _split(module: ProfiledModule, eager: Worker, request: Request) -> SampleSplit:
+    samples, profile = module.samples, module.profile
     subject = SimpleNamespace(
         kind=KIND,
-        signature=SimpleNamespace(output_names=list(study.interface.output_names)),
-        output_kinds=dict.fromkeys(study.random_outputs, "unverifiable"),
+        signature=SimpleNamespace(output_names=list(profile.interface.output_names)),
+        output_kinds=dict.fromkeys(profile.random_outputs, "unverifiable"),
     )
     digests = [feed_digest(feed) for feed in samples.feeds]
     try:
-        return gather_evidence(cast(Any, subject), samples, digests, eager, request.metric, MOST_SAMPLES)
+        return split_samples(cast(Any, subject), samples, digests, eager, request.metric, MOST_SAMPLES)
     except WorkerError as error:
         raise fatal(error, f"Running {module.name}") from error
 
@@ -101,7 +100,7 @@ def _evidence(module: Studied, eager: Worker, request: Request) -> Evidence:
 class _Race:
     def __init__(
         self,
-        module: Studied,
+        module: ProfiledModule,
         eager: Worker,
         request: Request,
         remote: Remote,
@@ -110,9 +109,9 @@ class _Race:
         started: float,
     ) -> None:
         self._module, self._eager, self._request, self._remote = module, eager, request, remote
-        self._evidence = evidence = _evidence(module, eager, request)
+        self._split = split = _split(module, eager, request)
         self._workspace, self._progress, self._started = workspace, progress, started
-        default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if evidence.generated else DEFAULT_TOLERANCE
+        default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if split.generated else DEFAULT_TOLERANCE
         self._tolerance = float(default if request.tolerance is None else request.tolerance)
         self._runner = DeviceRunner(workspace, remote)
         self._entries: list[_Entry] = []
@@ -136,7 +135,7 @@ class _Race:
 
     def _excuse(self, lowering: Any, device: str) -> dict[str, Any] | None:
         """Why a lowering is not tried."""
-        evidence, budget = self._evidence, self._request.budget
+        split, budget = self._split, self._request.budget
         if lowering.backend == "xnnpack" and self._remote.runner_kind == "enn":
             return {"fault": "unavailable", "reason": "the enn runner has no XNNPACK"}
         try:
@@ -145,11 +144,11 @@ class _Race:
             return {"fault": "unavailable", "reason": str(error)}
         if self._request.device.device not in ("auto", device) and self._entries:
             return {"fault": "skipped", "reason": f"the {self._request.device.device} was asked for"}
-        has_no_choice = self._request.device.device == device == "npu" and not evidence.generated
-        if lowering.lossy and (not (evidence.held_out or has_no_choice) or self._module.study.random_outputs):
+        has_no_choice = self._request.device.device == device == "npu" and not split.generated
+        if lowering.lossy and (not (split.held_out or has_no_choice) or self._module.profile.random_outputs):
             reason = f"lower precision needs {ENOUGH_TO_HOLD_OUT} real samples, and outputs that are not random"
             return {"fault": "skipped", "reason": reason}
-        if lowering.int8 and not evidence.calibration:
+        if lowering.int8 and not split.calibration:
             return {"fault": "skipped", "reason": "too few samples to calibrate on"}
         if budget and time.monotonic() - self._started > budget and self._contenders():
             self._complete = False
@@ -160,28 +159,26 @@ class _Race:
         from hotlap.model.executorch.lowering import lower
         from hotlap.model.pytorch.tensors import to_tensor
 
-        evidence, path = self._evidence, self._workspace.scratch / f"{lowering.name.replace(' ', '-')}.pte"
-        feeds = evidence.calibration.feeds
+        split, path = self._split, self._workspace.scratch / f"{lowering.name.replace(' ', '-')}.pte"
+        feeds = split.calibration.feeds
         if baseline := next((each.program for each in self._entries if each.program), None):
             feeds = with_round_extremes(baseline.signature, feeds)
         calibration = [tuple(to_tensor(array).clone() for array in feed.values()) for feed in feeds]
-        delegation = lower(self._module.study, lowering, path, calibration)
+        delegation = lower(self._module.profile, lowering, path, calibration)
         if lowering.backend != "portable" and not delegation.delegated:
             return {"fault": "skipped", "reason": f"{lowering.backend} takes none of the operators"}
         entry.program, entry.delegation = read_program(path), asdict(delegation)
-        accuracy = self._check(
-            entry, evidence.selection if lowering.lossy else evidence.selection.first(_EXACT_SAMPLES)
-        )
+        accuracy = self._check(entry, split.selection if lowering.lossy else split.selection.first(_EXACT_SAMPLES))
         entry.trial = replace(entry.trial, accuracy=accuracy)
-        return {"latency": self._runner.timings(entry.program, evidence.timed[0], 2, 1).mean / 1e3}
+        return {"latency": self._runner.timings(entry.program, split.timed[0], 2, 1).mean / 1e3}
 
-    def _check(self, entry: _Entry, part: Part) -> Accuracy:
+    def _check(self, entry: _Entry, part: SampleSet) -> Accuracy:
         assert entry.program
-        return self._evidence.judge(part, self._runner.outputs(entry.program, part.feeds))
+        return self._split.judge(part, self._runner.outputs(entry.program, part.feeds))
 
     def _time(self, entries: list[_Entry], rounds: int) -> None:
         """Interleaved rounds, each a fresh process on the device. The first entry is the baseline."""
-        timed = self._evidence.timed
+        timed = self._split.timed
         for entry in entries:
             entry.rounds = []
         for number in range(rounds):
@@ -236,7 +233,7 @@ class _Race:
         return entry is baseline or baseline not in self._contenders() or (ratio.low > 1 and ratio.value >= LEAST_GAIN)
 
     def _passes_on_all(self, entry: _Entry) -> bool:
-        for part in filter(None, (self._evidence.searchable, self._evidence.held_out)):
+        for part in filter(None, (self._split.searchable, self._split.held_out)):
             taken = part.where([not (entry.route and entry.route.out_of_bounds(feed)) for feed in part.feeds])
             entry.fast_share = len(taken) / len(part)
             if not taken:
@@ -260,7 +257,7 @@ class _Race:
             )
             return False
         reference, outputs = partial(valid_part, self._eager), partial(self._runner.outputs, entry.program)
-        stress = Stress(entry.program.signature, self._evidence, {}, reference, _MADE_UP_OF_EACH_KIND)
+        stress = Stress(entry.program.signature, self._split, {}, reference, _MADE_UP_OF_EACH_KIND)
         route = stress.guards.around(Route(entry.trial.recipe, ""))
         entry.route = stress.widened(route, outputs, self._tolerance, has_time=lambda: True)
         entry.unlike_errors = stress.unlike_errors(entry.route, outputs, final=True)
@@ -276,7 +273,7 @@ class _Race:
         assert last.program
         guarded = (winner.route, winner.program) if winner.route else None
         plan = write_program_plan(scratch, last.program, last.trial.recipe, guarded)
-        plan = replace(plan, extra={"finite_inputs": list(self._module.study.finite_inputs)})
+        plan = replace(plan, extra={"finite_inputs": list(self._module.profile.finite_inputs)})
         plan = replace(plan, machine=machine, report={**self._report(winner, baseline), "machine": machine})
         key = json_digest([plan.files, self._workspace.address])[:24]
         entry = cache_root(self._request.device.cache_dir) / STUDIES / key
@@ -284,10 +281,10 @@ class _Race:
         plan = plan.copy_to(entry / f"tolerance-{self._tolerance!r}.lap")
         write_json(entry / LABEL_FILE, {"model": self._module.name})
         shutil.rmtree(scratch)
-        return TunedElsewhere(plan, False, self._module.study)
+        return TunedElsewhere(plan, False, self._module.profile)
 
     def _report(self, winner: _Entry, baseline: _Entry) -> dict[str, Any]:
-        evidence, request, trial = self._evidence, self._request, winner.trial
+        split, request, trial = self._split, self._request, winner.trial
         assert trial.accuracy and trial.speedup and winner.program
         rows = [{**describe_trial(e.trial, self._tolerance), "delegation": e.delegation or None} for e in self._entries]
         row = rows[self._entries.index(winner)]
@@ -298,7 +295,7 @@ class _Race:
             scores = request.metric == "top1" or looks_like_class_scores(output["name"], shapes[output["name"]])
             for key in () if scores and output["top1_total"] else ("top1_changed", "top1_total"):
                 del output[key]
-        notes = [*evidence.notes, f"Times are the runner's own, and the baseline is {baseline.trial.recipe.name}."]
+        notes = [*split.notes, f"Times are the runner's own, and the baseline is {baseline.trial.recipe.name}."]
         if unverifiable := trial.accuracy.unverifiable:
             notes.append(f"Could not check {', '.join(map(repr, unverifiable))}: the module's own output is random.")
         seconds = time.monotonic() - self._started
@@ -325,8 +322,8 @@ class _Race:
             "outputs": outputs,
             "unverifiable": unverifiable,
             "samples": {
-                "generated": evidence.generated,
-                **{part: len(getattr(evidence, part)) for part in ("calibration", "selection", "held_out")},
+                "generated": split.generated,
+                **{part: len(getattr(split, part)) for part in ("calibration", "selection", "held_out")},
             },
             "looser": [],
             "complete": self._complete,

@@ -11,14 +11,14 @@ from hotlap.model.samples import Samples
 from hotlap.model.signature import Feed
 
 if TYPE_CHECKING:
-    from hotlap.model.pytorch.study import Study
-    from hotlap.search.subject import Handle
+    from hotlap.model.pytorch.profile import ModuleProfile
+    from hotlap.sources.staged import Handle
 
 
 @dataclass(frozen=True)
-class Studied:
+class ProfiledModule:
     name: str
-    study: "Study"
+    profile: "ModuleProfile"
     layout: Any
     notices: list[str]
 
@@ -26,24 +26,24 @@ class Studied:
     def samples(self) -> Samples:
         from hotlap.model.pytorch.tensors import to_array
 
-        names = [port.name for port in self.study.interface.inputs]
-        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in self.study.inputs]
-        return Samples(feeds, self.layout, [*self.notices, *self.study.notices])
+        names = [port.name for port in self.profile.interface.inputs]
+        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in self.profile.inputs]
+        return Samples(feeds, self.layout, [*self.notices, *self.profile.notices])
 
     @property
     def covered_shapes(self) -> dict[str, Any]:
         """The part of the interface that holds its limits on sizes, as JSON."""
-        interface = self.study.interface
+        interface = self.profile.interface
         inputs = [{"name": port.name, "shape": list(port.shape)} for port in interface.inputs]
         return {"inputs": inputs, "limits": {axis: list(limit) for axis, limit in interface.limits.items()}}
 
     def open_eager(self, *_: object) -> "Handle":
         from hotlap.model.pytorch.tensors import to_array, to_tensor
-        from hotlap.search.subject import Handle
+        from hotlap.sources.staged import Handle
 
         def outputs(feed: Feed) -> list[Any]:
-            result = self.study.portable(tuple(map(to_tensor, feed.values())))
-            return [*map(to_array, self.study.interface.flatten_result(result))]
+            result = self.profile.portable(tuple(map(to_tensor, feed.values())))
+            return [*map(to_array, self.profile.interface.flatten_result(result))]
 
         return Handle(outputs, lambda feed: (outputs, (feed,)))
 
@@ -51,33 +51,33 @@ class Studied:
 @dataclass(frozen=True)
 class Exported:
     path: Path
-    module: Studied
+    module: ProfiledModule
 
 
-def study_for_target(
+def profile_for_target(
     model: Any, samples: Any, weights: Any = None, allow_pickle: bool = False, seconds: float = math.inf, **how: Any
-) -> Studied:
+) -> ProfiledModule:
     """Samples are run for `seconds`. `how` has the keywords of `read_inputs`."""
     import_extra("torch", "torch")
     from hotlap.model.pytorch.inputs import read_inputs
     from hotlap.model.pytorch.loading import open_module
-    from hotlap.model.pytorch.study import study_module
+    from hotlap.model.pytorch.profile import profile_module
 
     opened = open_module(model, weights, allow_pickle)
     inputs = read_inputs(opened, samples, **how)
-    study = study_module(opened.module, inputs.calls, seconds=seconds)
-    return Studied(opened.name, study, inputs.layout, [*opened.notices, *inputs.notes])
+    profile = profile_module(opened.module, inputs.calls, seconds=seconds)
+    return ProfiledModule(opened.name, profile, inputs.layout, [*opened.notices, *inputs.notes])
 
 
 def export_for_target(model: Any, samples: Any, folder: Path, **how: Any) -> Exported:
     """The checked ONNX file that `hotlap export` would write."""
-    studied = study_for_target(model, samples, **how)
+    profiled = profile_for_target(model, samples, **how)
+    from hotlap.api.export import export_tolerance, judge_within
     from hotlap.model.pytorch.conversion import convert
-    from hotlap.plans.module_export import export_tolerance, judge_within
 
-    path = folder / (re.sub(r"\W", "_", studied.name) + ".onnx")
-    study = convert(studied.study, path, judge_within(export_tolerance(studied.study))).study
-    if len(study.inputs) < len(studied.study.inputs):
-        raise InputError(f"The module's export does not cover all of the samples. {study.notices[-1]}")
-    notice = f"{studied.name} went to the target as its ONNX export, so that the target needs no torch."
-    return Exported(path, Studied(studied.name, study, studied.layout, [*studied.notices, notice]))
+    path = folder / (re.sub(r"\W", "_", profiled.name) + ".onnx")
+    profile = convert(profiled.profile, path, judge_within(export_tolerance(profiled.profile))).profile
+    if len(profile.inputs) < len(profiled.profile.inputs):
+        raise InputError(f"The module's export does not cover all of the samples. {profile.notices[-1]}")
+    notice = f"{profiled.name} went to the target as its ONNX export, so that the target needs no torch."
+    return Exported(path, ProfiledModule(profiled.name, profile, profiled.layout, [*profiled.notices, notice]))

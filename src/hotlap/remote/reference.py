@@ -4,19 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hotlap.files import json_digest
 from hotlap.measure.error import OutputKind
 from hotlap.model.samples import feed_digest
 from hotlap.model.signature import Feed
 from hotlap.remote.wire import read_values
-from hotlap.search.subject import Handle, OnnxSubject
+from hotlap.sources.staged import Handle, StagedOnnx
+from hotlap.system.files import json_digest
 
 if TYPE_CHECKING:
-    from hotlap.model.source import OnnxSource
+    from hotlap.model.onnx_file import OnnxFile
 
 
-class HostReferenced(OnnxSubject):
-    def __init__(self, source: "OnnxSource", evidence: Path, digest: str, kinds: dict[str, OutputKind]) -> None:
+class HostReferenced(StagedOnnx):
+    def __init__(self, source: "OnnxFile", evidence: Path, digest: str, kinds: dict[str, OutputKind]) -> None:
         super().__init__(source)
         self._evidence = evidence
         self.digest = json_digest([self.digest, digest])

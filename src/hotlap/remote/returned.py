@@ -13,7 +13,7 @@ from hotlap.plans.router import Router
 from hotlap.search.run import Tuned
 
 if TYPE_CHECKING:
-    from hotlap.model.pytorch.study import Study
+    from hotlap.model.pytorch.profile import ModuleProfile
 
 
 class ReturnedModel(Model):
@@ -41,12 +41,12 @@ class ReturnedModel(Model):
 
 @dataclass(frozen=True)
 class TunedElsewhere(Tuned):
-    study: "Study | None" = None
+    profile: "ModuleProfile | None" = None
     """Of the module, if it was one."""
 
     def open(self, request: DeviceRequest) -> Model:
-        if self.study is None:
+        if self.profile is None:
             return ReturnedModel(self.plan, request)
         from hotlap.remote.returned_module import ReturnedModule
 
-        return ReturnedModule(self.plan, request, self.study)
+        return ReturnedModule(self.plan, request, self.profile)

@@ -7,19 +7,19 @@ import torch
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, brief
-from hotlap.model.pytorch.study import Study
+from hotlap.model.pytorch.profile import ModuleProfile
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.pytorch.trees import Mismatch, rebuild
-from hotlap.plans.drop_in import DropIn, call_eagerly, callers_device
+from hotlap.plans.module.drop_in import DropIn, call_eagerly, callers_device
 from hotlap.plans.plan import Plan
 from hotlap.remote.returned import ReturnedModel
 
 
 class ReturnedModule(DropIn, ReturnedModel):
-    def __init__(self, plan: Plan, request: DeviceRequest, study: Study) -> None:
-        DropIn.__init__(self, study.interface, study.writes_inputs, study.finite_inputs)
+    def __init__(self, plan: Plan, request: DeviceRequest, profile: ModuleProfile) -> None:
+        DropIn.__init__(self, profile.interface, profile.writes_inputs, profile.finite_inputs)
         ReturnedModel.__init__(self, plan, request)
-        self._eager = study.portable
+        self._eager = profile.portable
 
     def _module(self) -> torch.nn.Module:
         return self._eager.module

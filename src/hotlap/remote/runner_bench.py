@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from hotlap.analysis import baseline as baselines
-from hotlap.analysis.models import Inputs, Named, calls_for
 from hotlap.analysis.results import describe_lanes
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
@@ -20,11 +19,12 @@ from hotlap.remote.runner_logs import Timings
 from hotlap.remote.running import programs_for_runner
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
+from hotlap.sources.source import Inputs, Source, calls_for
 
 _BEYOND_A_RUNNER = ("duration", "rate", "max_latency", "pmode", "vai_config", "memory")
 
 
-def bench_with_runner(models: list[Named], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
+def bench_with_runner(models: list[Source], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
     load, request = _checked(asked)
     programs = [programs_for_runner(model.plan.folder if model.plan else model.name, request) for model in models]
     calls = calls_for(models, replace(inputs, batch=load.batch), must_share=False)

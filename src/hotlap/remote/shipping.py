@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from hotlap import trust
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.model import sample_files
@@ -15,9 +14,10 @@ from hotlap.plans.carried_code import own_digests
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.plan import is_plan, read_plan
 from hotlap.remote.job import TRUSTED, Job
+from hotlap.system import trust
 
 if TYPE_CHECKING:
-    from hotlap.analysis.models import Named
+    from hotlap.sources.source import Source
 
 _FOR_PLANS = {"module": ("torch",), "executorch": ("torch", "executorch")}
 
@@ -40,9 +40,9 @@ def add_model(job: Job, model: Any, folder: str = "model", called: str | None = 
         path = Path(model).expanduser().absolute()
         files = {path.name: path}
     else:
-        from hotlap.model.source import open_source
+        from hotlap.model.onnx_file import read_onnx
 
-        source = open_source(model)
+        source = read_onnx(model)
         path = source.path
         files = dict(zip((path.name, *source.weight_files), source.files, strict=True))
     job.packages = tuple(dict.fromkeys((*job.packages, *_FOR_PLANS.get(kind, ()))))
@@ -69,7 +69,7 @@ def add_samples(job: Job, samples: Path) -> str:
     return name
 
 
-def file_of(model: "Named", feeds: list[Feed], request: DeviceRequest) -> tuple[Path, list[str]]:
+def file_of(model: "Source", feeds: list[Feed], request: DeviceRequest) -> tuple[Path, list[str]]:
     """What to send for a model that `bench` or `compare` was given, and notes for the report."""
     if model.kind != "module":
         return model.plan.folder if model.plan else model.source.path if model.source else Path(model.name), []

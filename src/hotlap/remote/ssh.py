@@ -14,7 +14,7 @@ from typing import Any
 from hotlap.errors import DeviceError, InputError, brief
 from hotlap.remote.client import Finished, call
 from hotlap.remote.transport import PULL_SECONDS, Transport, transfer_seconds
-from hotlap.settings import setting
+from hotlap.system.settings import setting
 
 # Narrow on purpose: ssh puts both names into the shell commands of a user's config.
 _PLACE = re.compile(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError
-from hotlap.settings import StrPath, setting
+from hotlap.system.settings import StrPath, setting
 
 if TYPE_CHECKING:
     from hotlap.remote.transport import Transport

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hotlap.api.tune import samples_for
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
-from hotlap.files import file_digest, json_digest
+from hotlap.model.onnx_file import OnnxFile, read_onnx
 from hotlap.model.pytorch import is_module
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.signature import Feed
-from hotlap.model.source import OnnxSource, open_source
 from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.plan import is_plan, read_plan
 from hotlap.remote.job import RUNTIME, Answer, Job, perform
@@ -26,14 +26,14 @@ from hotlap.remote.wire import read_values, write_values
 from hotlap.remote.workspace import open_workspace
 from hotlap.search.request import Request
 from hotlap.search.run import run_reference, search
-from hotlap.search.session import Progress
-from hotlap.search.study import Study
-from hotlap.search.subject import SOURCE_FOLDER, OnnxSubject
-from hotlap.search.tune import samples_for
-from hotlap.settings import StrPath
+from hotlap.search.state import Progress
+from hotlap.search.trial_cache import TrialCache
+from hotlap.sources.staged import SOURCE_FOLDER, StagedOnnx
+from hotlap.system.files import file_digest, json_digest
+from hotlap.system.settings import StrPath
 
 if TYPE_CHECKING:
-    from hotlap.remote.modules import Studied
+    from hotlap.remote.modules import ProfiledModule
 
 _EVIDENCE = "evidence.bin"
 _LONGEST_DEFAULT_BUDGET = 3600.0
@@ -58,10 +58,10 @@ class Given:
 @dataclass(frozen=True)
 class Prepared:
     job: Job
-    source: OnnxSource
-    entry: Study
+    source: OnnxFile
+    entry: TrialCache
     """This machine's cache entry, which keeps the plans that come back."""
-    module: "Studied | None"
+    module: "ProfiledModule | None"
 
     def collect(self, answer: Answer, where: dict[str, str]) -> TunedElsewhere:
         """Check the plan that came back and keep it. `where` joins its report."""
@@ -71,14 +71,14 @@ class Prepared:
             try:
                 plan = read_plan(folder)
                 if self.module:
-                    finite = list(self.module.study.finite_inputs)
+                    finite = list(self.module.profile.finite_inputs)
                     plan = replace(plan, extra={"interface": self.module.covered_shapes, "finite_inputs": finite})
                 name = f"tolerance-{plan.report['tolerance']!r}-{json_digest([where, plan.machine])[:8]}.lap"
                 plan = replace(plan, report={**plan.report, **where}).copy_to(self.entry.folder / name)
                 record_as_own(plan, only=self.job.files.values())  # what the target made is not the user's own
             except InputError as error:
                 raise DeviceError(f"The plan from {where['target']} arrived damaged. Try again.") from error
-        return TunedElsewhere(plan, answer.document["cached"], self.module.study if self.module else None)
+        return TunedElsewhere(plan, answer.document["cached"], self.module.profile if self.module else None)
 
 
 def tune_remotely(given: Given, request: Request, remote: Remote, progress: Progress) -> TunedElsewhere:
@@ -87,7 +87,7 @@ def tune_remotely(given: Given, request: Request, remote: Remote, progress: Prog
 
         return race_lowerings(given, request, remote, progress)
     if remote.scheme == "ray":
-        from hotlap.remote.fleet import tune_on_one_kind
+        from hotlap.remote.ray.fleet import tune_on_one_kind
 
         return tune_on_one_kind(given, request, remote, progress)
     check_given(given, request)
@@ -121,9 +121,9 @@ def prepare(given: Given, request: Request, remote: Remote, progress: Progress, 
         from hotlap.remote.modules import export_for_target
 
         exported = export_for_target(given.model, given.samples, scratch, **given.module_keywords(request))
-        source, module, samples = open_source(exported.path), exported.module, exported.module.samples
+        source, module, samples = read_onnx(exported.path), exported.module, exported.module.samples
     else:
-        source = open_source(given.model)
+        source = read_onnx(given.model)
         samples = samples_for(source.signature, source.facts.table_sizes, given.samples, request, given.to_inputs)
     job = Job("tune", packages=(*RUNTIME, "sympy"), seconds=3600 + 2 * (request.budget or _LONGEST_DEFAULT_BUDGET))
     asked = {key: getattr(request, key) for key in ("tolerance", "goal", "batch", "budget", "metric")}
@@ -133,22 +133,22 @@ def prepare(given: Given, request: Request, remote: Remote, progress: Progress, 
     )
     job.add_device(request.device)
 
-    subject = OnnxSubject(source)
+    subject = StagedOnnx(source)
     if module:
         subject.in_process, subject.open_reference = True, module.open_eager  # type: ignore[method-assign,assignment]
     subject.digest = json_digest([source.digest, str(remote), job.arguments["request"]])
     digests = [feed_digest(feed) for feed in samples.feeds]
     on_cpu = replace(request, device=DeviceRequest("cpu", cache_dir=request.device.cache_dir))
-    entry = Study(subject, digests, samples.layout == "generated", on_cpu)
+    entry = TrialCache(subject, digests, samples.layout == "generated", on_cpu)
     with entry.locked(lambda: progress.stage("Waiting for another tune of this model")):
         try:
             subject.stage(entry.folder, on_cpu.device)
-            evidence = run_reference(subject, samples, digests, entry, on_cpu, progress)
+            split = run_reference(subject, samples, digests, entry, on_cpu, progress)
         finally:
             shutil.rmtree(entry.folder / SOURCE_FOLDER, ignore_errors=True)
-    every = evidence.searchable + evidence.held_out
+    every = split.searchable + split.held_out
     job.files[_EVIDENCE] = scratch / _EVIDENCE
-    write_values(scratch / _EVIDENCE, _shipped(samples, digests, every.feeds, every.reference, evidence.kinds))
+    write_values(scratch / _EVIDENCE, _shipped(samples, digests, every.feeds, every.reference, split.kinds))
     job.arguments["spent"] = time.monotonic() - started
     return Prepared(job, source, entry, module)
 
@@ -166,9 +166,9 @@ def _shipped(samples: Samples, digests: list[str], feeds: list[Feed], reference:
 
 def on_target(model: str, request: dict[str, Any], spent: float, **asked: Any) -> dict[str, Any]:
     """`spent` is the host's part of the budget, in seconds."""
+    from hotlap.api.agent import OUT, emit
     from hotlap.backends.providers.backend import require
     from hotlap.hardware.power import power_mode
-    from hotlap.remote.agent import OUT, emit
 
     class Relayed(Progress):
         def stage(self, message: str) -> None:
@@ -183,7 +183,7 @@ def on_target(model: str, request: dict[str, Any], spent: float, **asked: Any) -
     started, where, path = time.monotonic() - spent, DeviceRequest(**request), Path(_EVIDENCE).absolute()
     require(where.choice)
     shipped = read_values(path)
-    subject = HostReferenced(open_source(model), path, file_digest(path), shipped["kinds"])
+    subject = HostReferenced(read_onnx(model), path, file_digest(path), shipped["kinds"])
     samples = Samples([shipped["feeds"][index] for index in shipped["calls"]], shipped["layout"], shipped["notes"])
     with power_mode(where.pmode):
         tuned = search(subject, samples, Request(**asked, device=where), Relayed(), started)

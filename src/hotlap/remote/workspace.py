@@ -13,9 +13,9 @@ from pathlib import Path
 from shlex import quote
 
 from hotlap.errors import DeviceError
-from hotlap.files import file_digest
 from hotlap.remote.target import Remote, tell
 from hotlap.remote.transport import CLEAR, Disconnected, Reply, Transport
+from hotlap.system.files import file_digest
 
 log = logging.getLogger("hotlap")
 

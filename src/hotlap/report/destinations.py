@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from hotlap.errors import InputError
-from hotlap.files import replacing_file
-from hotlap.settings import StrPath
+from hotlap.system.files import replacing_file
+from hotlap.system.settings import StrPath
 
 _SUFFIXES = {".html": (".html", ".htm"), ".csv": (".csv",)}
 

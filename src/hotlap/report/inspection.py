@@ -74,7 +74,7 @@ def _plan_facts(plan: dict[str, Any]) -> list[tuple[str, str]]:
     rows += _listed("Other inputs", [f"{route['recipe']} on {route['device']}" for route in plan["routes"][1:]])
     if "winner" in evidence:
         search = f"{len(evidence['trials'])} trials in {evidence['seconds']:.0f} s, for {evidence['goal']}"
-        rows += _listed("Evidence", [verdict(evidence), f"{search}.", *details(evidence)])
+        rows += _listed("SampleSplit", [verdict(evidence), f"{search}.", *details(evidence)])
     return rows + _listed("Made on", [f"{heading}: {value}" for heading, value in machine_facts(plan["machine"])])
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _LEAST_OPSET = 13  # per-channel quantisation needs it
 # These would hide the plain MatMul and Add that later rewrites look for.

@@ -4,7 +4,7 @@ import onnx
 
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 
 def apply(job: Job) -> None:

@@ -14,7 +14,7 @@ from onnx_ir.passes import common as passes
 from hotlap.hardware.cpu import physical_cores
 from hotlap.model.dataflow import protected_values, values_without_data
 from hotlap.rewrites.job import NotApplicable
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.data"

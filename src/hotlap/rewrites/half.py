@@ -15,7 +15,7 @@ from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Unit, find_layers, units_of
 from hotlap.rewrites.pointwise import to_convolutions
 from hotlap.rewrites.sensitivity import Forms
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 KEEP_PRECISION = "precise_0"
 """OpenVINO's DisableFP16Compression attribute, which its CPU plugin honours for bf16 too once it has been saved.

@@ -1,7 +1,7 @@
 """NNCF's static int8."""
 
 from hotlap.rewrites.job import Job
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _MOST_SAMPLES = 32
 

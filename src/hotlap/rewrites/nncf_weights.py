@@ -1,7 +1,7 @@
 """NNCF's int8 weights. OpenVINO then quantises the activations beside them at run time, in groups."""
 
 from hotlap.rewrites.job import Job
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 
 def apply(job: Job) -> None:

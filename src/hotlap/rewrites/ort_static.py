@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hotlap.model.signature import Feed
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _MOST_SAMPLES = 32
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hotlap.rewrites import graphs
 from hotlap.rewrites.fp16 import float_peaks
 from hotlap.rewrites.job import Job
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _MOST_SAMPLES = 32
 _PRODUCTS = ["Conv", "MatMul", "Gemm"]

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Survey:
+class GraphSummary:
     exact_rewrites: list[dict[str, Any]] = field(default_factory=list)
     """Rewrites that lose no precision and apply to this graph. Empty when it cannot be rewritten at all."""
     exact_label: str = ""

@@ -1,4 +1,4 @@
-"""Making a self-contained plan from a study's files."""
+"""Making a self-contained plan from the cache entry's files."""
 
 import math
 from dataclasses import replace
@@ -8,34 +8,34 @@ import numpy as np
 
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
-from hotlap.files import file_digest, folder_digests
+from hotlap.executors.candidate import Prober
 from hotlap.model.generate import generate_samples
 from hotlap.model.signature import shapes_of
 from hotlap.plans import probes
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
-from hotlap.search.hosted import Prober
-from hotlap.search.session import OutOfTime, Session, new_worker
-from hotlap.search.subject import SOURCE_FOLDER
-from hotlap.search.worker import WorkerError
+from hotlap.search.state import OutOfTime, SearchState, new_worker
+from hotlap.sources.staged import SOURCE_FOLDER
+from hotlap.system.files import file_digest, folder_digests
+from hotlap.system.worker import WorkerError
 
 
-def assemble(session: Session, routes: list[Route], last: Recipe, folder: Path) -> Plan:
-    draft = session.draft([*routes, Route(last, session.subject.source_model)])
+def assemble(state: SearchState, routes: list[Route], last: Recipe, folder: Path) -> Plan:
+    draft = state.draft([*routes, Route(last, state.source.source_model)])
     folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
     files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
     return replace(draft, files=files, machine=this_machine()).copy_to(folder, link=True)
 
 
-def with_probes(session: Session, plan: Plan, real_error: float) -> Plan:
+def with_probes(state: SearchState, plan: Plan, real_error: float) -> Plan:
     """Add generated inputs, and each route's error on them, for the plan to check itself with elsewhere."""
-    subject = session.subject
-    plain = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiubO" for spec in subject.signature.inputs)
-    if len(plan.routes) == 1 or not plain or not subject.signature.inputs:
+    source = state.source
+    plain = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiubO" for spec in source.signature.inputs)
+    if len(plan.routes) == 1 or not plain or not source.signature.inputs:
         return plan
-    shapes = {name: shape for name, shape in session.evidence.shape_counts[0][0].items() if shape and all(shape)}
+    shapes = {name: shape for name, shape in state.split.shape_counts[0][0].items() if shape and all(shape)}
     try:
-        feeds = generate_samples(subject.signature, subject.table_sizes, shapes=shapes, count=3).feeds
+        feeds = generate_samples(source.signature, source.table_sizes, shapes=shapes, count=3).feeds
     except InputError:
         return plan
     for name, (low, high, _) in plan.routes[0].bounds.items():
@@ -45,12 +45,12 @@ def with_probes(session: Session, plan: Plan, real_error: float) -> Plan:
                 feed[name] = np.clip(feed[name] * spread + centre, low, high).astype(feed[name].dtype)
     probes.write_probes(plan.folder / probes.FILE, feeds)
     files = {**plan.files, probes.FILE: file_digest(plan.folder / probes.FILE)}
-    facts = {"tolerance": session.tolerance, "kinds": session.evidence.kinds, "real_error": real_error}
+    facts = {"tolerance": state.tolerance, "kinds": state.split.kinds, "real_error": real_error}
     plan = replace(plan, files=files, probes=facts)
     try:
-        with new_worker(subject).host(Prober) as worker:
-            errors = worker.call("errors", plan, session.request.device, timeout=session.time_left())
+        with new_worker(source).host(Prober) as worker:
+            errors = worker.call("errors", plan, state.request.device, timeout=state.time_left())
     except (WorkerError, OutOfTime):
-        session.setbacks.add("probes")
+        state.setbacks.add("probes")
         errors = []
     return replace(plan, probes={**facts, "errors": errors})

@@ -8,21 +8,21 @@ from typing import Any
 from hotlap.backends import get_backend
 from hotlap.backends.interface import Target
 from hotlap.errors import CheckError, DeviceError, brief
+from hotlap.executors.candidate import open_saved
 from hotlap.measure.error import Accuracy
+from hotlap.measure.race import Lane, turn_seconds
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.search.assembly import assemble, with_probes
 from hotlap.search.finalists import keeps_pace
-from hotlap.search.hosted import open_saved
 from hotlap.search.limits import Limited, allowed_on_unlike_inputs, baseline_routes, find_limits
 from hotlap.search.mixed import mix_precisions
-from hotlap.search.race import Lane, turn_seconds
-from hotlap.search.session import OutOfTime, Session
+from hotlap.search.state import OutOfTime, SearchState
 from hotlap.search.stress import worst_kind
 from hotlap.search.trial import NO_KIND, UNLIKE_MARGIN, Trial
-from hotlap.search.worker import Worker, WorkerError
+from hotlap.system.worker import Worker, WorkerError
 
 _LEAST_SECONDS_SAVED = 1e-6
 _SAFER = 0.75
@@ -54,46 +54,46 @@ class Rejected(Exception):
 
 
 class Confirmation:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._baseline = session.trials[session.subject.baseline.key]
-        self._baseline_competes = self._baseline in session.passing()
-        self._general, self._doubts = baseline_routes(session)
+    def __init__(self, state: SearchState) -> None:
+        self._state = state
+        self._baseline = state.trials[state.source.baseline.key]
+        self._baseline_competes = self._baseline in state.passing()
+        self._general, self._doubts = baseline_routes(state)
         self.rejections: dict[str, Rejected] = {}
 
     # Time
 
     def _seconds_to_check(self) -> float:
-        evidence = self._session.evidence
-        return self._session.latency * (len(evidence.searchable) + len(evidence.held_out))
+        split = self._state.split
+        return self._state.latency * (len(split.searchable) + len(split.held_out))
 
     def _seconds_to_race(self) -> float:
-        latency = self._session.latency
+        latency = self._state.latency
         return _ROUNDS * 2 * (1.2 * max(latency, turn_seconds(latency)) + 0.05) + 2 * latency
 
     def _seconds_for_the_baseline(self) -> float:
-        checks = 1 + (self._session.subject.kind != "onnx")  # a module's export is checked too
-        return 0.5 + 2 * self._session.open_seconds + checks * self._seconds_to_check()
+        checks = 1 + (self._state.source.kind != "onnx")  # a module's export is checked too
+        return 0.5 + 2 * self._state.open_seconds + checks * self._seconds_to_check()
 
     def _seconds_to_close(self) -> float:
         """From a winner's limits to its verdict."""
-        return 0.5 + 4 * self._session.open_seconds + self._seconds_to_check() + self._seconds_to_race()
+        return 0.5 + 4 * self._state.open_seconds + self._seconds_to_check() + self._seconds_to_race()
 
     def reserve_seconds(self) -> float:
         """About how long confirming the leader takes, which the search leaves free."""
-        session = self._session
-        leader = next(iter(session.passing()), self._baseline)
+        state = self._state
+        leader = next(iter(state.passing()), self._baseline)
         if self._baseline_competes and not self._is_worth_confirming(leader):
             return self._seconds_for_the_baseline()
-        stressed = (12 if leader.recipe.lossy else 6) * session.stress.unlike_count(leader.recipe.lossy, final=True)
-        limits = 2 * session.open_seconds + 2 * stressed * session.evidence.latency + session.sizes.seconds + 1
-        return limits + self._seconds_to_close() + self._seconds_to_race() + 2 * session.open_seconds
+        stressed = (12 if leader.recipe.lossy else 6) * state.stress.unlike_count(leader.recipe.lossy, final=True)
+        limits = 2 * state.open_seconds + 2 * stressed * state.split.latency + state.sizes.seconds + 1
+        return limits + self._seconds_to_close() + self._seconds_to_race() + 2 * state.open_seconds
 
     # Choosing
 
     def choose(self, ranked: list[Trial]) -> Verdict:
         """The best of `ranked` that holds up. After one fails on accuracy, only safer ones are considered."""
-        session, ceiling, ties, confirmed = self._session, math.inf, 0, list[Verdict]()
+        state, ceiling, ties, confirmed = self._state, math.inf, 0, list[Verdict]()
         while ties < 2 or not self._baseline_competes:
             done = {*self.rejections, *(each.winner.recipe.key for each in confirmed)}
             safe = [t for t in ranked if not t.recipe.lossy or t.needed_tolerance <= ceiling]
@@ -105,110 +105,110 @@ class Confirmation:
                 break
             spare = 0 if confirmed else self._seconds_for_the_baseline()
             try:
-                with session.until(session.last_moment - spare if self._baseline_competes or confirmed else math.inf):
+                with state.until(state.last_moment - spare if self._baseline_competes or confirmed else math.inf):
                     confirmed.append(self._confirm(trial))
             except OutOfTime:
-                session.complete = False
+                state.complete = False
                 self.rejections[trial.recipe.key] = Rejected("ok", "the budget left no time to confirm it")
                 break
             except WorkerError as error:
-                session.setbacks.add(f"confirming {trial.recipe.key}")
+                state.setbacks.add(f"confirming {trial.recipe.key}")
                 self.rejections[trial.recipe.key] = Rejected(error.status, f"in the confirmation, {error}")
             except Rejected as rejection:
                 self.rejections[trial.recipe.key] = rejection
                 ties += rejection.status == "ok" and not trial.recipe.lossy
                 if rejection.status == "inaccurate" and trial.recipe.lossy:
                     # As much safer as it missed by, where that is known and is not too small a step to tell.
-                    step = min(0.9, session.tolerance / rejection.needed) if rejection.needed else _SAFER
+                    step = min(0.9, state.tolerance / rejection.needed) if rejection.needed else _SAFER
                     ceiling = max(step, 0.5) * trial.needed_tolerance
                     ranked = self._add_safer(ceiling)
         if confirmed:
             return max(confirmed, key=lambda verdict: verdict.winner.speed)
         if self._baseline_competes:
-            load = ranked[0].recipe if session.request.goal == "throughput" and ranked else self._baseline.recipe
+            load = ranked[0].recipe if state.request.goal == "throughput" and ranked else self._baseline.recipe
             recipe = replace(self._baseline.recipe, batch=load.batch, callers=load.callers)
             try:
                 return self._confirm_baseline(replace(self._baseline, recipe=recipe))
             except Rejected as rejection:
                 self.rejections[self._baseline.recipe.key] = rejection
-                self._baseline_competes, session.fallback = False, session.subject.last_resort
-                self._general, self._doubts = baseline_routes(session)
-                session.attempt(session.fallback)
-                return self.choose([t for t in session.passing() if not t.recipe.lossy])
+                self._baseline_competes, state.fallback = False, state.source.last_resort
+                self._general, self._doubts = baseline_routes(state)
+                state.attempt(state.fallback)
+                return self.choose([t for t in state.passing() if not t.recipe.lossy])
         raise self._nothing_passed()
 
     def vouched_for(self, verdict: Verdict) -> Verdict:
-        session = self._session
+        state = self._state
 
         def failure(route: Route) -> str | None:
-            evidence, names = session.evidence, session.subject.signature.output_names
-            session.complete &= (in_time := session.has_time(self._seconds_to_check()))
-            part = evidence.held_out + evidence.searchable if in_time else evidence.fresh
+            split, names = state.split, state.source.signature.output_names
+            state.complete &= (in_time := state.has_time(self._seconds_to_check()))
+            part = split.held_out + split.searchable if in_time else split.fresh
             try:
-                target = Target(verdict.plan.folder / route.model, session.subject.signature)
+                target = Target(verdict.plan.folder / route.model, state.source.signature)
                 run = get_backend(route.recipe.backend).build(target, route.recipe).run
-                accuracy = evidence.judge(part, [run(names, feed, None) for feed in part.feeds])
+                accuracy = split.judge(part, [run(names, feed, None) for feed in part.feeds])
             except Exception as error:
                 return brief(error)
-            return None if accuracy.passes(session.tolerance) else accuracy.explain(session.tolerance)
+            return None if accuracy.passes(state.tolerance) else accuracy.explain(state.tolerance)
 
         if verdict.winner.recipe.backend != "pytorch" and verdict.fast_share == 1:  # the winner has vouched for it
             return verdict
-        plan, notes = session.subject.vouched_for(verdict.plan, failure)
+        plan, notes = state.source.vouched_for(verdict.plan, failure)
         return replace(verdict, plan=plan, notes=verdict.notes + notes)
 
     def _is_worth_confirming(self, trial: Trial) -> bool:
         is_baseline = replace(trial.recipe, batch=1, callers=1).key == self._baseline.recipe.key
-        return not is_baseline and self._session.cost(trial) * LEAST_GAIN <= self._session.cost(self._baseline)
+        return not is_baseline and self._state.cost(trial) * LEAST_GAIN <= self._state.cost(self._baseline)
 
     def _add_safer(self, tolerance: float) -> list[Trial]:
-        session = self._session
+        state = self._state
         try:
-            with session.until(0 if session.is_interrupted else session.budget_ends - self.reserve_seconds()):
-                mix_precisions(session, tolerance)
+            with state.until(0 if state.is_interrupted else state.budget_ends - self.reserve_seconds()):
+                mix_precisions(state, tolerance)
         except OutOfTime:
-            session.complete = False
-        return [trial for trial in session.passing() if keeps_pace(session, trial)]
+            state.complete = False
+        return [trial for trial in state.passing() if keeps_pace(state, trial)]
 
     def _nothing_passed(self) -> Exception:
-        session = self._session
-        trials = [trial for trial in session.trials.values() if session.may_win(trial.recipe)]
+        state = self._state
+        trials = [trial for trial in state.trials.values() if state.may_win(trial.recipe)]
         reasons = [str(rejection) for rejection in self.rejections.values()]
-        reasons += [reason for trial in trials if (reason := trial.explain(session.tolerance))]
+        reasons += [reason for trial in trials if (reason := trial.explain(state.tolerance))]
         if reasons:
-            return CheckError(f"No way to run {session.subject.name} passed its check: {reasons[0]}.")
+            return CheckError(f"No way to run {state.source.name} passed its check: {reasons[0]}.")
         cause = next((trial.reason for trial in trials if trial.reason), "no backend offers it")
-        return DeviceError(f"Nothing ran on {session.request.device.choice}: {cause}")
+        return DeviceError(f"Nothing ran on {state.request.device.choice}: {cause}")
 
     # Confirming
 
     def _assemble(self, routes: list[Route], trial: Trial) -> Plan:
         *general, last = self._general
-        folder = self._session.study.folder / f"plan-{trial.recipe.key}.partial"
-        return assemble(self._session, [*routes, *general], last.recipe, folder)
+        folder = self._state.cache.folder / f"plan-{trial.recipe.key}.partial"
+        return assemble(self._state, [*routes, *general], last.recipe, folder)
 
     def _confirm_baseline(self, trial: Trial) -> Verdict:
         """It runs on in the process that set the pace, which is the same call on the same file."""
-        session = self._session
-        session.progress.stage(f"Confirming {trial.recipe.name}")
-        session.close_builder()
-        worker = session.baseline_lane().worker
-        session.complete &= (in_time := session.has_time(self._seconds_to_check() + 1))
+        state = self._state
+        state.progress.stage(f"Confirming {trial.recipe.name}")
+        state.close_builder()
+        worker = state.baseline_lane().worker
+        state.complete &= (in_time := state.has_time(self._seconds_to_check() + 1))
         accuracy, _ = self._check(worker, lossy=False, only_fresh=not in_time)
-        lane = session.lane(worker, trial.recipe, session.evidence.fresh.feeds[:_MOST_TIMED])
-        session.race([lane], _ROUNDS if session.has_time(self._seconds_to_race() + 1) else 2)
+        lane = state.lane(worker, trial.recipe, state.split.fresh.feeds[:_MOST_TIMED])
+        state.race([lane], _ROUNDS if state.has_time(self._seconds_to_race() + 1) else 2)
         winner = replace(trial, accuracy=accuracy, latency=lane.latency, speedup=Ratio(1, 1, 1), energy=lane.energy)
-        plan = with_probes(session, self._assemble([], trial), accuracy.error)
+        plan = with_probes(state, self._assemble([], trial), accuracy.error)
         return Verdict(
             plan, winner, True, lane.latency, self._doubts, dict.fromkeys(("winner", "baseline"), lane.seconds), 1, {}
         )
 
     def _confirm(self, trial: Trial) -> Verdict:
-        session = self._session
-        session.progress.stage(f"Confirming {trial.recipe.name}")
+        state = self._state
+        state.progress.stage(f"Confirming {trial.recipe.name}")
         limited = self._limited(trial)
         routes = [limited.route, *self._second_route(trial, limited)]
-        session.close()
+        state.close()
         plan = self._assemble(routes, trial)
         with self._open(plan) as worker:
             accuracy, fast = self._check(worker, trial.recipe.lossy)
@@ -218,7 +218,7 @@ class Confirmation:
             self._require_gain(lanes, share)
         notes = [f"Some sizes of '{axis}' take a slower path: {why}." for axis, why in limited.failures.items()]
         return Verdict(
-            with_probes(session, plan, accuracy.error),
+            with_probes(state, plan, accuracy.error),
             replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy),
             False,
             winner.latency * speedup.value,
@@ -229,26 +229,26 @@ class Confirmation:
         )
 
     def _limited(self, trial: Trial) -> Limited:
-        session = self._session
-        route = session.route(trial.recipe)[0]
-        limited = find_limits(session, route, self._seconds_to_close())
-        if limited.batch_error > session.tolerance:
+        state = self._state
+        route = state.route(trial.recipe)[0]
+        limited = find_limits(state, route, self._seconds_to_close())
+        if limited.batch_error > state.tolerance:
             raise Rejected("inaccurate", f"error {limited.batch_error:.2g} in batches of {trial.recipe.batch}")
         kind, error = worst_kind(limited.unlike_errors)
-        if kind == NO_KIND and not session.is_strict:
+        if kind == NO_KIND and not state.is_strict:
             return replace(limited, unlike_errors={})
-        if (needed := error * (UNLIKE_MARGIN if trial.recipe.lossy else 1)) > allowed_on_unlike_inputs(session, route):
+        if (needed := error * (UNLIKE_MARGIN if trial.recipe.lossy else 1)) > allowed_on_unlike_inputs(state, route):
             raise Rejected("inaccurate", replace(trial, unlike=(kind, error)).explain_unlike(), needed)
         return limited
 
     def _second_route(self, winner: Trial, limited: Limited) -> list[Route]:
         """For the calls that a lossy winner hands on, the best full-precision recipe."""
-        session, route = self._session, limited.route
-        exact = [t for t in session.passing() if not t.recipe.lossy and t.recipe.key not in self.rejections]
+        state, route = self._state, limited.route
+        exact = [t for t in state.passing() if not t.recipe.lossy and t.recipe.key not in self.rejections]
         on_device = [t for t in exact if t.recipe.device == winner.recipe.device and t is not winner]
-        worthwhile = [t for t in on_device if t.speed > 1.1 or t.recipe.device != session.fallback.device]
+        worthwhile = [t for t in on_device if t.speed > 1.1 or t.recipe.device != state.fallback.device]
         hands_on = limited.failures or route.guarded_inputs or route.longest
-        if not (winner.recipe.lossy and hands_on and worthwhile and session.has_time(2 * self._seconds_to_close())):
+        if not (winner.recipe.lossy and hands_on and worthwhile and state.has_time(2 * self._seconds_to_close())):
             return []
         general = replace(worthwhile[0], recipe=replace(worthwhile[0].recipe, fixed_shapes=False, batch=1, callers=1))
         with contextlib.suppress(WorkerError, Rejected):
@@ -256,37 +256,37 @@ class Confirmation:
         return []
 
     def _open(self, plan: Plan) -> Worker:
-        return self._session.contestant(open_saved, self._session.subject, plan.folder, self._session.request.device)
+        return self._state.contestant(open_saved, self._state.source, plan.folder, self._state.request.device)
 
     def _check(self, worker: Worker, lossy: bool, only_fresh: bool = False) -> tuple[Accuracy, list[bool]]:
         """Every sample must pass. Returns the accuracy on the held-out calls that the winner took, and which those are.
 
         Calls that were handed on are judged apart, or their exact answers would dilute the winner's error.
         """
-        session, evidence = self._session, self._session.evidence
-        every = evidence.fresh if only_fresh else evidence.held_out + evidence.searchable
-        limit = min(session.time_limit + 3 * len(every) * session.latency, session.time_left(unlimited=True))
-        with session.blaming():
+        state, split = self._state, self._state.split
+        every = split.fresh if only_fresh else split.held_out + split.searchable
+        limit = min(state.time_limit + 3 * len(every) * state.latency, state.time_left(unlimited=True))
+        with state.blaming():
             outputs, fast = worker.call("routed_outputs", every.feeds, timeout=limit)
 
         def judge(count: int, route_is_fast: bool) -> Accuracy | None:
             chosen = [at < count and each == route_is_fast for at, each in enumerate(fast)]
             given: list[Any] = [each for each, is_chosen in zip(outputs, chosen, strict=True) if is_chosen]
-            return evidence.judge(every.where(chosen), given) if given else None
+            return split.judge(every.where(chosen), given) if given else None
 
-        if not (fresh := judge(len(evidence.fresh), True)):
+        if not (fresh := judge(len(split.fresh), True)):
             raise Rejected("ok", "it can vouch for none of the held-out calls")
-        checks = {"the held-out samples": fresh} if evidence.held_out else {}
+        checks = {"the held-out samples": fresh} if split.held_out else {}
         for label, found in (
             checks | {"all samples": judge(len(every), True), "other routes": judge(len(every), False)}
         ).items():
-            if found and (found.outputs or label != "other routes") and not found.passes(session.tolerance):
-                raise Rejected("inaccurate", f"on {label}, {found.explain(session.tolerance)}", found.safe_tolerance)
+            if found and (found.outputs or label != "other routes") and not found.passes(state.tolerance):
+                raise Rejected("inaccurate", f"on {label}, {found.explain(state.tolerance)}", found.safe_tolerance)
         # A classifier's error sits in its few borderline inputs, of which the trials may have met none.
-        unfitted = judge(len(evidence.held_out + evidence.selection), True) if lossy else None
-        if unfitted and (upper := unfitted.upper_error) > session.tolerance:
+        unfitted = judge(len(split.held_out + split.selection), True) if lossy else None
+        if unfitted and (upper := unfitted.upper_error) > state.tolerance:
             raise Rejected("inaccurate", f"the error varies so much by sample that it may be {upper:.2g} on others")
-        return fresh, fast[: len(evidence.fresh)]
+        return fresh, fast[: len(split.fresh)]
 
     def _time(self, plan: Plan, trial: Trial, first: Worker, fast: list[bool]) -> list[Lane]:
         """The plan, the baseline as users call it and, where Model's lighter call flatters, the baseline in one.
@@ -294,26 +294,26 @@ class Confirmation:
         The held-out calls that the winner takes and those that it hands on are timed apart and weighed by their
         numbers, since a slow model's rounds hold too few calls to show both.
         """
-        session, subject = self._session, self._session.subject
+        state, source = self._state, self._state.source
         if trial.recipe.batch > 1:  # one stray row sends its whole batch on, so the calls are stacked as they come
             fast = [True] * len(fast)
         strata: list[list[Feed]] = [
-            session.evidence.fresh.where([each == way for each in fast]).feeds for way in (True, False)
+            state.split.fresh.where([each == way for each in fast]).feeds for way in (True, False)
         ]
         totals: list[Lane] = []
         # Memory layout biases a whole process, so the rounds are spread over several where they start quickly.
-        for number in range(3 if session.latency < 0.1 else 2):
-            if number and not session.has_time(4 * session.open_seconds + self._seconds_to_race() * (2 - all(fast))):
+        for number in range(3 if state.latency < 0.1 else 2):
+            if number and not state.has_time(4 * state.open_seconds + self._seconds_to_race() * (2 - all(fast))):
                 break
-            with contextlib.ExitStack() as stack, session.blaming():
+            with contextlib.ExitStack() as stack, state.blaming():
                 workers = [stack.enter_context(self._open(plan)) if number else first]
-                workers.append(stack.enter_context(session.eager(subject.open_as_today, session.study.folder)))
-                if session.latency < _WRAPPER_MATTERS_BELOW:
-                    workers.append(stack.enter_context(session.alone(Route(subject.baseline, subject.source_model))))
+                workers.append(stack.enter_context(state.eager(source.open_as_today, state.cache.folder)))
+                if state.latency < _WRAPPER_MATTERS_BELOW:
+                    workers.append(stack.enter_context(state.alone(Route(source.baseline, source.source_model))))
                 weighed = []
                 for feeds in filter(None, strata):
-                    lanes = [session.lane(worker, trial.recipe, feeds[:_MOST_TIMED]) for worker in workers]
-                    session.race(lanes, _ROUNDS, first_round=_ROUNDS * number)
+                    lanes = [state.lane(worker, trial.recipe, feeds[:_MOST_TIMED]) for worker in workers]
+                    state.race(lanes, _ROUNDS, first_round=_ROUNDS * number)
                     weighed.append((len(feeds) / len(fast), lanes))
             totals = totals or [Lane(worker, trial.recipe) for worker in workers]
             for at, total in enumerate(totals):
@@ -321,7 +321,7 @@ class Confirmation:
         return totals
 
     def _require_gain(self, lanes: list[Lane], fast_share: float) -> None:
-        winner, goal = lanes[0], self._session.request.goal
+        winner, goal = lanes[0], self._state.request.goal
         for baseline in lanes[1:]:
             ratio = winner.speedup_over(baseline)
             if goal in ("memory", "energy"):

@@ -3,33 +3,33 @@
 import contextlib
 from dataclasses import replace
 
+from hotlap.measure.race import Lane
 from hotlap.measure.ratio import LEAST_GAIN
-from hotlap.search.race import Lane
-from hotlap.search.session import OutOfTime, Session
+from hotlap.search.state import OutOfTime, SearchState
 from hotlap.search.trial import Trial
-from hotlap.search.worker import WorkerError
+from hotlap.system.worker import WorkerError
 
 _FINALISTS = 3
 _FINALIST_REACH = 1.15
 _FINAL_ROUNDS = 9
 
 
-def rank_finalists(session: Session) -> list[Trial]:
+def rank_finalists(state: SearchState) -> list[Trial]:
     """The passing trials, best first, the closest having been timed against each other in fresh processes."""
-    ranked = [trial for trial in session.passing() if keeps_pace(session, trial)]
-    baseline = session.trials[session.subject.baseline.key]
+    ranked = [trial for trial in state.passing() if keeps_pace(state, trial)]
+    baseline = state.trials[state.source.baseline.key]
     entrants = [trial for trial in ranked if trial is not baseline][:_FINALISTS] + [baseline] * (baseline in ranked)
-    close = [t for t in entrants if session.cost(t) <= _FINALIST_REACH * session.cost(ranked[0])]
+    close = [t for t in entrants if state.cost(t) <= _FINALIST_REACH * state.cost(ranked[0])]
     rest = [trial for trial in ranked if trial not in close]
-    if len(close) < 2 or session.request.goal in ("memory", "energy"):
+    if len(close) < 2 or state.request.goal in ("memory", "energy"):
         return ranked
-    session.progress.stage(f"Racing {len(close)} finalists")
+    state.progress.stage(f"Racing {len(close)} finalists")
     try:
-        routes = [session.route(trial.recipe)[0] for trial in close]
-        session.close()
+        routes = [state.route(trial.recipe)[0] for trial in close]
+        state.close()
         with contextlib.ExitStack() as stack:
-            lanes = [session.lane(stack.enter_context(session.alone(route)), route.recipe) for route in routes]
-            session.race(lanes, _FINAL_ROUNDS)
+            lanes = [state.lane(stack.enter_context(state.alone(route)), route.recipe) for route in routes]
+            state.race(lanes, _FINAL_ROUNDS)
     except (OutOfTime, WorkerError):
         return ranked
     if close[-1] is baseline:
@@ -47,7 +47,7 @@ def rank_finalists(session: Session) -> list[Trial]:
     return [trial for trial, _ in sorted(zip(close, lanes, strict=True), key=order)] + rest
 
 
-def keeps_pace(session: Session, trial: Trial) -> bool:
+def keeps_pace(state: SearchState, trial: Trial) -> bool:
     """No goal is bought with speed, unless the baseline itself is out of the running."""
-    baseline = session.trials[session.subject.baseline.key]
-    return baseline not in session.passing() or (trial.speedup is not None and trial.speedup.high >= 1)
+    baseline = state.trials[state.source.baseline.key]
+    return baseline not in state.passing() or (trial.speedup is not None and trial.speedup.high >= 1)

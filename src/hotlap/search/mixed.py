@@ -9,14 +9,14 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.recipe import Recipe, Step
-from hotlap.files import json_digest
 from hotlap.search.allocation import Mix, ladder
-from hotlap.search.session import Session
+from hotlap.search.state import SearchState
 from hotlap.search.trial import Trial
-from hotlap.search.worker import WorkerError
+from hotlap.system.files import json_digest
+from hotlap.system.worker import WorkerError
 
 if TYPE_CHECKING:
-    from hotlap.rewrites.workshop import Workshop
+    from hotlap.rewrites.rewriter import Rewriter
 
 _MIXABLE = ("int8", "half", "ort_static")
 _WORTH_TRYING = 1.03
@@ -26,17 +26,17 @@ _PROBING_SHARE, _MOST_PROBING_SECONDS = 0.2, 90.0
 _MODE_WORDS = {"rows": "scaled by row", "groups": "scaled by group", "fp32": "in fp32"}
 
 
-def mix_precisions(session: Session, tolerance: float) -> None:
-    roots = [trial for trial in session.trials.values() if trial.speed and _is_root(trial.recipe)]
+def mix_precisions(state: SearchState, tolerance: float) -> None:
+    roots = [trial for trial in state.trials.values() if trial.speed and _is_root(trial.recipe)]
     for root in sorted(roots, key=lambda trial: -trial.speed):
         if any(_outclasses(other, root) for other in roots):
             continue
-        if not root.passes(tolerance) and root.speed > _WORTH_TRYING * _best_speed(session, tolerance):
+        if not root.passes(tolerance) and root.speed > _WORTH_TRYING * _best_speed(state, tolerance):
             try:
-                _descend(session, root, tolerance)
+                _descend(state, root, tolerance)
             except WorkerError as error:
-                session.setbacks.add(f"mixing {root.recipe.key}")
-                session.notes.append(f"Could not mix precisions in '{root.recipe.name}': {error}")
+                state.setbacks.add(f"mixing {root.recipe.key}")
+                state.notes.append(f"Could not mix precisions in '{root.recipe.name}': {error}")
 
 
 def _outclasses(one: Trial, other: Trial) -> bool:
@@ -61,14 +61,14 @@ def _split(recipe: Recipe) -> tuple[list[Step], Step, list[Step]]:
     return recipe.rewrites, {}, []
 
 
-def _best_speed(session: Session, tolerance: float) -> float:
-    if session.request.goal != "latency":  # a slower mix may still be the smallest, or the best under load
+def _best_speed(state: SearchState, tolerance: float) -> float:
+    if state.request.goal != "latency":  # a slower mix may still be the smallest, or the best under load
         return 1.0
-    return max((trial.speed for trial in session.passing() if trial.passes(tolerance)), default=0.0)
+    return max((trial.speed for trial in state.passing() if trial.passes(tolerance)), default=0.0)
 
 
-def _descend(session: Session, root: Trial, tolerance: float) -> None:
-    step, units = _split(root.recipe)[1], _sensitivities(session, root.recipe)
+def _descend(state: SearchState, root: Trial, tolerance: float) -> None:
+    step, units = _split(root.recipe)[1], _sensitivities(state, root.recipe)
     if step.get("dialect") == "onnxruntime":
         units = [unit for unit in units if unit.kind == "linear"]
     if step["name"] == "ort_static":  # it has the one int8 mode
@@ -80,10 +80,10 @@ def _descend(session: Session, root: Trial, tolerance: float) -> None:
     narrow = step.get("narrow", False)
     mixes = ladder(units, step.get("modes", {}), narrow=narrow, groups=step.get("dialect") == "openvino" and not narrow)
     recipes = [root.recipe, *(_mixed_recipe(root.recipe, mix, units) for mix in mixes[1:])]
-    exact = [t.speed for t in session.trials.values() if t.recipe.backend == root.recipe.backend and not t.recipe.lossy]
+    exact = [t.speed for t in state.trials.values() if t.recipe.backend == root.recipe.backend and not t.recipe.lossy]
     slowest = 1 / max([*exact, 1e-3] if any(exact) else [1.0])
     for _ in range(_MOST_TRIALS):
-        tried = {at: session.trials[r.key] for at, r in enumerate(recipes) if r.key in session.trials}
+        tried = {at: state.trials[r.key] for at, r in enumerate(recipes) if r.key in state.trials}
         index = _next_mix(mixes, tried, tolerance)
         if index is None:
             return
@@ -92,8 +92,8 @@ def _descend(session: Session, root: Trial, tolerance: float) -> None:
         if passed:  # beside its own kind, the model's estimate is steadier than two noisy timings
             to_beat = 1 / (1 / root.speed + (slowest - 1 / root.speed) * min(passed)) * 1.015
         else:
-            to_beat = _best_speed(session, tolerance)
-        if expected < to_beat or (trial := session.attempt(recipes[index])).fault:
+            to_beat = _best_speed(state, tolerance)
+        if expected < to_beat or (trial := state.attempt(recipes[index])).fault:
             return
         # What lies between the layers, or the unlike inputs, can hold an error that no mix takes back.
         if (
@@ -130,27 +130,27 @@ def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
     return replace(root, name=f"{root.name}, {label}", rewrites=[*before, step, *after])
 
 
-def _sensitivities(session: Session, recipe: Recipe) -> list[Any]:
-    """Measured once for a study, so that every tolerance climbs the same ladder and meets the same trials."""
+def _sensitivities(state: SearchState, recipe: Recipe) -> list[Any]:
+    """Measured once for a cache entry, so that every tolerance climbs the same ladder and meets the same trials."""
     before, step, _ = _split(recipe)
     probed = {key: value for key, value in step.items() if key in ("name", "narrow", "residuals", "precision")}
     if probed["name"] == "ort_static":  # its layers suffer much as ours do
         probed["name"] = "int8"
-    name = f"sensitivity-{json_digest([before, probed, session.study.split])[:12]}.json"
-    if (stored := session.study.recall(name)) is None:
-        session.progress.stage("Measuring each layer's share of the error")
-        seconds = min(_PROBING_SHARE * session.time_left(unlimited=True), _MOST_PROBING_SECONDS)
-        stored = session.build("apply", _measure, before, probed, seconds)
-        session.study.store(name, stored)
+    name = f"sensitivity-{json_digest([before, probed, state.cache.split_size])[:12]}.json"
+    if (stored := state.cache.recall(name)) is None:
+        state.progress.stage("Measuring each layer's share of the error")
+        seconds = min(_PROBING_SHARE * state.time_left(unlimited=True), _MOST_PROBING_SECONDS)
+        stored = state.build("apply", _measure, before, probed, seconds)
+        state.cache.store(name, stored)
     return [SimpleNamespace(**unit) for unit in stored]
 
 
-def _measure(workshop: "Workshop", before: list[Step], step: Step, seconds: float) -> list[dict[str, Any]]:
+def _measure(rewriter: "Rewriter", before: list[Step], step: Step, seconds: float) -> list[dict[str, Any]]:
     """Runs in the builder."""
     from hotlap.rewrites.sensitivity import measure
 
     settings = dict(step)
     rewrite = importlib.import_module(f"hotlap.rewrites.{settings.pop('name')}")
-    with tempfile.TemporaryDirectory(".partial", dir=workshop.folder) as scratch:
-        job = workshop.job(before, Path(scratch))
+    with tempfile.TemporaryDirectory(".partial", dir=rewriter.folder) as scratch:
+        job = rewriter.job(before, Path(scratch))
         return [asdict(unit) for unit in measure(job, rewrite.forms(job, **settings), seconds)]

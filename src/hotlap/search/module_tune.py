@@ -18,6 +18,7 @@ from hotlap.backends.pytorch import devices, fp8
 from hotlap.backends.pytorch.options import Bucket
 from hotlap.backends.pytorch.proposals import Traits
 from hotlap.backends.request import DeviceRequest
+from hotlap.executors.warm import Spares
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.pytorch.examples import floating_dtype
 from hotlap.model.pytorch.inputs import read_inputs
@@ -25,15 +26,14 @@ from hotlap.model.pytorch.loading import open_module
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.samples import Samples
 from hotlap.plans.model import Model
-from hotlap.plans.module_opening import as_it_is
-from hotlap.plans.module_source import Live, without_module
-from hotlap.plans.module_staging import Staged, stage
-from hotlap.search.module_spares import Spares
-from hotlap.search.module_subject import ModuleSubject
+from hotlap.plans.module.eager import Live, without_module
+from hotlap.plans.module.opening import as_it_is
 from hotlap.search.request import DEFAULT_TOLERANCE, Request
 from hotlap.search.run import Tuned, search
-from hotlap.search.session import Progress
-from hotlap.settings import StrPath
+from hotlap.search.state import Progress
+from hotlap.sources.module.staged import StagedModule
+from hotlap.sources.module.staging import ExportedModule, stage
+from hotlap.system.settings import StrPath
 
 log = logging.getLogger("hotlap")
 
@@ -78,10 +78,10 @@ def tune_module(
         for notice in opened.notices:
             log.warning(notice)
         names = staged.signature.input_names
-        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.study.inputs]
-        subject = ModuleSubject(staged, _traits(staged, request), Path(private) / "module", request, spares)
-        tuned = search(subject, Samples(feeds, inputs.layout, list(inputs.notes)), request, progress, started)
-    if subject.in_process and not subject.is_late:
+        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in staged.cache.inputs]
+        source = StagedModule(staged, _traits(staged, request), Path(private) / "module", request, spares)
+        tuned = search(source, Samples(feeds, inputs.layout, list(inputs.notes)), request, progress, started)
+    if source.in_process and not source.is_late:
         log.warning("%s cannot be sent to another process, so it was tuned in this one.", staged.name)
     plan = tuned.plan
     if note := without_module(plan):
@@ -89,20 +89,20 @@ def tune_module(
     return TunedWithModule(plan, tuned.cached, staged.live)
 
 
-def _traits(staged: Staged, request: Request) -> list[Traits]:
-    study, layers = staged.study, list(staged.live.module.modules())
-    interface = study.interface
+def _traits(staged: ExportedModule, request: Request) -> list[Traits]:
+    cache, layers = staged.cache, list(staged.live.module.modules())
+    interface = cache.interface
     shared = Traits(
         device="cpu",
         buckets=_buckets(staged),
-        may_lose_precision=not study.random_outputs,
+        may_lose_precision=not cache.random_outputs,
         tolerance=1.0 if request.metric else DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance,
         float32=floating_dtype(staged.live.module) in (None, torch.float32),
         has_conv=any(isinstance(layer, torch.nn.Conv2d) for layer in layers),
         has_wide_linear=any(map(fp8.suits_fp8, layers)),
         has_recurrence=any(isinstance(layer, torch.nn.RNNBase) for layer in layers),
         traceable=bool(staged.stand_ins),
-        replayable=not study.random_outputs and not any(port.on_host for port in interface.inputs),
+        replayable=not cache.random_outputs and not any(port.on_host for port in interface.inputs),
     )
     traits = []
     if staged.device == "cpu" and request.device.allows_cpu:
@@ -112,9 +112,9 @@ def _traits(staged: Staged, request: Request) -> list[Traits]:
     return traits
 
 
-def _buckets(staged: Staged) -> list[Bucket]:
+def _buckets(staged: ExportedModule) -> list[Bucket]:
     """The shapes worth a compilation or a graph of their own; none unless they cover most calls."""
-    counts = Counter(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in staged.study.inputs)
+    counts = Counter(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in staged.cache.inputs)
     common = [pair for pair in counts.most_common(_MOST_BUCKETS) if pair[1] >= _LEAST_BUCKET_SHARE * counts.total()]
     if sum(count for _, count in common) < counts.total() / 2:
         return []

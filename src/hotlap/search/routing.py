@@ -4,16 +4,16 @@ from hotlap.backends.recipe import Recipe
 from hotlap.model.reshaped import stacked
 from hotlap.model.signature import Feed
 from hotlap.plans.route import Route
-from hotlap.search.evidence import Evidence
+from hotlap.search.split import SampleSplit
 
 _MOST_BUCKETS = 4  # each is a build of its own, with its own copy of the weights
 _LEAST_BUCKET_SHARE = 0.1
 
 
-def common_shapes(evidence: Evidence) -> list[dict[str, list[int]]]:
+def common_shapes(split: SampleSplit) -> list[dict[str, list[int]]]:
     """The shapes worth a build of their own; none unless they cover most calls."""
-    total = sum(count for _, count in evidence.shape_counts)
-    common = [pair for pair in evidence.shape_counts[:_MOST_BUCKETS] if pair[1] >= _LEAST_BUCKET_SHARE * total]
+    total = sum(count for _, count in split.shape_counts)
+    common = [pair for pair in split.shape_counts[:_MOST_BUCKETS] if pair[1] >= _LEAST_BUCKET_SHARE * total]
     if sum(count for _, count in common) < total / 2:
         return []
     return [{name: list(shape) for name, shape in shapes.items()} for shapes, _ in common]
@@ -26,9 +26,9 @@ def under_load(feeds: list[Feed], recipe: Recipe) -> list[Feed]:
     return [stacked(feeds, start, recipe.batch) for start in range(0, len(feeds), min(recipe.batch, len(feeds)))]
 
 
-def route_for(recipe: Recipe, model: str, evidence: Evidence) -> Route:
+def route_for(recipe: Recipe, model: str, split: SampleSplit) -> Route:
     """The recipe's route, open to every call until the confirmation sets its limits."""
-    buckets = common_shapes(evidence) if recipe.fixed_shapes else []
+    buckets = common_shapes(split) if recipe.fixed_shapes else []
     if recipe.batch > 1:
         buckets = [{name: [s[0] * recipe.batch, *s[1:]] for name, s in bucket.items()} for bucket in buckets] + buckets
     return Route(recipe, model, buckets, checks={"name": "checks"} in recipe.rewrites)

@@ -1,4 +1,4 @@
-"""The search from start to finish, for any subject."""
+"""The search from start to finish, for any source."""
 
 import contextlib
 import math
@@ -10,22 +10,22 @@ from typing import Any, Self
 
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError, InputError
+from hotlap.executors.candidate import Contestant
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.stored import source_readers
-from hotlap.permissions import close_to_others
 from hotlap.plans.plan import Plan
 from hotlap.search.confirm import Confirmation
-from hotlap.search.evidence import Evidence, gather_evidence
 from hotlap.search.finalists import rank_finalists
-from hotlap.search.hosted import Contestant
 from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
-from hotlap.search.session import OutOfTime, Progress, Session, fatal, new_worker, valid_part
 from hotlap.search.sizes import Sizes
+from hotlap.search.split import SampleSplit, split_samples
+from hotlap.search.state import OutOfTime, Progress, SearchState, fatal, new_worker, valid_part
 from hotlap.search.strategy import explore
-from hotlap.search.study import Study
-from hotlap.search.subject import Subject
 from hotlap.search.summary import summarize
-from hotlap.search.worker import Worker, WorkerError
+from hotlap.search.trial_cache import TrialCache
+from hotlap.sources.staged import StagedSource
+from hotlap.system.permissions import close_to_others
+from hotlap.system.worker import Worker, WorkerError
 
 _REFERENCE_SHARE, _SIZES_SHARE = 0.12, 0.025
 """Of the budget. The confirmation runs the same calls again."""
@@ -47,39 +47,39 @@ def default_budget(latency: float) -> float:
     return min(max(165.0, 100 + 1300 * latency), 3600.0)
 
 
-def search(subject: Subject, samples: Samples, request: Request, progress: Progress, started: float) -> Tuned:
+def search(source: StagedSource, samples: Samples, request: Request, progress: Progress, started: float) -> Tuned:
     generated = samples.layout == "generated"
-    default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if generated and not subject.low_precision else DEFAULT_TOLERANCE
+    default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if generated and not source.low_precision else DEFAULT_TOLERANCE
     tolerance = float(default if request.tolerance is None else request.tolerance)
     if request.goal == "energy":
         _require_energy_counter(request)
     digests = [feed_digest(feed) for feed in samples.feeds]
-    study = Study(subject, digests, generated, request)
+    cache = TrialCache(source, digests, generated, request)
     # Before the lock, which a read-only cache cannot give.
-    if (plan := study.finished_plan(tolerance)) and (study.setbacks(tolerance) == set() or not study.is_writable):
+    if (plan := cache.finished_plan(tolerance)) and (cache.setbacks(tolerance) == set() or not cache.is_writable):
         return Tuned(plan, cached=True)
-    with study.locked(lambda: progress.stage("Waiting for another tune of this model")):
-        if (plan := study.finished_plan(tolerance)) and study.setbacks(tolerance) == set():
+    with cache.locked(lambda: progress.stage("Waiting for another tune of this model")):
+        if (plan := cache.finished_plan(tolerance)) and cache.setbacks(tolerance) == set():
             return Tuned(plan, cached=True)
-        study.drop_scratch()
+        cache.drop_scratch()
         try:
-            notes = subject.stage(study.folder, request.device)
-            with _reference(subject, study, progress) as worker:
+            notes = source.stage(cache.folder, request.device)
+            with _reference(source, cache, progress) as worker:
                 left = started + (request.budget or math.inf) - time.monotonic()
-                evidence = _evidence(subject, samples, digests, study, request, worker, max(1, _REFERENCE_SHARE * left))
-                sizes = Sizes(subject.signature, evidence)
-                sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(evidence.latency)))
-            session = Session(subject, study, evidence, sizes, request, tolerance, started, progress)
-            session.notes += notes
+                split = _split(source, samples, digests, cache, request, worker, max(1, _REFERENCE_SHARE * left))
+                sizes = Sizes(source.signature, split)
+                sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(split.latency)))
+            state = SearchState(source, cache, split, sizes, request, tolerance, started, progress)
+            state.notes += notes
             try:
-                return _run(session, plan)
+                return _run(state, plan)
             except WorkerError as error:
                 raise fatal(error, "The confirmation") from error
             finally:
-                session.close()
+                state.close()
         finally:
-            study.drop_scratch()
-            study.drop_if_empty()
+            cache.drop_scratch()
+            cache.drop_if_empty()
 
 
 def _require_energy_counter(request: Request) -> None:
@@ -96,78 +96,78 @@ def _require_energy_counter(request: Request) -> None:
 
 
 def run_reference(
-    subject: Subject, samples: Samples, digests: list[str], study: Study, request: Request, progress: Progress
-) -> Evidence:
-    with _reference(subject, study, progress) as worker:
+    source: StagedSource, samples: Samples, digests: list[str], cache: TrialCache, request: Request, progress: Progress
+) -> SampleSplit:
+    with _reference(source, cache, progress) as worker:
         seconds = max(1, _REFERENCE_SHARE * (request.budget or math.inf))
-        return _evidence(subject, samples, digests, study, request, worker, seconds)
+        return _split(source, samples, digests, cache, request, worker, seconds)
 
 
 @contextlib.contextmanager
-def _reference(subject: Subject, study: Study, progress: Progress) -> Iterator[Worker]:
+def _reference(source: StagedSource, cache: TrialCache, progress: Progress) -> Iterator[Worker]:
     progress.stage("Running the source for reference outputs")
     try:
-        with new_worker(subject, for_the_source=True).host(Contestant, subject.open_reference, study.folder) as worker:
+        with new_worker(source, for_the_source=True).host(Contestant, source.open_reference, cache.folder) as worker:
             yield worker
     except WorkerError as error:
-        failure = fatal(error, f"Running {subject.name}")
+        failure = fatal(error, f"Running {source.name}")
         if isinstance(failure, InputError):  # the worker knows only the copy's name
-            failure = InputError(str(failure).replace(subject.source_model.rpartition("/")[2], subject.name, 1))
+            failure = InputError(str(failure).replace(source.source_model.rpartition("/")[2], source.name, 1))
         raise failure from error
 
 
-def _evidence(
-    subject: Subject,
+def _split(
+    source: StagedSource,
     samples: Samples,
     digests: list[str],
-    study: Study,
+    cache: TrialCache,
     request: Request,
     worker: Worker,
     seconds: float,
-) -> Evidence:
-    evidence = gather_evidence(subject, samples, digests, worker, request.metric, study.sample_count, seconds)
-    itself = evidence.judge(evidence.selection.first(4), evidence.selection.reference[:4])
+) -> SampleSplit:
+    split = split_samples(source, samples, digests, worker, request.metric, cache.sample_count, seconds)
+    itself = split.judge(split.selection.first(4), split.selection.reference[:4])
     if not itself.outputs:
         raise InputError(
-            f"Nothing that {subject.name} returns can be checked: every output is random, or holds no finite value"
-            + (" on generated inputs. Give --samples." if evidence.generated else ". Export it in inference mode.")
+            f"Nothing that {source.name} returns can be checked: every output is random, or holds no finite value"
+            + (" on generated inputs. Give --samples." if split.generated else ". Export it in inference mode.")
         )
-    study.record_sample_count(len(evidence.searchable) + len(evidence.held_out), evidence.is_cut_short)
-    return evidence
+    cache.record_sample_count(len(split.searchable) + len(split.held_out), split.is_cut_short)
+    return split
 
 
-def _run(session: Session, earlier: Plan | None) -> Tuned:
+def _run(state: SearchState, earlier: Plan | None) -> Tuned:
     """`earlier` is the plan of a finished search in which something failed. It stands if the same fails again."""
-    subject, study, tolerance = session.subject, session.study, session.tolerance
-    session.budget = session.request.budget or math.inf
-    baseline = session.attempt(subject.baseline)
-    session.latency = baseline.latency or session.latency
+    source, cache, tolerance = state.source, state.cache, state.tolerance
+    state.budget = state.request.budget or math.inf
+    baseline = state.attempt(source.baseline)
+    state.latency = baseline.latency or state.latency
     if not baseline.passes(tolerance):
-        session.fallback = subject.last_resort
-        session.attempt(subject.last_resort)
-    session.budget = budget = session.request.budget or default_budget(session.latency)
-    session.progress.budget(budget)
-    confirmation = Confirmation(session)
+        state.fallback = source.last_resort
+        state.attempt(source.last_resort)
+    state.budget = budget = state.request.budget or default_budget(state.latency)
+    state.progress.budget(budget)
+    confirmation = Confirmation(state)
     pending: list[Recipe] = []
     ranked = None
     try:
-        with session.until(0 if subject.is_late else lambda: session.budget_ends - confirmation.reserve_seconds()):
-            explore(session, pending)
-            if earlier and not session.has_news and session.setbacks == study.setbacks(tolerance):
+        with state.until(0 if source.is_late else lambda: state.budget_ends - confirmation.reserve_seconds()):
+            explore(state, pending)
+            if earlier and not state.has_news and state.setbacks == cache.setbacks(tolerance):
                 return Tuned(earlier, cached=True)
-            session.complete = not session.evidence.is_cut_short
-            ranked = rank_finalists(session)
+            state.complete = not state.split.is_cut_short
+            ranked = rank_finalists(state)
     except OutOfTime:
         reason = "the budget ran out"
     except KeyboardInterrupt:
-        reason, session.budget, session.is_interrupted = "interrupted", math.inf, True
-        session.progress.stage("Interrupted: confirming the best so far (Ctrl-C again to stop)")
+        reason, state.budget, state.is_interrupted = "interrupted", math.inf, True
+        state.progress.stage("Interrupted: confirming the best so far (Ctrl-C again to stop)")
     for recipe in pending:
-        session.skip(recipe, reason)
+        state.skip(recipe, reason)
     if ranked is None:
-        with session.until(0):  # no time for a final race
-            ranked = rank_finalists(session)
+        with state.until(0):  # no time for a final race
+            ranked = rank_finalists(state)
     verdict = confirmation.vouched_for(confirmation.choose(ranked))
-    session.budget = budget
-    report = summarize(session, verdict, confirmation.rejections)
-    return Tuned(study.keep(replace(verdict.plan, report=report), tolerance, session.setbacks), cached=False)
+    state.budget = budget
+    report = summarize(state, verdict, confirmation.rejections)
+    return Tuned(cache.keep(replace(verdict.plan, report=report), tolerance, state.setbacks), cached=False)

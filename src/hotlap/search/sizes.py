@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from hotlap.model.reshaped import at_size, is_batch, linked_axes
 from hotlap.model.signature import Feed, Shapes, Signature, shapes_of
 from hotlap.plans.route import Route
-from hotlap.search.evidence import Evidence, Part
+from hotlap.search.split import SampleSet, SampleSplit
 
 _NEAR = 0.25
 _MOST_CALLS, _SECONDS_FOR_EACH = 12, 0.15
@@ -19,7 +19,7 @@ _LONGEST, _LARGEST_BATCH, _MOST_VALUES = 4096, 16, 1 << 24
 class Resized:
     axis: str
     size: int
-    part: Part
+    part: SampleSet
     is_near: bool
     """A batch, or about the samples' size: what goes wrong here is the graph's structure, and not its precision."""
 
@@ -27,22 +27,22 @@ class Resized:
 class Sizes:
     """The samples resized along each dynamic axis, with the source's outputs for them."""
 
-    def __init__(self, signature: Signature, evidence: Evidence) -> None:
-        self._signature, self._evidence = signature, evidence
-        self._feeds = evidence.searchable.feeds
+    def __init__(self, signature: Signature, split: SampleSplit) -> None:
+        self._signature, self._split = signature, split
+        self._feeds = split.searchable.feeds
         self._axes = linked_axes(signature, self._feeds[0])
         self.resized: list[Resized] = []
         self.seconds = 0.0
         """How long the source took over them."""
 
-    def gather(self, reference: Callable[[list[Feed]], Part], seconds: float) -> None:
+    def gather(self, reference: Callable[[list[Feed]], SampleSet], seconds: float) -> None:
         """Each axis gets one other size whatever the time, and more in turn while there is some."""
         deadline = time.monotonic() + seconds
         ladders = [self._ladder(axis, reference, deadline) for axis in self._axes]
         self.resized = [each for rung in itertools.zip_longest(*ladders) for each in rung if each]
         self.seconds = time.monotonic() - deadline + seconds
 
-    def _ladder(self, axis: str, reference: Callable[[list[Feed]], Part], deadline: float) -> Iterator[Resized]:
+    def _ladder(self, axis: str, reference: Callable[[list[Feed]], SampleSet], deadline: float) -> Iterator[Resized]:
         seen, batch = self._seen(*self._axes[axis][0]), is_batch(self._signature, self._axes[axis])
         low, high = max(seen[0], 1), max(seen[-1], 1)
         values = max(array.size for array in self._feeds[0].values() if hasattr(array, "size"))
@@ -54,7 +54,7 @@ class Sizes:
         found = False
         for size in dict.fromkeys(size for size in others + larger if size > 0 and size not in seen):
             growth = size / high
-            cost = self._evidence.latency * max(growth, 0.2) ** (1 if batch else 1.5)
+            cost = self._split.latency * max(growth, 0.2) ** (1 if batch else 1.5)
             count = min(_MOST_CALLS, max(1, int(_SECONDS_FOR_EACH / cost)))
             if found and (time.monotonic() + count * cost > deadline or values * growth > _MOST_VALUES):
                 continue
@@ -66,7 +66,7 @@ class Sizes:
                 return
 
     def _seen(self, name: str, position: int) -> list[int]:
-        shapes = [shapes[name] for shapes, _ in self._evidence.shape_counts if name in shapes]
+        shapes = [shapes[name] for shapes, _ in self._split.shape_counts if name in shapes]
         return sorted({shape[position] for shape in shapes if position < len(shape)})
 
     def narrow(
@@ -111,7 +111,7 @@ class Sizes:
         ranges: dict[tuple[str, int], tuple[int | None, int | None, int]],
     ) -> Route:
         route = replace(route, sizes={}, shortest={}, longest={})
-        every: list[Shapes] = [shapes for shapes, _ in self._evidence.shape_counts]
+        every: list[Shapes] = [shapes for shapes, _ in self._split.shape_counts]
         for name, shape in shapes_of(self._feeds[0]).items():
             if all(name in shapes and len(shapes[name]) == len(shape) for shapes in every):
                 seen = [self._seen(name, axis) for axis in range(len(shape))]

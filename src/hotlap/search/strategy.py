@@ -5,15 +5,15 @@ from dataclasses import replace
 from hotlap.backends.interface import Scene
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError
-from hotlap.files import json_digest
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.reshaped import can_stack
-from hotlap.rewrites.survey import Survey
+from hotlap.rewrites.survey import GraphSummary
 from hotlap.search.mixed import mix_precisions
 from hotlap.search.routing import common_shapes
-from hotlap.search.session import Session
+from hotlap.search.state import SearchState
 from hotlap.search.trial import Trial
-from hotlap.search.worker import WorkerError
+from hotlap.system.files import json_digest
+from hotlap.system.worker import WorkerError
 
 _LONG_SHOT = 2.0
 """Recipes that promise less wait until the better ones have been refined."""
@@ -24,31 +24,31 @@ _BATCHES = (4, 16, 64, 256)
 _LONGEST_CALL = 2.0
 
 
-def explore(session: Session, pending: list[Recipe]) -> None:
+def explore(state: SearchState, pending: list[Recipe]) -> None:
     """Run trials until none is worth running. `pending` holds the proposals not yet reached if time runs out."""
-    for recipe in session.subject.ready:
-        session.attempt(recipe)
-    scene = read_scene(session)
-    proposals = [with_checks(recipe, scene.survey) for recipe in session.subject.propose(scene)]
+    for recipe in state.source.ready:
+        state.attempt(recipe)
+    scene = read_scene(state)
+    proposals = [with_checks(recipe, scene.survey) for recipe in state.source.propose(scene)]
     pending += sorted(proposals, key=lambda recipe: -recipe.promise)
     for least_promise in (_LONG_SHOT, 0.0):
         while pending and pending[0].promise >= least_promise:
-            _try(session, scene, pending[0])
+            _try(state, scene, pending[0])
             pending.pop(0)
-        mix_precisions(session, session.tolerance)
-        vary_leaders(session, scene)
+        mix_precisions(state, state.tolerance)
+        vary_leaders(state, scene)
 
 
-def _try(session: Session, scene: Scene, recipe: Recipe) -> None:
+def _try(state: SearchState, scene: Scene, recipe: Recipe) -> None:
     try:
-        reason = session.subject.needless(recipe, scene, session.passing()) or _cannot_catch_up(session, recipe)
+        reason = state.source.needless(recipe, scene, state.passing()) or _cannot_catch_up(state, recipe)
     except DeviceError as lack:
-        session.conclude(Trial(recipe, "unavailable", str(lack)))
+        state.conclude(Trial(recipe, "unavailable", str(lack)))
     else:
-        session.skip(recipe, reason) if reason else session.attempt(recipe)
+        state.skip(recipe, reason) if reason else state.attempt(recipe)
 
 
-def with_checks(recipe: Recipe, survey: Survey) -> Recipe:
+def with_checks(recipe: Recipe, survey: GraphSummary) -> Recipe:
     """Every recipe needs them but the source's own runtime, with its own operators and precision."""
     exact = [step for step in recipe.rewrites if step in survey.exact_rewrites]
     is_plain = recipe.backend == "onnxruntime" and not recipe.lossy and exact == recipe.rewrites
@@ -59,72 +59,72 @@ def with_checks(recipe: Recipe, survey: Survey) -> Recipe:
     )
 
 
-def read_scene(session: Session) -> Scene:
-    session.progress.stage("Reading the graph")
+def read_scene(state: SearchState) -> Scene:
+    state.progress.stage("Reading the graph")
     try:
-        survey = session.build("survey")
+        survey = state.build("survey")
     except WorkerError as error:
-        session.setbacks.add("survey")
-        survey = Survey(notes=[f"The graph could not be rewritten ({error}), so it was only run as it is."])
-    session.notes += survey.notes
-    session.table_sizes |= survey.table_sizes
-    evidence, signature = session.evidence, session.subject.signature
+        state.setbacks.add("survey")
+        survey = GraphSummary(notes=[f"The graph could not be rewritten ({error}), so it was only run as it is."])
+    state.notes += survey.notes
+    state.table_sizes |= survey.table_sizes
+    split, signature = state.split, state.source.signature
     # Rewrites spare what feeds an output that the graph shows to be random; they cannot spare any other.
-    blind = evidence.kinds != session.subject.output_kinds or evidence.has_blind_output
+    blind = split.kinds != state.source.output_kinds or split.has_blind_output
     return Scene(
         survey,
         signature,
         cpu_info(),
-        session.request.device,
-        session.request.goal,
-        session.latency,
-        may_lose_precision=bool(evidence.held_out) and session.tolerance > 0 and not blind,
+        state.request.device,
+        state.request.goal,
+        state.latency,
+        may_lose_precision=bool(split.held_out) and state.tolerance > 0 and not blind,
         # A route cannot hold a sequence's values to the range that was calibrated on.
-        may_calibrate=bool(evidence.calibration) and all(spec.is_tensor for spec in signature.inputs),
-        has_common_shapes=signature.is_dynamic and bool(common_shapes(evidence)),
-        is_strict=session.is_strict,
+        may_calibrate=bool(split.calibration) and all(spec.is_tensor for spec in signature.inputs),
+        has_common_shapes=signature.is_dynamic and bool(common_shapes(split)),
+        is_strict=state.is_strict,
     )
 
 
-def _cannot_catch_up(session: Session, recipe: Recipe) -> str | None:
-    passing = session.passing()
-    if not recipe.lossy or recipe.device != "cpu" or session.request.goal != "latency" or not passing:
+def _cannot_catch_up(state: SearchState, recipe: Recipe) -> str | None:
+    passing = state.passing()
+    if not recipe.lossy or recipe.device != "cpu" or state.request.goal != "latency" or not passing:
         return None
     siblings = [
         trial
-        for trial in session.trials.values()
+        for trial in state.trials.values()
         if (trial.recipe.backend, trial.recipe.device) == (recipe.backend, recipe.device) and not trial.recipe.lossy
     ]
     if siblings and all(trial.fault in ("unavailable", "failed") for trial in siblings):
         return f"{recipe.backend} did not run the model at full precision"
     speed = max((trial.speed for trial in siblings), default=0)
     # In so short a call the time goes to the call itself, which no precision shortens.
-    reach = 1.5 if session.latency < 1e-4 else _MOST_FROM_PRECISION
+    reach = 1.5 if state.latency < 1e-4 else _MOST_FROM_PRECISION
     if speed and speed * reach < passing[0].speed and passing[0].recipe.backend != recipe.backend:
         return f"{recipe.backend} is too far behind at full precision"
     return None
 
 
-def vary_leaders(session: Session, scene: Scene) -> None:
+def vary_leaders(state: SearchState, scene: Scene) -> None:
     """Climb from the best recipe of each backend that is close to the lead."""
     leaders: dict[str, Trial] = {}
-    for trial in session.passing():
+    for trial in state.passing():
         leaders.setdefault(trial.recipe.backend, trial)
-    costs = [session.cost(trial) for trial in leaders.values()]
+    costs = [state.cost(trial) for trial in leaders.values()]
     for leader in leaders.values():
-        if session.cost(leader) <= _WORTH_VARYING * costs[0] or scene.goal == "throughput":
-            leader = _climb(session, scene, leader)
-            if scene.goal == "throughput" and session.request.batch is None and can_stack(scene.signature):
-                _grow_batch(session, leader)
+        if state.cost(leader) <= _WORTH_VARYING * costs[0] or scene.goal == "throughput":
+            leader = _climb(state, scene, leader)
+            if scene.goal == "throughput" and state.request.batch is None and can_stack(scene.signature):
+                _grow_batch(state, leader)
 
 
-def _climb(session: Session, scene: Scene, leader: Trial) -> Trial:
+def _climb(state: SearchState, scene: Scene, leader: Trial) -> Trial:
     """Try each change once, on whichever recipe leads by then."""
     tried: set[str] = set()
-    while untried := [r for r in session.subject.vary(leader.recipe, scene) if _change(leader.recipe, r) not in tried]:
+    while untried := [r for r in state.source.vary(leader.recipe, scene) if _change(leader.recipe, r) not in tried]:
         tried.add(_change(leader.recipe, untried[0]))
-        trial = session.attempt(untried[0])
-        if _improves(session, trial, leader):
+        trial = state.attempt(untried[0])
+        if _improves(state, trial, leader):
             tried.add(_change(trial.recipe, leader.recipe))  # there is no going back
             leader = trial
     return leader
@@ -135,18 +135,18 @@ def _change(before: Recipe, after: Recipe) -> str:
     return json_digest({key: value for key, value in new.items() if old.get(key) != value})
 
 
-def _improves(session: Session, trial: Trial, leader: Trial) -> bool:
-    return trial.passes(session.tolerance) and session.cost(trial) < _LEAST_STEP * session.cost(leader)
+def _improves(state: SearchState, trial: Trial, leader: Trial) -> bool:
+    return trial.passes(state.tolerance) and state.cost(trial) < _LEAST_STEP * state.cost(leader)
 
 
-def _grow_batch(session: Session, leader: Trial) -> None:
+def _grow_batch(state: SearchState, leader: Trial) -> None:
     if leader.recipe.batch > 1:
         return
     single = leader.recipe
     for batch in _BATCHES:
-        if batch * session.latency > _LONGEST_CALL:
+        if batch * state.latency > _LONGEST_CALL:
             return
-        trial = session.attempt(replace(single, name=f"{single.name}, batch {batch}", batch=batch))
-        if not _improves(session, trial, leader):
+        trial = state.attempt(replace(single, name=f"{single.name}, batch {batch}", batch=batch))
+        if not _improves(state, trial, leader):
             return
         leader = trial

@@ -10,8 +10,8 @@ from hotlap.measure.error import GUARD, Accuracy
 from hotlap.model.signature import Feed, Signature
 from hotlap.model.unlike import make_unlike
 from hotlap.plans.route import Route
-from hotlap.search.evidence import Evidence, Part
 from hotlap.search.guards import Guards
+from hotlap.search.split import SampleSet, SampleSplit
 from hotlap.search.trial import NO_KIND
 
 Outputs = Callable[[list[Feed]], Sequence[list[Any] | None]]
@@ -38,28 +38,28 @@ class Stress:
     def __init__(
         self,
         signature: Signature,
-        evidence: Evidence,
+        split: SampleSplit,
         table_sizes: dict[str, int],
-        reference: Callable[[list[Feed]], Part],
+        reference: Callable[[list[Feed]], SampleSet],
         most: int = 24,
     ) -> None:
         """`reference` gives the calls that the source can run, with its outputs. `most` is of calls of each kind."""
         self._most = most
-        self._signature, self._evidence, self._tables, self._reference = signature, evidence, table_sizes, reference
-        self.guards = Guards(signature, evidence.searchable.feeds, table_sizes, evidence.generated)
-        self._unlike: dict[tuple[bool, int], dict[str, Part]] = {}
+        self._signature, self._split, self._tables, self._reference = signature, split, table_sizes, reference
+        self.guards = Guards(signature, split.searchable.feeds, table_sizes, split.generated)
+        self._unlike: dict[tuple[bool, int], dict[str, SampleSet]] = {}
 
     def unlike_count(self, lossy: bool, final: bool) -> int:
-        affordable = max(_LEAST_OF_EACH_KIND[final], int(_SECONDS_OF_EACH_KIND[final] / self._evidence.latency))
+        affordable = max(_LEAST_OF_EACH_KIND[final], int(_SECONDS_OF_EACH_KIND[final] / self._split.latency))
         return min(self._most, affordable) if lossy else 1
 
     def unlike_errors(self, route: Route, outputs: Outputs, *, final: bool) -> dict[str, float]:
         """By kind, on the calls that the route's limits let through. The `final` ones played no part in the search."""
-        evidence, count = self._evidence, self.unlike_count(route.recipe.lossy, final)
+        split, count = self._split, self.unlike_count(route.recipe.lossy, final)
         if (final, count) not in self._unlike:
-            feeds = (evidence.fresh if final else evidence.searchable).feeds
+            feeds = (split.fresh if final else split.searchable).feeds
             made = make_unlike(
-                self._signature, feeds + evidence.searchable.feeds, self._tables, self.guards.switches, count, final
+                self._signature, feeds + split.searchable.feeds, self._tables, self.guards.switches, count, final
             )
             self._unlike[final, count] = {kind: self._reference(calls) for kind, calls in made.items()}
         errors = {}
@@ -67,7 +67,7 @@ class Stress:
             admitted = made_part.where([route.out_of_bounds(feed) is None for feed in made_part.feeds])
             part, given = _answered(admitted, outputs)
             if part:
-                errors[kind] = plain_error(evidence.judge(part, given))
+                errors[kind] = plain_error(split.judge(part, given))
         # With no evidence, only a route that takes nothing but the samples' own settings is safe.
         if route.recipe.lossy and not errors and set(self._signature.input_names) - set(route.switches):
             return {NO_KIND: math.inf}
@@ -75,7 +75,7 @@ class Stress:
 
     def widened(self, route: Route, outputs: Outputs, tolerance: float, has_time: Callable[[], bool]) -> Route:
         """The route with the widest limits on values that it is shown to keep the tolerance within."""
-        evidence = self._evidence
+        split = self._split
 
         def holds(feeds: list[Feed], by_row: bool) -> bool:
             if not has_time():
@@ -85,15 +85,15 @@ class Stress:
                 return False
             rows = [self.guards.rows_in(feed) for feed in part.feeds]
             for which in (slice(-1, None), slice(-1)) if by_row else (slice(None),):
-                wanted = Part(part.feeds, _rows_of(part.reference, rows, which))
-                if plain_error(evidence.judge(wanted, _rows_of(given, rows, which))) > tolerance:
+                wanted = SampleSet(part.feeds, _rows_of(part.reference, rows, which))
+                if plain_error(split.judge(wanted, _rows_of(given, rows, which))) > tolerance:
                     return False
             return True
 
         return self.guards.widened(route, holds, self.unlike_count(True, False))
 
 
-def _answered(part: Part, outputs: Outputs) -> tuple[Part, list[list[Any]]]:
+def _answered(part: SampleSet, outputs: Outputs) -> tuple[SampleSet, list[list[Any]]]:
     """The source's exact answers to the calls that are handed on would dilute the route's own error."""
     given = outputs(part.feeds) if part else []
     return part.where([each is not None for each in given]), [each for each in given if each is not None]

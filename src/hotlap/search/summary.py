@@ -10,24 +10,24 @@ from hotlap.search.trial import Trial, describe_trial, finite
 
 if TYPE_CHECKING:
     from hotlap.search.confirm import Rejected, Verdict
-    from hotlap.search.session import Session
+    from hotlap.search.state import SearchState
 
 _ROUND_TOLERANCES = (0.001, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2)
 _WORTH_A_HINT = 1.1
 
 
-def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rejected"]) -> dict[str, Any]:
-    tolerance, winner, evidence = session.tolerance, verdict.winner, session.evidence
+def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "Rejected"]) -> dict[str, Any]:
+    tolerance, winner, split = state.tolerance, verdict.winner, state.split
     assert winner.accuracy and winner.speedup and winner.latency
-    rows = {key: describe_trial(trial, tolerance) for key, trial in session.trials.items()}
+    rows = {key: describe_trial(trial, tolerance) for key, trial in state.trials.items()}
     for key, rejection in rejections.items():
         rows[key].update(status=rejection.status, reason=str(rejection))
-    baseline_key = session.subject.baseline.key
+    baseline_key = state.source.baseline.key
     won = not verdict.baseline_won
     winner_row = {**describe_trial(winner, tolerance), "status": "ok", "reason": None}
     rows[winner.recipe.key if won else baseline_key] = winner_row
     rows[baseline_key]["latency_ms"] = verdict.baseline_latency * 1e3
-    notes = [*session.notes, *verdict.notes]
+    notes = [*state.notes, *verdict.notes]
     if winner.accuracy.unverifiable:
         notes.append(
             f"Could not check {', '.join(map(repr, winner.accuracy.unverifiable))}: the source's own output is random "
@@ -37,17 +37,17 @@ def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rej
         notes.append(
             f"The baseline itself is wrong ({rows[baseline_key]['reason']}), so the fastest correct recipe won."
         )
-    seconds, budget = time.monotonic() - session.started, session.budget
-    if not session.complete:
+    seconds, budget = time.monotonic() - state.started, state.budget
+    if not state.complete:
         notes.append("The search was cut short, so this is the best so far. Run the same command again to resume.")
-    if time.monotonic() > session.last_moment + 1:
+    if time.monotonic() > state.last_moment + 1:
         notes.append(
             f"Took {seconds:.0f} s, over the budget of {budget:.3g} s: the source is always loaded and checked."
         )
     report = {
-        "model": session.subject.name,
-        "goal": session.request.goal,
-        "metric": "custom" if callable(session.request.metric) else session.request.metric,
+        "model": state.source.name,
+        "goal": state.request.goal,
+        "metric": "custom" if callable(state.request.metric) else state.request.metric,
         "tolerance": tolerance,
         "speedup": winner.speedup.value,
         "speedup_interval": [winner.speedup.low, winner.speedup.high],
@@ -60,58 +60,58 @@ def summarize(session: "Session", verdict: "Verdict", rejections: dict[str, "Rej
         "winner": winner_row,
         "baseline": rows[baseline_key],
         "trials": list(rows.values()),
-        "outputs": _outputs(session, winner),
+        "outputs": _outputs(state, winner),
         "unverifiable": winner.accuracy.unverifiable,
         "samples": {
-            "generated": evidence.generated,
-            "calibration": len(evidence.calibration),
-            "selection": len(evidence.selection),
-            "held_out": len(evidence.held_out),
+            "generated": split.generated,
+            "calibration": len(split.calibration),
+            "selection": len(split.selection),
+            "held_out": len(split.held_out),
         },
         "rounds_ms": {role: [seconds * 1e3 for seconds in rounds] for role, rounds in verdict.rounds.items()},
-        "looser": _looser(session, winner),
-        "complete": session.complete,
-        "resumed_trials": session.resumed,
+        "looser": _looser(state, winner),
+        "complete": state.complete,
+        "resumed_trials": state.resumed,
         "seconds": seconds,
         "budget": budget,
         "notes": notes,
         "machine": verdict.plan.machine,
         **winner.details,
     }
-    if session.request.goal == "throughput":
+    if state.request.goal == "throughput":
         recipe = winner.recipe
-        rows_per_call = next((shape[0] for shape in evidence.shape_counts[0][0].values() if shape), 1)
+        rows_per_call = next((shape[0] for shape in split.shape_counts[0][0].values() if shape), 1)
         report["throughput"] = {
             "batch": recipe.batch * rows_per_call,
             "callers": recipe.callers,
             "samples_per_s": 1 / winner.latency,
-            "baseline_samples_per_s_one_at_a_time": 1 / session.latency,
+            "baseline_samples_per_s_one_at_a_time": 1 / state.latency,
         }
     return report
 
 
-def _outputs(session: "Session", winner: Trial) -> list[dict[str, Any]]:
+def _outputs(state: "SearchState", winner: Trial) -> list[dict[str, Any]]:
     assert winner.accuracy
-    examples = dict(zip(session.evidence.output_names, session.evidence.selection.reference[0], strict=True))
+    examples = dict(zip(state.split.output_names, state.split.selection.reference[0], strict=True))
     rows = []
     for output in winner.accuracy.outputs:
         row: dict[str, Any] = {
             key: getattr(output, key) for key in ("name", "error", "worst_sample", "worst_channel", "cosine")
         }
         shape = getattr(examples[output.name], "shape", (0,))
-        if output.top1_total and (looks_like_class_scores(output.name, shape) or session.request.metric == "top1"):
+        if output.top1_total and (looks_like_class_scores(output.name, shape) or state.request.metric == "top1"):
             row.update(top1_changed=output.top1_changed, top1_total=output.top1_total)
         rows.append(row)
     return rows
 
 
-def _looser(session: "Session", winner: Trial) -> list[dict[str, Any]]:
+def _looser(state: "SearchState", winner: Trial) -> list[dict[str, Any]]:
     """Round tolerances at which a recipe already tried would be clearly faster."""
     hints: list[dict[str, Any]] = []
     # Both speeds come from the trials, so that the confirmation's fresher timing does not skew the comparison.
-    speed = session.trials.get(winner.recipe.key, winner).speed
-    for tolerance in _ROUND_TOLERANCES if session.request.goal in ("latency", "throughput") else ():
-        failed = [t for t in session.trials.values() if not t.passes(session.tolerance)]
+    speed = state.trials.get(winner.recipe.key, winner).speed
+    for tolerance in _ROUND_TOLERANCES if state.request.goal in ("latency", "throughput") else ():
+        failed = [t for t in state.trials.values() if not t.passes(state.tolerance)]
         trials = [
             t for t in failed if (replace(t, unlike=None) if tolerance > DEFAULT_TOLERANCE else t).passes(tolerance)
         ]

@@ -18,7 +18,7 @@ from hotlap.backends.providers import installed
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import configure
 from hotlap.backends.providers.provider import Variant
-from hotlap.backends.providers.selection import Pairing, pairings_for, summarise, unavailable
+from hotlap.backends.providers.selection import ProviderDevice, pairings_for, summarise, unavailable
 from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, VITISAI
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.errors import DeviceError, HotlapError
@@ -45,7 +45,7 @@ def build(target: Target, recipe: Recipe) -> Runner:
     return open_on(pairing, target, choice, _generated_probe(target, pairing))
 
 
-def open_on(pairing: Pairing, target: Target, choice: DeviceChoice, probe: Feed | None) -> Runner:
+def open_on(pairing: ProviderDevice, target: Target, choice: DeviceChoice, probe: Feed | None) -> Runner:
     """The model on one provider and chip, or DeviceError."""
     if pairing.provider.backend == "openvino":
         from hotlap.backends.providers.native_openvino import open_native
@@ -101,18 +101,18 @@ def fingerprint(choice: DeviceChoice) -> list[Any]:
     ]
 
 
-def _searched(choice: DeviceChoice) -> list[Pairing]:
+def _searched(choice: DeviceChoice) -> list[ProviderDevice]:
     """The plain CPU provider has a backend of its own."""
     plain = choice.is_auto or choice.is_plain_cpu
     return [pairing for pairing in pairings_for(choice, searching=True) if not (plain and pairing.provider is CPU)]
 
 
-def identity(pairing: Pairing) -> dict[str, Any]:
+def identity(pairing: ProviderDevice) -> dict[str, Any]:
     """What a recipe's speed and answers depend on, beyond the CPU."""
     return {"device": pairing.chip.name, "driver": pairing.chip.driver, **installed.versions(pairing.provider)}
 
 
-def recipe_for(pairing: Pairing, choice: DeviceChoice, variant: Variant | None = None) -> Recipe:
+def recipe_for(pairing: ProviderDevice, choice: DeviceChoice, variant: Variant | None = None) -> Recipe:
     """A plan must start as it was tuned anywhere, so the recipe holds the user's settings and files."""
     provider = pairing.provider
     options = {**(variant.options if variant else {}), **choice.options}
@@ -133,7 +133,7 @@ def recipe_for(pairing: Pairing, choice: DeviceChoice, variant: Variant | None =
     return Recipe(name, NAME, pairing.chip.id, options=settings)
 
 
-def pairing_of(recipe: Recipe, choice: DeviceChoice) -> Pairing:
+def pairing_of(recipe: Recipe, choice: DeviceChoice) -> ProviderDevice:
     """The chip that a recipe runs on here: its own if that is here, unless the caller names another."""
     provider, kind = recipe.options["provider"], recipe.device.partition(":")[0]
     own = DeviceChoice(kind, provider, options=recipe.options["options"])
@@ -145,7 +145,7 @@ def pairing_of(recipe: Recipe, choice: DeviceChoice) -> Pairing:
     return min(candidates, key=lambda pairing: (bool(pairing.obstacle()), pairing.chip.id != recipe.device))
 
 
-def _recipes(pairing: Pairing, choice: DeviceChoice, scene: Scene, place: int) -> list[Recipe]:
+def _recipes(pairing: ProviderDevice, choice: DeviceChoice, scene: Scene, place: int) -> list[Recipe]:
     provider, survey = pairing.provider, scene.survey
     # Compilers specialise on shapes, and NPUs take no others.
     fixed = scene.has_common_shapes and (provider.has_cache or provider.one_at_a_time)
@@ -174,7 +174,7 @@ def _recipes(pairing: Pairing, choice: DeviceChoice, scene: Scene, place: int) -
     return recipes
 
 
-def _applies(variant: Variant, pairing: Pairing, choice: DeviceChoice, scene: Scene) -> bool:
+def _applies(variant: Variant, pairing: ProviderDevice, choice: DeviceChoice, scene: Scene) -> bool:
     if pairing.chip.kind not in variant.kinds or variant.options.keys() & choice.options.keys():
         return False
     if variant.needs_option and variant.needs_option not in choice.options:
@@ -186,23 +186,23 @@ def _applies(variant: Variant, pairing: Pairing, choice: DeviceChoice, scene: Sc
     return not variant.graph or (scene.survey.rewritable and (variant.graph["name"] == "fp16" or scene.may_calibrate))
 
 
-def _one_of_each_model(pairings: list[Pairing]) -> list[Pairing]:
+def _one_of_each_model(pairings: list[ProviderDevice]) -> list[ProviderDevice]:
     """Eight GPUs of one model are worth one trial."""
-    distinct: dict[tuple[str, str], Pairing] = {}
+    distinct: dict[tuple[str, str], ProviderDevice] = {}
     for pairing in pairings:
         distinct.setdefault((pairing.provider.name, pairing.chip.name), pairing)
     return list(distinct.values())
 
 
-def _generated_probe(target: Target, pairing: Pairing) -> Feed | None:
+def _generated_probe(target: Target, pairing: ProviderDevice) -> Feed | None:
     """An input to time the placement with, unless its shape would cost a compile that no caller needs."""
     from hotlap.model.generate import generate_samples
-    from hotlap.model.source import open_source
+    from hotlap.model.onnx_file import read_onnx
 
     if pairing.provider.has_cache and target.signature.is_dynamic and not target.shapes:
         return None
     try:
-        tables = open_source(target.path).facts.table_sizes
+        tables = read_onnx(target.path).facts.table_sizes
         return generate_samples(target.signature, tables, shapes=target.shapes, count=1).feeds[0]
     except HotlapError:
         return None

@@ -11,7 +11,7 @@ from hotlap.backends.providers.table import PROVIDERS, known_provider, provider_
 from hotlap.errors import InputError
 from hotlap.hardware.chips import KINDS
 from hotlap.hardware.memory import MemoryBudget
-from hotlap.settings import StrPath, cache_root, setting
+from hotlap.system.settings import StrPath, cache_root, setting
 
 _SWITCH = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
 

@@ -23,12 +23,12 @@ from hotlap.backends.providers import installed, vitisai
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import use_cache
 from hotlap.backends.providers.provider import NoRealShare, Provider, Setup
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.table import VITISAI
 from hotlap.errors import DeviceError, InputError
-from hotlap.files import file_digest, json_digest, write_json
-from hotlap.model.source import open_source, read_graph
-from hotlap.settings import cache_root, make_cache_folder
+from hotlap.model.onnx_file import read_graph, read_onnx
+from hotlap.system.files import file_digest, json_digest, write_json
+from hotlap.system.settings import cache_root, make_cache_folder
 
 FOLDER = "compiled"
 RECORD = "hotlap.json"
@@ -50,7 +50,7 @@ Build = Callable[[Setup, Path | None, dict[str, Any] | None], Built[T]]
 
 
 def with_compile_cache(
-    pairing: Pairing, setup: Setup, target: Target, choice: DeviceChoice, build: Build[T]
+    pairing: ProviderDevice, setup: Setup, target: Target, choice: DeviceChoice, build: Build[T]
 ) -> tuple[T, dict[str, Any]]:
     """Call `build` with the provider's cache set up, and report what was sent and whether the cache was hit."""
     provider = pairing.provider
@@ -120,7 +120,7 @@ def with_compile_cache(
 
 def content_digest(target: Target) -> str:
     """Covers the weights, external ones too, and any shapes that the build is fixed to."""
-    return json_digest([open_source(target.path).digest, target.shapes])
+    return json_digest([read_onnx(target.path).digest, target.shapes])
 
 
 def setup_identity(provider: Provider, setup: Setup) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from hotlap.backends.providers import installed
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.provider import Provider, Setup
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.table import VITISAI
 from hotlap.errors import InputError
 from hotlap.hardware.memory import MemoryBudget
@@ -16,7 +16,7 @@ from hotlap.model.signature import Shapes
 _SESSION_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
 
 
-def configure(pairing: Pairing, choice: DeviceChoice, shapes: Shapes | None = None) -> Setup:
+def configure(pairing: ProviderDevice, choice: DeviceChoice, shapes: Shapes | None = None) -> Setup:
     """The provider's defaults, the chip, the memory budget, and over them all, the user's options.
 
     `shapes` are the only input shapes that the session will see, where those are known.
@@ -41,7 +41,7 @@ def configure(pairing: Pairing, choice: DeviceChoice, shapes: Shapes | None = No
 def with_options(provider: Provider, setup: Setup, options: Mapping[str, str]) -> Setup:
     """The provider's defaults, the option that picks the chip, and over those, `options`."""
     setup.options.update(provider.defaults)
-    if provider.device_key and (value := Pairing(provider, setup.chip).device_value) is not None:
+    if provider.device_key and (value := ProviderDevice(provider, setup.chip).device_value) is not None:
         setup.options[provider.device_key] = value
     for key, value in options.items():
         if key.startswith(_SESSION_PREFIXES):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 
 @functools.cache

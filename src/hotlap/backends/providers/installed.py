@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from hotlap.backends.providers.provider import Obstacle, Provider
 from hotlap.errors import DeviceError, brief
-from hotlap.hardware.tools import run_tool
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
+from hotlap.system.tools import run_tool
 
 # The packages that each install the whole `onnxruntime` module, the most specialised first.
 _BUILDS = ("vitisai", "migraphx", "rocm", "gpu", "windowsml", "directml", "openvino", "qnn", "webgpu", "silicon")

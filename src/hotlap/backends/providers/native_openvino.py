@@ -10,13 +10,13 @@ from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.compile_cache import Built, with_compile_cache
 from hotlap.backends.providers.configure import configure
 from hotlap.backends.providers.provider import Obstacle, Setup
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError, InputError, brief
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 
-def open_native(target: Target, pairing: Pairing, choice: DeviceChoice) -> Runner:
+def open_native(target: Target, pairing: ProviderDevice, choice: DeviceChoice) -> Runner:
     """OpenVINO runs a whole model on the named device or refuses it, so nothing can fall back."""
     setup, core = configure(pairing, choice), import_runtime("openvino").Core()
     device, own_name = setup.options["device_type"], intel.device_name(pairing.chip)

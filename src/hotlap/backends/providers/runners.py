@@ -11,7 +11,7 @@ import numpy as np
 from hotlap.backends.interface import Run
 from hotlap.backends.onnxruntime_session import plain_message
 from hotlap.errors import DeviceError
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _DEVICE_FAULT = re.compile(
     r"(CUDA|CUBLAS|CUDNN|HIP) (failure|error)"

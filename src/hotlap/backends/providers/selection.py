@@ -26,7 +26,7 @@ _logging = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Pairing:
+class ProviderDevice:
     provider: Provider
     chip: Chip
 
@@ -67,14 +67,16 @@ class Fallback:
         return f"{self.provider} on {self.device}: {self.reason}"
 
 
-def pairings_for(choice: DeviceChoice, *, chips: list[Chip] | None = None, searching: bool = False) -> list[Pairing]:
+def pairings_for(
+    choice: DeviceChoice, *, chips: list[Chip] | None = None, searching: bool = False
+) -> list[ProviderDevice]:
     """Every pairing that would honour the choice, best first, whether or not it is installed.
 
     Without a search, `auto` leaves out those that compile for minutes or lose precision.
     """
     named = choice.named_provider
     if choice.kind == "cpu" and not choice.index:
-        return _honouring_options([Pairing(named or CPU, cpu_chip())], choice) if _drives_cpu(named) else []
+        return _honouring_options([ProviderDevice(named or CPU, cpu_chip())], choice) if _drives_cpu(named) else []
     chips = chips or detect()
     providers = [named] if named else PROVIDERS
     pairings = [pairing for provider in providers for pairing in _pairings_of(provider, chips, choice)]
@@ -89,11 +91,11 @@ def pairings_for(choice: DeviceChoice, *, chips: list[Chip] | None = None, searc
     return _honouring_options(pairings, choice)
 
 
-def first_working(choice: DeviceChoice, attempt: Callable[[Pairing], T]) -> tuple[T, list[Fallback]]:
+def first_working(choice: DeviceChoice, attempt: Callable[[ProviderDevice], T]) -> tuple[T, list[Fallback]]:
     """Try each pairing until `attempt` does not raise DeviceError. Nothing outside the choice is ever tried."""
     if broken := installed.runtime_obstacle():
         raise DeviceError(str(broken))
-    passed: list[tuple[Pairing, str]] = []
+    passed: list[tuple[ProviderDevice, str]] = []
     for pairing in pairings_for(choice):
         if obstacle := pairing.obstacle():
             passed.append((pairing, str(obstacle)))
@@ -111,7 +113,7 @@ def first_working(choice: DeviceChoice, attempt: Callable[[Pairing], T]) -> tupl
     raise unavailable(choice, summarise(passed))
 
 
-def summarise(passed: list[tuple[Pairing, str]]) -> list[Fallback]:
+def summarise(passed: list[tuple[ProviderDevice, str]]) -> list[Fallback]:
     """Keep every failure, but of the providers that a chip lacks, only the first, and only if it has none."""
     explained = {pairing.chip.id for pairing, _ in passed if pairing.is_installed}
     fallbacks: dict[tuple[str, str], Fallback] = {}
@@ -151,13 +153,13 @@ def log_once(message: str) -> None:
         log.warning("%s", message)
 
 
-def _pairings_of(provider: Provider, chips: list[Chip], choice: DeviceChoice) -> list[Pairing]:
+def _pairings_of(provider: Provider, chips: list[Chip], choice: DeviceChoice) -> list[ProviderDevice]:
     if sys.platform not in provider.platforms and not choice.provider and not installed.form_of(provider):
         return []
     driven = [chip for chip in chips if provider.rank(chip) is not None]
     if all(chip.kind == "cpu" for chip in driven) and (unseen := _unidentified(provider, chips, choice)):
         driven.append(unseen)
-    return [Pairing(provider, chip) for chip in sorted(driven, key=lambda chip: provider.rank(chip) or 0)]
+    return [ProviderDevice(provider, chip) for chip in sorted(driven, key=lambda chip: provider.rank(chip) or 0)]
 
 
 def _unidentified(provider: Provider, chips: list[Chip], choice: DeviceChoice) -> Chip | None:
@@ -180,13 +182,13 @@ def _drives_cpu(provider: Provider | None) -> bool:
     return provider is None or "*/cpu" in provider.drives
 
 
-def _of_kind(pairings: list[Pairing], choice: DeviceChoice, present: set[Kind]) -> list[Pairing]:
+def _of_kind(pairings: list[ProviderDevice], choice: DeviceChoice, present: set[Kind]) -> list[ProviderDevice]:
     # With no card, the integrated GPU is the GPU.
     kind = "igpu" if choice.kind == "gpu" and "gpu" not in present and "igpu" in present else choice.kind
     return [each for each in pairings if each.chip.kind == kind and choice.index in (None, each.chip.index)]
 
 
-def _of_provider(pairings: list[Pairing], choice: DeviceChoice, provider: Provider) -> list[Pairing]:
+def _of_provider(pairings: list[ProviderDevice], choice: DeviceChoice, provider: Provider) -> list[ProviderDevice]:
     """Naming a provider asks for its accelerator, unless the CPU is one of its real devices or was opted into."""
     opted_in = choice.options.get("MLComputeUnits") == "CPUOnly" or (provider is WEBGPU and len(pairings) == 1)
     if provider.cpu_note and not opted_in:
@@ -198,10 +200,10 @@ def _of_provider(pairings: list[Pairing], choice: DeviceChoice, provider: Provid
     return [each for each in pairings if each.chip.index == choice.index]
 
 
-def _honouring_options(pairings: list[Pairing], choice: DeviceChoice) -> list[Pairing]:
+def _honouring_options(pairings: list[ProviderDevice], choice: DeviceChoice) -> list[ProviderDevice]:
     """An option can pick the device too, and then the report must name the chip that it picks."""
 
-    def agrees(pairing: Pairing) -> bool:
+    def agrees(pairing: ProviderDevice) -> bool:
         asked = choice.options.get(pairing.provider.device_key or "")
         if library := re.search(r"qnn(htp|gpu|cpu)\.\w+$", choice.options.get("backend_path", "").lower()):
             asked = library[1]

@@ -26,12 +26,12 @@ from hotlap.backends.providers.placement import (
 )
 from hotlap.backends.providers.provider import CPU_PROVIDER, Obstacle, Provider, Setup
 from hotlap.backends.providers.runners import GraphReplay, blaming_the_device, one_at_a_time
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.table import CPU, OPENVINO, QNN, VITISAI, WEBGPU, provider_named
 from hotlap.backends.providers.verdicts import remembered
 from hotlap.errors import DeviceError, HotlapError
 from hotlap.model.signature import Feed
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 _CONTEXT_FILE = "compiled.onnx"
 
@@ -39,7 +39,7 @@ _changing_environment = threading.Lock()
 _unloadable: dict[str, str] = {}  # so that a pool's later sessions do not repeat the runtime's own error lines
 
 
-def open_session(target: Target, pairing: Pairing, choice: DeviceChoice, probe: Feed | None) -> Runner:
+def open_session(target: Target, pairing: ProviderDevice, choice: DeviceChoice, probe: Feed | None) -> Runner:
     """Create a session, or raise DeviceError with the cause. It never settles for another provider.
 
     With `probe`, one call's inputs, the model is also run, which proves the device and times the placement.
@@ -138,7 +138,9 @@ class _Attempt:
         providers = [(self.provider.ort_name, self.setup.options)]
         if self.provider.behind:
             second = provider_named(self.provider.behind)
-            providers.append((second.ort_name, configure(Pairing(second, self.setup.chip), DeviceChoice()).options))
+            providers.append(
+                (second.ort_name, configure(ProviderDevice(second, self.setup.chip), DeviceChoice()).options)
+            )
         return providers
 
     def _plugin_options(self) -> dict[str, str]:

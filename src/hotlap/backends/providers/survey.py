@@ -13,13 +13,13 @@ from typing import Any
 from hotlap.backends.providers import installed
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.provider import Obstacle
-from hotlap.backends.providers.selection import UNIDENTIFIED, Pairing, pairings_for
+from hotlap.backends.providers.selection import UNIDENTIFIED, ProviderDevice, pairings_for
 from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, WEBGPU
 from hotlap.errors import install_line
 from hotlap.hardware.chips import KINDS, Chip
 from hotlap.hardware.cpu import cpu_info
 from hotlap.hardware.detect import PATIENT_S, QUICK_S, detect
-from hotlap.hardware.tools import run_tool
+from hotlap.system.tools import run_tool
 
 TRIAL_TIMEOUT_S = {"cpu": 60, "gpu": 60, "igpu": 60, "npu": 180}  # an NPU's compiler is slow on the smallest model
 _TRIALS_AT_ONCE = 4
@@ -66,7 +66,7 @@ def devices(*, trials: bool = True) -> list[Device]:
         return [_device(chip, [_status(CPU.name, broken)] if chip.kind == "cpu" else [], broken) for chip in chips]
     pairings = pairings_for(DeviceChoice(), chips=chips, searching=True)
     chips += {pairing.chip.id: pairing.chip for pairing in pairings if pairing.chip.name == UNIDENTIFIED}.values()
-    extras = (Pairing(provider, chips[0]) for provider in (OPENVINO_NATIVE, OPENVINO, WEBGPU))
+    extras = (ProviderDevice(provider, chips[0]) for provider in (OPENVINO_NATIVE, OPENVINO, WEBGPU))
     pairings += [pairing for pairing in extras if pairing.is_installed and not pairing.obstacle()]
     ways = [(pairing.chip, pairing.provider.name, pairing.obstacle()) for pairing in pairings]
     ways += [(chip, _PYTORCH, _pytorch_obstacle(chip)) for chip in chips if _suits_pytorch(chip)]

@@ -15,12 +15,12 @@ from onnx import helper, numpy_helper
 from hotlap.backends.interface import Target
 from hotlap.backends.providers.backend import open_on
 from hotlap.backends.providers.choice import DeviceChoice
-from hotlap.backends.providers.selection import Pairing
+from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.table import provider_named
 from hotlap.errors import DeviceError, HotlapError, brief
 from hotlap.hardware.chips import Chip
-from hotlap.model.source import open_source
-from hotlap.runtimes import import_runtime
+from hotlap.model.onnx_file import read_onnx
+from hotlap.system.runtimes import import_runtime
 
 PYTORCH = "pytorch"
 _CHANNELS, _SIDE = 16, 16
@@ -39,11 +39,11 @@ def main(provider: str, chip_json: str, result_file: str) -> None:
 
 
 def _try_pairing(provider: str, chip: Chip, folder: Path) -> str | None:
-    pairing, choice = Pairing(provider_named(provider), chip), DeviceChoice(compile_cache=False)
+    pairing, choice = ProviderDevice(provider_named(provider), chip), DeviceChoice(compile_cache=False)
     image, weights, expected = _example()
     quantised = provider in ("vitisai", "qnn") and chip.kind != "igpu"  # the older of these NPUs run nothing else
     onnx.save(_model(weights, quantised), folder / "trial.onnx")
-    target = Target(folder / "trial.onnx", open_source(folder / "trial.onnx").signature)
+    target = Target(folder / "trial.onnx", read_onnx(folder / "trial.onnx").signature)
     runner = open_on(pairing, target, choice, {"image": image})
     (output,), report = runner.run(["out"], {"image": image}, None), runner.details
     _check(output, expected, exact=not (quantised or report["lower_precision"]))

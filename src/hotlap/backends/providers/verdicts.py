@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hotlap.backends.providers.choice import DeviceChoice
-from hotlap.files import json_digest, write_json
-from hotlap.settings import cache_root, make_cache_folder
+from hotlap.system.files import json_digest, write_json
+from hotlap.system.settings import cache_root, make_cache_folder
 
 FOLDER = "compiled/checks"
 _VERSION = 1

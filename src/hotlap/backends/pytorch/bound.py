@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from hotlap.backends.interface import Run
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 MAX_BYTES = 32 << 10
 

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 
 import torch
 
-from hotlap import trust
 from hotlap.backends.pytorch import compilers, devices
 from hotlap.backends.pytorch.graphs import CudaRecorder, Function, Graphs, Recorder
 from hotlap.backends.pytorch.guard import Range, range_of, within_ranges
@@ -18,9 +17,10 @@ from hotlap.backends.pytorch.options import Bucket, Options
 from hotlap.backends.pytorch.precision import overflowing_layers
 from hotlap.backends.pytorch.prepared import Prepared, prepare
 from hotlap.errors import DeviceError
-from hotlap.files import file_digest, write_json
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
 from hotlap.model.pytorch.isolation import private_copy, tf32
+from hotlap.system import trust
+from hotlap.system.files import file_digest, write_json
 
 FINDINGS = "recipe.json"
 MAX_SURVEYED_SAMPLES = 16

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, import_extra
-from hotlap.files import write_json
 from hotlap.kernels.ck import features as ck
 from hotlap.kernels.ck.model import SPEC_FILE
 from hotlap.kernels.ck.names import VECTOR_KEYS
 from hotlap.kernels.tables.timings import Timings
 from hotlap.kernels.values import Columns
+from hotlap.system.files import write_json
 
 MANIFEST_FILE = "train_manifest.json"
 _PARAMS = {

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, brief
-from hotlap.files import write_json
 from hotlap.kernels.ck.names import is_kernel_name, parse_kernel_name
 from hotlap.kernels.ck.runnable import can_run
 from hotlap.kernels.learned.features import Column, Encoder, stack
@@ -43,6 +42,7 @@ from hotlap.kernels.values import (
     numbers,
     plain,
 )
+from hotlap.system.files import write_json
 
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.npz"

@@ -15,7 +15,7 @@ from hotlap.kernels.tables.formats import read_sheets
 from hotlap.kernels.tables.sheet import Sheet
 from hotlap.kernels.tables.timings import Timings, gather
 from hotlap.kernels.values import ELEMENT_BYTES, LARGEST_SIZE, SIZES, Columns, column_name, dtype_name, tidy
-from hotlap.settings import StrPath
+from hotlap.system.settings import StrPath
 
 Tables = StrPath | Iterable[StrPath]
 

@@ -14,7 +14,7 @@ from hotlap.model.pytorch.conditions import ValueCondition
 from hotlap.model.pytorch.exporters import capture_program, capturing, explain
 from hotlap.model.pytorch.indices import strict
 from hotlap.model.pytorch.interface import Tensors
-from hotlap.model.pytorch.study import CPU, Study
+from hotlap.model.pytorch.profile import CPU, ModuleProfile
 
 BACKENDS = ("portable", "xnnpack", "enn")
 CHIPSETS = {"E9955": "Exynos 2500", "E9965": "Exynos 2600"}
@@ -90,20 +90,20 @@ def _chipsets() -> str:
     return " or ".join(f"{code} ({name})" for code, name in CHIPSETS.items())
 
 
-def lower(study: Study, lowering: Lowering, path: Path, calibration: Sequence[Tensors] = ()) -> Delegation:
-    """Write the program for a study whose axes are all fixed, or raise CheckError."""
-    if study.obstacle:
-        raise CheckError(f"The module cannot be exported: {study.obstacle}.")
-    if study.portable.device != CPU:
+def lower(profile: ModuleProfile, lowering: Lowering, path: Path, calibration: Sequence[Tensors] = ()) -> Delegation:
+    """Write the program for a profile whose axes are all fixed, or raise CheckError."""
+    if profile.obstacle:
+        raise CheckError(f"The module cannot be exported: {profile.obstacle}.")
+    if profile.portable.device != CPU:
         raise CheckError("The module does not run on the CPU, where ExecuTorch needs it.")
     lowering.require()
-    interface = study.interface
+    interface = profile.interface
     names = {"version": NAMES_VERSION, "inputs": [p.name for p in interface.inputs], "outputs": interface.output_names}
     # Copies, because torch.export takes one tensor given twice for one input.
-    example = tuple(tensor.clone() for tensor in study.samples[0].inputs)
+    example = tuple(tensor.clone() for tensor in profile.samples[0].inputs)
     try:
         with capturing():
-            exported = capture_program(strict(study.flat()), example, dynamic=False)
+            exported = capture_program(strict(profile.flat()), example, dynamic=False)
             refuse_assumptions(exported)
             exported, settings = _FOR_BACKEND[lowering.backend](exported, example, lowering, calibration)
             edge = import_extra("executorch.exir", "executorch").to_edge_transform_and_lower(

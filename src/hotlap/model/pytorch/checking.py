@@ -18,11 +18,11 @@ from hotlap.model.pytorch.axes import resized, varied
 from hotlap.model.pytorch.eager import CPU
 from hotlap.model.pytorch.exporters import raise_if_repairable
 from hotlap.model.pytorch.interface import Tensors
+from hotlap.model.pytorch.profile import Case, ModuleProfile
 from hotlap.model.pytorch.size_conditions import Edge
-from hotlap.model.pytorch.study import Case, Study
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.pytorch.trees import Mismatch
-from hotlap.runtimes import import_runtime
+from hotlap.system.runtimes import import_runtime
 
 MAX_EDGE_GROWTH = 64  # an edge is tried if it makes the input at most this many times larger, or keeps it small
 SMALL_INPUT = 1 << 16
@@ -37,7 +37,7 @@ Run = Callable[[Tensors], list[Any]]
 
 class Judge(Protocol):
     def __call__(
-        self, study: Study, reference: list[list[np.ndarray]], outputs: list[list[np.ndarray]]
+        self, profile: ModuleProfile, reference: list[list[np.ndarray]], outputs: list[list[np.ndarray]]
     ) -> tuple[float, str | None]:
         """The error over some calls, and why it is too large if it is."""
 
@@ -66,33 +66,33 @@ class Verdict:
     cut_short: bool = False  # with more time, it might cover more sizes
 
 
-def judge_cases(study: Study, cases: Sequence[Case], run: Run, judge: Judge) -> tuple[float, str | None]:
-    return judge(study, [[*map(to_array, case.outputs)] for case in cases], [run(case.inputs) for case in cases])
+def judge_cases(profile: ModuleProfile, cases: Sequence[Case], run: Run, judge: Judge) -> tuple[float, str | None]:
+    return judge(profile, [[*map(to_array, case.outputs)] for case in cases], [run(case.inputs) for case in cases])
 
 
-def judge_everything(study: Study, run: Run, judge: Judge) -> tuple[float, str | None]:
+def judge_everything(profile: ModuleProfile, run: Run, judge: Judge) -> tuple[float, str | None]:
     """As `judge_answers`, and the graph must also refuse what the module does."""
-    error, fault = judge_answers(study, run, judge)
-    return error, fault or _fault_in_refusals(study, run)
+    error, fault = judge_answers(profile, run, judge)
+    return error, fault or _fault_in_refusals(profile, run)
 
 
-def judge_answers(study: Study, run: Run, judge: Judge) -> tuple[float, str | None]:
+def judge_answers(profile: ModuleProfile, run: Run, judge: Judge) -> tuple[float, str | None]:
     """The largest error over the probes and every sample that was run, and the first fault."""
     worst = 0.0
-    for cases in filter(None, (cases for part in ([study.probes], study.batches()) for cases in part)):
-        error, fault = judge_cases(study, cases, run, judge)
+    for cases in filter(None, (cases for part in ([profile.probes], profile.batches()) for cases in part)):
+        error, fault = judge_cases(profile, cases, run, judge)
         if fault:
             return error, fault
         worst = max(worst, error)
-    return worst, _fault_in_draws(study, run)
+    return worst, _fault_in_draws(profile, run)
 
 
-def _fault_in_draws(study: Study, run: Run) -> str | None:
+def _fault_in_draws(profile: ModuleProfile, run: Run) -> str | None:
     """A random output must be as far from the module's draws, and from its own, as those are from one another."""
-    case, names = study.samples[0], study.interface.output_names
-    for index in [index for index, name in enumerate(names) if name in study.random_outputs]:
+    case, names = profile.samples[0], profile.interface.output_names
+    for index in [index for index, name in enumerate(names) if name in profile.random_outputs]:
         count = min(256, max(4, _RANDOM_VALUES // max(1, case.outputs[index].numel())))
-        drawn = (study.interface.flatten_result(study.portable(case.inputs, seed)) for seed in range(count))
+        drawn = (profile.interface.flatten_result(profile.portable(case.inputs, seed)) for seed in range(count))
         eager = [to_array(outputs[index]) for outputs in drawn]
         graph = [run(case.inputs)[index] for _ in range(count)]
         if len({array.shape for array in (*eager, *graph)}) > 1:
@@ -110,15 +110,15 @@ def _spread(ones: list[np.ndarray], others: list[np.ndarray]) -> float:
     return float(np.abs(one - np.roll(other, 1, axis=0)).mean())
 
 
-def _fault_in_refusals(study: Study, run: Run) -> str | None:
+def _fault_in_refusals(profile: ModuleProfile, run: Run) -> str | None:
     """indices.py covers the usual operators. This finds the rest, where an input is the index."""
-    if study.portable.device != CPU:  # a bad index would end the process's use of the GPU
+    if profile.portable.device != CPU:  # a bad index would end the process's use of the GPU
         return None
-    sample = study.samples[0].inputs
-    for index, (port, tensor) in enumerate(zip(study.interface.inputs, sample, strict=True)):
+    sample = profile.samples[0].inputs
+    for index, (port, tensor) in enumerate(zip(profile.interface.inputs, sample, strict=True)):
         if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() and tensor.min() >= 0:
             inputs = (*sample[:index], torch.full_like(tensor, -1), *sample[index + 1 :])
-            if study.portable.attempt(inputs) is None and _answers(run, inputs):
+            if profile.portable.attempt(inputs) is None and _answers(run, inputs):
                 return f"the module refuses -1 in '{port.name}', and the graph answers"
     return None
 
@@ -131,9 +131,9 @@ def _answers(run: Run, inputs: Tensors) -> bool:
     return True
 
 
-def axis_label(study: Study, name: str) -> str:
-    index, axis = study.interface.axes()[name][0]
-    return f"axis {axis} of '{study.interface.inputs[index].name}' ({name})"
+def axis_label(profile: ModuleProfile, name: str) -> str:
+    index, axis = profile.interface.axes()[name][0]
+    return f"axis {axis} of '{profile.interface.inputs[index].name}' ({name})"
 
 
 class _GraphFails(Exception):
@@ -145,9 +145,9 @@ class _Refused(Exception):
 
 
 class Checker:
-    """Runs a written graph on ONNX Runtime, unoptimised, against the study's cases."""
+    """Runs a written graph on ONNX Runtime, unoptimised, against the profile's cases."""
 
-    def __init__(self, study: Study, path: Path, judge: Judge, example: Tensors, deadline: float) -> None:
+    def __init__(self, profile: ModuleProfile, path: Path, judge: Judge, example: Tensors, deadline: float) -> None:
         runtime = import_runtime("onnxruntime")
         options = runtime.SessionOptions()
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -159,12 +159,12 @@ class Checker:
         except Exception as error:
             raise_if_repairable(error)
             raise ValueError(f"ONNX Runtime cannot load the result to check it ({_runtime_says(error)})") from None
-        self.study, self.judge, self.example, self.deadline = study, judge, example, deadline
-        self.traced = study.interface.sizes(example)
+        self.profile, self.judge, self.example, self.deadline = profile, judge, example, deadline
+        self.traced = profile.interface.sizes(example)
         self.verdict = Verdict()
 
     def run(self, inputs: Tensors) -> list[Any]:
-        names = [port.name for port in self.study.interface.inputs]
+        names = [port.name for port in self.profile.interface.inputs]
         try:
             return self.session.run(None, dict(zip(names, map(to_array, inputs), strict=True)))
         except Exception as error:
@@ -174,7 +174,7 @@ class Checker:
     def _fault_of(self, check: Callable[..., tuple[float, str | None]], *cases: Sequence[Case]) -> str | None:
         require_time(self.deadline)
         try:
-            measured, fault = check(self.study, *cases, self.run, self.judge)
+            measured, fault = check(self.profile, *cases, self.run, self.judge)
         except _GraphFails as failure:
             return str(failure)
         if fault is None:
@@ -182,17 +182,17 @@ class Checker:
         return fault
 
     def _passed(self, inputs: Tensors) -> None:
-        for axis, size in self.study.interface.sizes(inputs).items():
+        for axis, size in self.profile.interface.sizes(inputs).items():
             self.verdict.checked[axis].add(size)
 
     def _at(self, axis: str, size: int) -> Tensors:
-        return resized(self.example, self.study.interface.axes()[axis], size)
+        return resized(self.example, self.profile.interface.axes()[axis], size)
 
     def fault_at(self, axis: str, size: int) -> str | None:
         """Raises _Refused."""
         inputs = self._at(axis, size)
         try:
-            case = self.study.probe(varied(inputs, size)) or self.study.probe(inputs)
+            case = self.profile.probe(varied(inputs, size)) or self.profile.probe(inputs)
         except Mismatch as mismatch:
             return f"the module's {mismatch}"
         if case is None:
@@ -202,18 +202,18 @@ class Checker:
         return fault
 
     def check_cases(self) -> Verdict:
-        study = self.study
+        profile = self.profile
         if (fault := self._fault_of(judge_everything)) is None:
-            for inputs in (*(case.inputs for case in (*study.probes, *study.samples)), *study.unkept):
+            for inputs in (*(case.inputs for case in (*profile.probes, *profile.samples)), *profile.unkept):
                 self._passed(inputs)
             return self.verdict
         # Once more by shape, the traced one first, to learn whether an axis is at fault.
         groups: dict[Any, list[Case]] = {tuple(self.traced.values()): []}
-        for case in (*study.probes, *study.samples):
-            groups.setdefault(tuple(study.interface.sizes(case.inputs).values()), []).append(case)
+        for case in (*profile.probes, *profile.samples):
+            groups.setdefault(tuple(profile.interface.sizes(case.inputs).values()), []).append(case)
         for cases in groups.values():
             if at_these_sizes := self._fault_of(judge_cases, cases):
-                return self._blame(study.interface.sizes(cases[0].inputs), at_these_sizes)
+                return self._blame(profile.interface.sizes(cases[0].inputs), at_these_sizes)
         return Verdict(fault=fault)
 
     def _blame(self, sizes: dict[str, int], fault: str) -> Verdict:
@@ -223,17 +223,17 @@ class Checker:
                 if alone := self.fault_at(axis, sizes[axis]):
                     changed, fault = [axis], alone
                     break
-        where = " and ".join(f"{axis_label(self.study, axis)} has size {sizes[axis]}" for axis in changed)
+        where = " and ".join(f"{axis_label(self.profile, axis)} has size {sizes[axis]}" for axis in changed)
         return Verdict(fault=f"when {where}, {fault}" if changed else fault, axes=set(changed))
 
     def _affordable(self, axis: str, size: int) -> bool:
         growth, elements = size / self.traced[axis], sum(tensor.numel() for tensor in self.example)
         # On a GPU, a size that the module refuses can end the process.
-        return self.study.portable.device == CPU and (growth <= MAX_EDGE_GROWTH or growth * elements <= SMALL_INPUT)
+        return self.profile.portable.device == CPU and (growth <= MAX_EDGE_GROWTH or growth * elements <= SMALL_INPUT)
 
     def _sample_sizes(self, axis: str) -> set[int]:
-        index, at = self.study.interface.axes()[axis][0]
-        return {inputs[index].shape[at] for inputs in self.study.inputs}
+        index, at = self.profile.interface.axes()[axis][0]
+        return {inputs[index].shape[at] for inputs in self.profile.inputs}
 
     def check_edges(self, edges: Sequence[Edge], narrow: bool) -> Verdict:
         """Try the sizes at which the traced code would have taken another branch."""
@@ -290,8 +290,8 @@ class Checker:
         for axis in sorted(axes):
             known = verdict.checked[axis] | self._sample_sizes(axis)
             sizes = [size for size in range(min(known), max(known) + 1) if size not in verdict.checked[axis]]
-            if sizes and (len(sizes) > MOST_SIZES_TRIED or self.study.portable.device != CPU):
-                reason = f"the module's code reads {axis_label(self.study, axis)}, and not every size can be tried"
+            if sizes and (len(sizes) > MOST_SIZES_TRIED or self.profile.portable.device != CPU):
+                reason = f"the module's code reads {axis_label(self.profile, axis)}, and not every size can be tried"
                 return Verdict(fault=reason, axes={axis})
             for size in sizes:
                 try:

@@ -23,9 +23,9 @@ from hotlap.model.pytorch.exporters import (
     with_torchscript,
 )
 from hotlap.model.pytorch.interface import FlatModule, Tensors
+from hotlap.model.pytorch.profile import ModuleProfile
 from hotlap.model.pytorch.size_conditions import Edge, opaque_axes, size_edges
 from hotlap.model.pytorch.strictness import Sizes
-from hotlap.model.pytorch.study import Study
 
 DEFAULT_OPSET = 18
 """The one that the dynamo exporter writes natively, and that ONNX Runtime, OpenVINO and the vendors' providers take."""
@@ -41,7 +41,7 @@ EXPORTERS: dict[str, Callable[[FlatModule, Tensors, int, Path], Exported]] = {
 
 @dataclass(frozen=True)
 class Conversion:
-    study: Study  # its interface is what the file answers for
+    profile: ModuleProfile  # its interface is what the file answers for
     exporter: str
     error: float
     checked_sizes: dict[str, list[int]]
@@ -49,7 +49,12 @@ class Conversion:
 
 
 def convert(
-    study: Study, path: Path, judge: Judge, opset: int = DEFAULT_OPSET, narrow: bool = False, deadline: float = math.inf
+    profile: ModuleProfile,
+    path: Path,
+    judge: Judge,
+    opset: int = DEFAULT_OPSET,
+    narrow: bool = False,
+    deadline: float = math.inf,
 ) -> Conversion:
     """Write the first export that passes to `path`, in a folder of the caller's own, or raise CheckError.
 
@@ -57,23 +62,23 @@ def convert(
     sizes eagerly. Without it, the file itself fails at sizes that nothing vouches for. DeviceError is for what another
     attempt may not meet: a missing package, or too little memory or time before the `deadline`.
     """
-    if study.obstacle:
-        raise CheckError(f"The module cannot be exported: {study.obstacle}.")
+    if profile.obstacle:
+        raise CheckError(f"The module cannot be exported: {profile.obstacle}.")
     verdicts = {}
-    seconds = sum(weight.nbytes for weight in study.module.parameters()) / _BYTES_A_SECOND
+    seconds = sum(weight.nbytes for weight in profile.module.parameters()) / _BYTES_A_SECOND
     for name, exporter in EXPORTERS.items():
         require_time(deadline, seconds)  # an exporter cannot be stopped part way
         started = time.monotonic()
-        verdict = verdicts[name] = _attempt(study, exporter, path, judge, opset, narrow, deadline)
+        verdict = verdicts[name] = _attempt(profile, exporter, path, judge, opset, narrow, deadline)
         if verdict.fault is None:
             checked = {axis: sorted(sizes) for axis, sizes in verdict.checked.items()}
-            return Conversion(_limited(study, verdict, path, narrow), name, verdict.error, checked, verdict.cut_short)
+            return Conversion(_limited(profile, verdict, path, narrow), name, verdict.error, checked, verdict.cut_short)
         seconds = max(seconds, time.monotonic() - started) + 2 * CAPTURE_SECONDS
     for leftover in (path, path.with_name(f"{path.name}.data")):
         leftover.unlink(missing_ok=True)
     if narrow and (blamed := [verdict for verdict in verdicts.values() if verdict.axes]):
         verdict = min(blamed, key=lambda each: len(each.axes))
-        narrowed = fixed(study, verdict.axes, f"no export is right at other sizes ({verdict.fault})")
+        narrowed = fixed(profile, verdict.axes, f"no export is right at other sizes ({verdict.fault})")
         return convert(narrowed, path, judge, opset, narrow, deadline)
     faults = {verdict.fault for verdict in verdicts.values()}
     if len(faults) == 1:
@@ -82,20 +87,20 @@ def convert(
     raise CheckError(f"Neither of torch's exporters gives a correct model. {reasons}")
 
 
-def fixed(study: Study, axes: set[str], reason: str | None = None) -> Study:
-    """The study with these axes fixed at their commonest size."""
-    sizes = study.interface.sizes(study.samples[0].inputs)
+def fixed(profile: ModuleProfile, axes: set[str], reason: str | None = None) -> ModuleProfile:
+    """The profile with these axes fixed at their commonest size."""
+    sizes = profile.interface.sizes(profile.samples[0].inputs)
     ports = tuple(
         replace(port, shape=tuple(sizes[str(size)] if size in axes else size for size in port.shape))
-        for port in study.interface.inputs
+        for port in profile.interface.inputs
     )
     listed = ", ".join(f"{axis} = {sizes[axis]}" for axis in sorted(axes))
-    return study.narrowed(replace(study.interface, inputs=ports), reason and f"Only {listed} is covered: {reason}.")
+    return profile.narrowed(replace(profile.interface, inputs=ports), reason and f"Only {listed} is covered: {reason}.")
 
 
-def _limited(study: Study, verdict: Verdict, path: Path, narrow: bool) -> Study:
-    """The study within the verdict's limits. The file is made to fail beyond those that its caller will not keep."""
-    traced, in_file = study.interface.sizes(trace_example(study)), {}
+def _limited(profile: ModuleProfile, verdict: Verdict, path: Path, narrow: bool) -> ModuleProfile:
+    """The profile within the verdict's limits. The file is made to fail beyond those that its caller will not keep."""
+    traced, in_file = profile.interface.sizes(trace_example(profile)), {}
     for axis in sorted({edge.axis for edge in verdict.bounds} | verdict.steps.keys()):
         edges, step = [edge for edge in verdict.bounds if edge.axis == axis], verdict.steps.get(axis, 1)
         low = max((edge.size + 1 for edge in edges if edge.size < traced[axis]), default=1)
@@ -103,45 +108,55 @@ def _limited(study: Study, verdict: Verdict, path: Path, narrow: bool) -> Study:
         sizes = Sizes(low, high, step, traced[axis] % step)
         if step > 1 or not (narrow or verdict.fails_at.issuperset(edges)):
             in_file[axis] = sizes
-        interface = replace(study.interface, limits={**study.interface.limits, axis: (low, high)})
-        study = study.narrowed(interface, f"The export takes only {axis} {sizes}: the module's code reads that size.")
+        interface = replace(profile.interface, limits={**profile.interface.limits, axis: (low, high)})
+        profile = profile.narrowed(
+            interface, f"The export takes only {axis} {sizes}: the module's code reads that size."
+        )
     if in_file:
         model = ir.load(path)
-        strictness.refuse_other_sizes(model.graph, study.interface, in_file)
+        strictness.refuse_other_sizes(model.graph, profile.interface, in_file)
         finishing.save(model, path)
-    return study
+    return profile
 
 
-def trace_example(study: Study) -> Tensors:
+def trace_example(profile: ModuleProfile) -> Tensors:
     """Inputs with no dynamic axis of size 1, which a trace would take for a constant."""
-    cases = [case for case in (*study.samples, *study.probes) if study.interface.admits(case.inputs)]
-    return min(cases, key=lambda case: list(study.interface.sizes(case.inputs).values()).count(1)).inputs
+    cases = [case for case in (*profile.samples, *profile.probes) if profile.interface.admits(case.inputs)]
+    return min(cases, key=lambda case: list(profile.interface.sizes(case.inputs).values()).count(1)).inputs
 
 
 def _attempt(
-    study: Study, exporter: Callable[..., Exported], path: Path, judge: Judge, opset: int, narrow: bool, deadline: float
+    profile: ModuleProfile,
+    exporter: Callable[..., Exported],
+    path: Path,
+    judge: Judge,
+    opset: int,
+    narrow: bool,
+    deadline: float,
 ) -> Verdict:
-    example, axes = trace_example(study), study.interface.axes()
-    placed = study.interface.place(example, study.portable.device)
+    example, axes = trace_example(profile), profile.interface.axes()
+    placed = profile.interface.place(example, profile.portable.device)
     with tempfile.TemporaryDirectory(dir=path.parent, ignore_cleanup_errors=True) as scratch:
         try:
             started = time.monotonic()
-            exported = exporter(study.flat(), placed, opset, Path(scratch))
+            exported = exporter(profile.flat(), placed, opset, Path(scratch))
             capture_seconds = min(time.monotonic() - started, 2 * CAPTURE_SECONDS) + CAPTURE_SECONDS
-            if frozen := finishing.frozen_axes(exported.model, study.interface):
-                return Verdict(fault=f"{axis_label(study, frozen[0])} is frozen at the example's size", axes={*frozen})
+            if frozen := finishing.frozen_axes(exported.model, profile.interface):
+                return Verdict(
+                    fault=f"{axis_label(profile, frozen[0])} is frozen at the example's size", axes={*frozen}
+                )
             require_time(deadline)
             strictness.reduce_as_torch(exported.model, exported.may_be_empty)
-            finishing.write(exported.model, study, path)
+            finishing.write(exported.model, profile, path)
             reads_sizes = exported.depends_on_sizes and axes
             del exported
-            checker = Checker(study, path, judge, example, deadline)
+            checker = Checker(profile, path, judge, example, deadline)
             verdict = checker.check_cases()
             if verdict.fault or not reads_sizes:
                 return verdict
             if time.monotonic() + capture_seconds > deadline:
                 return replace(checker.check_each_size(set(axes)), cut_short=True)
-            edges, opaque = _conditions(study, placed)
+            edges, opaque = _conditions(profile, placed)
             verdict = checker.check_each_size(opaque)
             return verdict if verdict.fault else checker.check_edges(edges, narrow)
         except ValueCondition as condition:
@@ -151,11 +166,11 @@ def _attempt(
             return Verdict(fault=explain(error))
 
 
-def _conditions(study: Study, example: Tensors) -> tuple[list[Edge], set[str]]:
+def _conditions(profile: ModuleProfile, example: Tensors) -> tuple[list[Edge], set[str]]:
     """Where the module's code changes course with a size, and the axes for which torch.export cannot say."""
-    interface = study.interface
+    interface = profile.interface
     try:
-        program = capture_program(study.flat(), example)
+        program = capture_program(profile.flat(), example)
     except ValueCondition:
         raise
     except Exception as error:

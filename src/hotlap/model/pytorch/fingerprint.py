@@ -17,7 +17,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hotlap.files import json_digest
 from hotlap.model.pytorch.concealed import digest_of, type_of
 from hotlap.model.pytorch.digest import Digest, module_digest
 from hotlap.model.pytorch.dispatch import Effects
@@ -26,6 +25,7 @@ from hotlap.model.pytorch.isolation import draws_undone, hushed, seeded
 from hotlap.model.pytorch.reach import Reach, is_library
 from hotlap.model.pytorch.stored_trees import Hidden, constant_to_json
 from hotlap.model.pytorch.trees import Tree, map_tensors, nodes, tensors_in
+from hotlap.system.files import json_digest
 
 Shapes = Sequence[Sequence[int]]
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from hotlap.model.pytorch.interface import Interface
-from hotlap.model.pytorch.study import Study
+from hotlap.model.pytorch.profile import ModuleProfile
 
 INLINE_WEIGHTS_LIMIT = 1900 << 20  # a protobuf holds 2 GiB, the graph included
 _ELEMENT_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
@@ -26,9 +26,9 @@ def frozen_axes(model: ir.Model, interface: Interface) -> list[str]:
     ]
 
 
-def write(model: ir.Model, study: Study, path: Path) -> None:
-    _declare_inputs(model.graph, study.interface)
-    _declare_outputs(model.graph, study)
+def write(model: ir.Model, profile: ModuleProfile, path: Path) -> None:
+    _declare_inputs(model.graph, profile.interface)
+    _declare_outputs(model.graph, profile)
     _drop_wrapper_names(model.graph)
     ClearMetadataAndDocStringPass()(model)  # the stack traces in them hold the user's paths and source lines
     save(model, path)
@@ -83,9 +83,9 @@ def _declare_inputs(graph: ir.Graph, interface: Interface) -> None:
                 value.shape = ir.Shape([renamed(size) for size in value.shape])
 
 
-def _declare_outputs(graph: ir.Graph, study: Study) -> None:
+def _declare_outputs(graph: ir.Graph, profile: ModuleProfile) -> None:
     """The TorchScript exporter leaves made-up names on output axes, and at times a fixed size on one that varies."""
-    interface, cases = study.interface, (*study.samples, *study.probes)
+    interface, cases = profile.interface, (*profile.samples, *profile.probes)
     sizes = [interface.sizes(case.inputs) for case in cases if interface.admits(case.inputs)]
     cases = tuple(case for case in cases if interface.admits(case.inputs))
     histories = {tuple(each[axis] for each in sizes): axis for axis in reversed(interface.axes())}

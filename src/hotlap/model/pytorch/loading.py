@@ -26,8 +26,8 @@ from hotlap.model.pytorch.isolation import hushed, in_training_mode, private_cop
 from hotlap.model.pytorch.weights import check_file, load_weights
 from hotlap.model.signature import quoted
 from hotlap.model.stored import source_readers
-from hotlap.permissions import ANYONE
-from hotlap.settings import StrPath
+from hotlap.system.permissions import ANYONE
+from hotlap.system.settings import StrPath
 
 IfRandom = Literal["refuse", "notice", "ignore"]
 _HOW_TO_NAME = "Name a module as file.py:name or package.module:name, or give a .pt2 file."

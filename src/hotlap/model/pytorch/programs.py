@@ -6,39 +6,39 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hotlap import trust
 from hotlap.errors import CheckError
-from hotlap.files import file_digest
 from hotlap.model.pytorch.eager import CPU
 from hotlap.model.pytorch.interface import Interface, Tensors
 from hotlap.model.pytorch.isolation import hushed, tf32
 from hotlap.model.pytorch.loading import load_program
-from hotlap.model.pytorch.study import Study
+from hotlap.model.pytorch.profile import ModuleProfile
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.pytorch.trees import Mismatch
+from hotlap.system import trust
+from hotlap.system.files import file_digest
 
 if TYPE_CHECKING:
     from hotlap.model.pytorch.conversion import Judge
 
 
-def write_program(study: Study, path: Path, judge: "Judge") -> None:
+def write_program(profile: ModuleProfile, path: Path, judge: "Judge") -> None:
     """Write the module as a program and check it as it reads back, or raise."""
     from hotlap.model.pytorch.conversion import trace_example
     from hotlap.model.pytorch.exporters import capture_program
 
-    device = study.portable.device
-    program = capture_program(study.flat(), study.interface.place(trace_example(study), device))
+    device = profile.portable.device
+    program = capture_program(profile.flat(), profile.interface.place(trace_example(profile), device))
     program.example_inputs = None  # they are the user's samples, and would be stored as a pickle
     for part in program.graph_module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # the user's paths and source lines
     with hushed():
         torch.export.save(program, path)
-    run = read_program(path, study.interface, device)
-    for case in (study.samples[0], *study.probes):
+    run = read_program(path, profile.interface, device)
+    for case in (profile.samples[0], *profile.probes):
         with torch.no_grad(), tf32(False):
-            outputs = run(*study.interface.place(case.inputs, device))
-        if fault := judge(study, [[*map(to_array, case.outputs)]], [[*map(to_array, outputs)]])[1]:
+            outputs = run(*profile.interface.place(case.inputs, device))
+        if fault := judge(profile, [[*map(to_array, case.outputs)]], [[*map(to_array, outputs)]])[1]:
             raise CheckError(fault)
     trust.record(file_digest(path))
 

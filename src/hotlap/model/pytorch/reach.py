@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hotlap.files import json_digest
+from hotlap.system.files import json_digest
 
 _MAX_DEPTH = 3  # objects and containers within one another
 _MAX_ITEMS = 256  # of one container, which may be a vocabulary

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from hotlap import __version__
 from hotlap.report import text
+from hotlap.version import __version__
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 

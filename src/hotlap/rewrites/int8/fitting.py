@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.files import json_digest, replacing_file
 from hotlap.rewrites import graphs
 from hotlap.rewrites.int8 import statistics
 from hotlap.rewrites.int8.rounding import neighbours, round_weights
 from hotlap.rewrites.int8.scales import Grid, Scorer, is_sparse, row_grid, static_grid
 from hotlap.rewrites.job import Job
 from hotlap.rewrites.layers import Layer, Unit
+from hotlap.system.files import json_digest, replacing_file
 
 _SPARSE_PRIOR, _THIN_PRIOR = 0.5, 0.1
 """Shares of the usual variance: for a sparse tensor, and for each channel to a row seen."""

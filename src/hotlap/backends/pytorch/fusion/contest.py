@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotlap.backends.pytorch.fusion.layers import Layer, Way
 from hotlap.errors import brief
-from hotlap.kernels.rig import Gpu
+from hotlap.kernels.gpu_timer import Gpu
 from hotlap.measure.ratio import LEAST_GAIN
 
 log = logging.getLogger("hotlap")

@@ -1,0 +1,1 @@
+"""The public functions. Only they choose between this machine and a remote target."""

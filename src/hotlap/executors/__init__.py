@@ -1,0 +1,1 @@
+"""Where a candidate runs: in this process, or in a worker."""

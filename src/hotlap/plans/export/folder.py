@@ -1,0 +1,94 @@
+"""A plan's winner as plain files, for a program that has no hotlap in it."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.onnxruntime import UNOPTIMIZED
+from hotlap.errors import InputError
+from hotlap.plans.export.refusals import Inexpressible
+from hotlap.plans.export.writers import WRITERS
+from hotlap.plans.plan import Plan, read_plan
+from hotlap.plans.route import Route
+from hotlap.system.files import replacing_folder, write_json
+from hotlap.system.settings import StrPath
+
+SETTINGS = "settings.json"
+FORMAT, FORMAT_VERSION = "hotlap-export", 1
+
+
+@dataclass(frozen=True)
+class ExportedPlan:
+    files: list[Path]
+    recipe: str
+    passed_over: list[dict[str, str]]
+    """The `recipe` of each faster route, and the `reason` why its files could have given wrong answers."""
+
+
+def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
+    """Write the first route whose limits its files can hold, and the settings to run it with."""
+    plan, folder = read_plan(Path(plan_path).expanduser().absolute()), Path(folder).expanduser()
+    if (winner := plan.routes[0].recipe).backend not in WRITERS:
+        raise InputError(f"This plan's winner, '{winner.name}', runs only in Python. Open it with hotlap.load.")
+    _check_destination(folder)
+    passed_over: list[dict[str, str]] = []
+    for route in _candidates(plan):
+        try:
+            with replacing_folder(folder.resolve(), plan.readers) as scratch:
+                settings = WRITERS[route.recipe.backend](plan, route, scratch)
+                files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
+                write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings, "files": files})
+        except Inexpressible as reason:
+            passed_over.append({"recipe": route.recipe.name, "reason": str(reason)})
+        else:
+            return ExportedPlan([folder / name for name in (*files, SETTINGS)], route.recipe.name, passed_over)
+    raise InputError(
+        f"This plan's winner, '{winner.name}', needs hotlap, because {passed_over[0]['reason']}. "
+        "Open it with hotlap.load."
+    )
+
+
+def _candidates(plan: Plan) -> list[Route]:
+    """A module's last route is eager mode, for which its ONNX export stands in as it was checked."""
+    exports = [Route(UNOPTIMIZED, file) for file in plan.extra.get("stand_ins", ()) if file.endswith(".onnx")]
+    return [route for route in plan.routes if route.recipe.backend in WRITERS] + exports
+
+
+def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> dict[str, Any]:
+    evidence = {key: plan.report.get(key) for key in ("speedup", "speedup_interval", "error", "tolerance")}
+    if passed_over:  # those figures are the winner's
+        evidence |= dict.fromkeys(("speedup", "speedup_interval", "error"))
+    bounds = {name: [max(low, -sys.float_info.max), *rest] for name, (low, *rest) in route.bounds.items()}  # as JSON
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "recipe": route.recipe.name,
+        "passed_over": passed_over,
+        **{part: specs for part, specs in plan.signature.to_json().items() if part != "defaults"},
+        "checked_for": {
+            "fixed_shapes": route.buckets,
+            "sizes": route.sizes,
+            "shortest": route.shortest,
+            "longest": route.longest,
+            "value_bounds": bounds,
+            "column_bounds": route.columns,
+        },
+        "evidence": evidence,
+        "machine": plan.machine,
+    }
+
+
+def _check_destination(folder: Path) -> None:
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        earlier = json.loads((folder / SETTINGS).read_bytes())
+        own = {SETTINGS, *earlier["files"]} if earlier["format"] == FORMAT else set()
+    except (OSError, ValueError, KeyError, TypeError):
+        own = set()
+    if not own or any(path.relative_to(folder).as_posix() not in own for path in folder.rglob("*") if path.is_file()):
+        raise InputError(
+            f"{folder} holds files that are not an earlier export, so it was left alone. Choose a new folder."
+        )

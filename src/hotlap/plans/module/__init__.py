@@ -1,0 +1,1 @@
+"""Serving a plan that was made from a PyTorch module."""

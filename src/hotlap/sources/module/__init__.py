@@ -1,0 +1,1 @@
+"""A PyTorch module as a source. Importing this package loads no torch; its modules do."""

@@ -1,0 +1,1 @@
+"""What any program needs from the operating system: atomic files, cache entries and child processes."""
