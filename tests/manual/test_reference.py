@@ -74,7 +74,12 @@ def test_classes(name, tmp_path):
     inherited = {member for base in kind.__bases__ for member in dir(base)}
     real = {member for member in (*dir(example), *fields(kind)) if member[0] != "_"} - inherited
     documented = {member for owner, members in CLASSES if owner == name for member in members}
-    assert real == documented | set(keys("compare") if name == "Comparison" else ())
+    from_json = {
+        "Comparison": set(keys("compare")),
+        "ExportResult": set(keys("export")) - {"module", "status"},
+        "Device": set(quoted(keys("devices")["devices"].split("(")[0])),
+    }
+    assert real == documented | from_json.get(name, set())
 
 
 def test_environment_and_extras():
@@ -135,12 +140,6 @@ def test_json_keys(ask, line, headings):
         if re.search(r"\b(Each has|Has) `", documented[key]):
             for entry in value if isinstance(value, list) else [value or {}]:
                 assert not set(entry) - set(quoted(documented[key])), key
-
-
-def test_the_keys_of_an_export():
-    from hotlap.api.export import ExportResult
-
-    assert set(keys("export")) == {"module", "status"} | fields(ExportResult)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
