@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from hotlap.api.devices import devices
     from hotlap.api.export import export
     from hotlap.api.inspect import inspect
+    from hotlap.api.load import load
     from hotlap.api.tune import tune
-    from hotlap.plans.load import load
     from hotlap.plans.model import Model
 
 __all__ = [
@@ -40,7 +40,7 @@ _HOMES = {
     "Model": "hotlap.plans.model",
     "devices": "hotlap.api.devices",
     "export": "hotlap.api.export",
-    "load": "hotlap.plans.load",
+    "load": "hotlap.api.load",
     "tune": "hotlap.api.tune",
 }
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from analysis import graphs
 
-from hotlap.analysis import hosted, rounds
+from hotlap.analysis import process, rounds
 from hotlap.cli.app import app
 from hotlap.system.worker import InProcess
 
@@ -23,7 +23,7 @@ def cli(capfd):
 @pytest.fixture
 def quickly(monkeypatch):
     """Without worker processes and the untimed calls that spread a run out, which take most of a test's time."""
-    monkeypatch.setattr(hosted, "Worker", InProcess)
+    monkeypatch.setattr(process, "Worker", InProcess)
     monkeypatch.setattr(rounds, "_PROCESSES", 1)
     monkeypatch.setattr(rounds, "_ROUND_SECONDS", 0.0)
 

@@ -15,7 +15,8 @@ from hotlap.errors import InputError
 from hotlap.hardware import energy
 from hotlap.hardware.detect import detect
 from hotlap.measure.regression import Best
-from hotlap.sources.source import Inputs, name_model
+from hotlap.sources.kinds import open_source
+from hotlap.sources.source import InputRequest
 
 
 def slowed(path, seconds):
@@ -48,7 +49,7 @@ def test_a_missing_device_is_never_the_cpu(cli, model, quickly, device):
 
 
 def test_both_ends_of_the_integer_range_are_drawn(tmp_path):
-    calls = name_model(graphs.lookup(tmp_path / "m.onnx")).read_calls(Inputs(integer_range=(-1, 2)))
+    calls = open_source(graphs.lookup(tmp_path / "m.onnx")).read_calls(InputRequest(integer_range=(-1, 2)))
     assert set(np.unique([feed["ids"] for feed in calls.feeds])) == {-1, 0, 1, 2}
 
 
@@ -88,7 +89,7 @@ def test_a_race_names_the_faster(model, quickly):
 
 
 def test_equal_rounds_are_a_tie(model, quickly, monkeypatch):
-    from hotlap.analysis.hosted import Hosted
+    from hotlap.analysis.process import TimedCandidate
     from hotlap.measure.load import Turn
 
     noise = np.random.default_rng(0)
@@ -98,7 +99,7 @@ def test_equal_rounds_are_a_tie(model, quickly, monkeypatch):
         made.latencies.add([0.001 * noise.uniform(1, 1.3)] * 8)
         return made
 
-    monkeypatch.setattr(Hosted, "turn", turn)
+    monkeypatch.setattr(TimedCandidate, "turn", turn)
     result = hotlap.bench(model, device=["cpu", "cpu"])
     assert result.results[1]["tie"] is True and "A tie" in repr(result)
 

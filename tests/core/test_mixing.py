@@ -1,5 +1,7 @@
+from functools import partial
 from types import SimpleNamespace
 
+from hotlap.backends.precision_modes import int8_modes
 from hotlap.search.allocation import ladder
 from hotlap.search.mixed import _next_mix
 
@@ -10,7 +12,7 @@ def unit(name, work, static, rows):
 
 def test_the_most_error_for_the_least_time_goes_first():
     units = [unit("large", 1e8, 4e-4, 1e-4), unit("small", 1e6, 4e-4, 3.9e-4), unit("harmless", 1e8, 1e-8, 1e-8)]
-    mixes = ladder(units, {}, narrow=True, groups=False)
+    mixes = ladder(units, {}, partial(int8_modes, narrow=True))
     assert [mix.modes for mix in mixes[1:4]] == [
         {"small": "fp32"},
         {"small": "fp32", "large": "rows"},
@@ -20,7 +22,11 @@ def test_the_most_error_for_the_least_time_goes_first():
 
 
 def test_a_few_trials_find_the_edge_though_the_estimates_are_off():
-    mixes = ladder([unit(str(k), 1e8, 1e-3 / k, 3e-4 / k) for k in range(1, 40)], {}, narrow=False, groups=True)
+    mixes = ladder(
+        [unit(str(k), 1e8, 1e-3 / k, 3e-4 / k) for k in range(1, 40)],
+        {},
+        partial(int8_modes, narrow=False, groups=True),
+    )
 
     def trial(index):
         needed = (3 * mixes[index].squared_error + 1e-4) ** 0.5

@@ -17,11 +17,11 @@ from faults.made import LONG, is_right, posix_only, rewrite_manifest
 
 import hotlap
 from hotlap.backends.onnxruntime import BASELINE
+from hotlap.backends.providers.stored import check_options
 from hotlap.backends.providers.table import PROVIDERS
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
 from hotlap.model.onnx_file import read_onnx
-from hotlap.plans.confinement import check_options
 from hotlap.plans.export.folder import export_plan
 from hotlap.plans.plan import Plan, read_plan, this_machine
 from hotlap.plans.route import Route

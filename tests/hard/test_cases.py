@@ -10,8 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from toy import normal
 
 import hotlap
-from hotlap.executors.candidate import Contestant
-from hotlap.sources.staged import Handle
+from hotlap.executors.candidate import Candidate
 
 F = np.float32
 
@@ -54,11 +53,11 @@ def test_a_turn_ends_only_when_its_threads_have_stopped_spinning(tmp_path):
     options = toy.ort.SessionOptions()
     options.intra_op_num_threads = 2
     session = toy.ort.InferenceSession(toy.mlp(tmp_path / "m.onnx", 4096), options)
-    contestant = Contestant(lambda: Handle(list, lambda feed: (session.run, (None, feed))))
-    contestant.hold([{"x": normal(64, 32)}])
+    candidate = Candidate(list, lambda feed: (session.run, (None, feed)))
+    candidate.hold([{"x": normal(64, 32)}])
 
     def busy_seconds_after_a_turn():
-        contestant.turn([0], 0.005, 1)
+        candidate.turn([0], 0.005, 1)
         before = time.process_time()
         time.sleep(0.02)
         return time.process_time() - before

@@ -11,9 +11,9 @@ from hard import generated
 from hard.generated import convolutional, dense, drawn, encoder, examples, one_row_read, recurrent, worst_error
 from hypothesis import given
 
-from hotlap.backends import get_backend
 from hotlap.backends.interface import Target
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import get_backend
 from hotlap.rewrites.job import NotApplicable
 
 EXACT = 2e-5

@@ -19,8 +19,9 @@ nn = torch.nn
 from torch.autograd import forward_ad  # noqa: E402
 
 from hotlap.model.pytorch.isolation import hushed  # noqa: E402
-from hotlap.remote.modules import export_for_target  # noqa: E402
 from hotlap.remote.returned_module import ReturnedModule  # noqa: E402
+from hotlap.sources.kinds import open_source  # noqa: E402
+from hotlap.sources.source import InputRequest  # noqa: E402
 
 
 class Function(nn.Module):
@@ -35,9 +36,9 @@ class Function(nn.Module):
 @pytest.fixture(params=["here", "from a target"])
 def load(request, tmp_path):
     def as_if_from_a_target(module, samples):
-        exported = export_for_target(module, samples, tmp_path)
-        plan = read_plan(hotlap.load(exported.path).save(tmp_path / "target.lap"))
-        return ReturnedModule(plan, DeviceRequest(), exported.module.profile)
+        sent, exported = open_source(module).portable(InputRequest(samples), tmp_path)
+        plan = read_plan(hotlap.load(sent.path).save(tmp_path / "target.lap"))
+        return ReturnedModule(plan, DeviceRequest(), exported.profile)
 
     return hotlap.load if request.param == "here" else as_if_from_a_target
 

@@ -299,5 +299,5 @@ def test_an_int8_program_hands_on_the_calls_that_it_cannot_take(adb, runtime, tm
 
 def test_tune_keeps_nothing_from_a_device_that_answers_wrongly(devicefarm, runtime, tmp_path):
     runner = runtime.runner(tmp_path / "enn_executor_runner", "enn", fault="wrong")
-    with pytest.raises(CheckError, match="No lowering of Linear passed"):
+    with pytest.raises(CheckError, match="No way to run Linear passed"):
         library.tune(torch.nn.Linear(4, 4).eval(), torch.randn(1, 4), runner=runner, **devicefarm.keywords)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from hotlap.analysis.hosted import Build, Running, open_build
+from hotlap.analysis.process import CandidateProcess, open_build
 from hotlap.backends.request import DeviceRequest
+from hotlap.executors.opening import Build
 from hotlap.measure.error import OutputError, measure_accuracy
 from hotlap.model.dataflow import all_nodes
 from hotlap.model.onnx_file import read_graph, read_onnx
@@ -77,11 +78,11 @@ class _Graph:
         specs = (ValueSpec(name, f"tensor({self._types.get(name, 'float')})", None) for name in added)
         signature = replace(self._signature, outputs=(*self._signature.outputs, *specs))
         recipe = self._side.build.recipe
-        if not fused and recipe.backend == "onnxruntime":
+        if not fused:  # ONNX Runtime's option, which the other backends ignore
             recipe = replace(recipe, options={**recipe.options, "optimize": False})
         feed = {name: value for name, value in self._side.feed.items() if name in signature.input_names}
         opener = partial(open_build, Build(self._path, recipe), signature, self._side.request, feed)
-        with Running(self._side.name, opener, in_process=False) as running:
+        with CandidateProcess(self._side.name, opener, in_process=False) as running:
             yield lambda wanted: running.call("values", wanted, feed)
 
 

@@ -32,9 +32,9 @@ def facts_from_a_call(model: ModuleSource, feed: Feed, request: DeviceRequest, p
     def described(name: str, array: Any) -> dict[str, Any]:
         return {"name": name, "type": f"tensor({array.dtype.name})", "shape": list(array.shape)}
 
-    handle = model.eager(model.eager_device(request) or "cpu")
-    outputs = handle.outputs(feed)
-    function, arguments = handle.call(feed)
+    candidate = model.eager(model.eager_device(request) or "cpu")
+    outputs = candidate.answer(feed)
+    function, arguments = candidate.call(feed)
     # Any function mode turns off the transformer layers' fused path, which the counter cannot see into.
     with (
         torch.overrides.BaseTorchFunctionMode(),
@@ -46,8 +46,8 @@ def facts_from_a_call(model: ModuleSource, feed: Feed, request: DeviceRequest, p
         "inputs": [described(name, array) for name, array in feed.items()],
         "outputs": [
             described(*pair)
-            for pair in zip(handle.details["output_names"], outputs, strict=True)
-            if pair[0] not in handle.details["plain_values"]
+            for pair in zip(candidate.details["output_names"], outputs, strict=True)
+            if pair[0] not in candidate.details["plain_values"]
         ],
         "flops": sum(flops.values()),
         "flops_by_operator": flops,
@@ -56,7 +56,7 @@ def facts_from_a_call(model: ModuleSource, feed: Feed, request: DeviceRequest, p
         function(*arguments)
         with torch.profiler.profile() as profiler:
             function(*arguments)
-        on_cpu = handle.details["device"] == "cpu"
+        on_cpu = candidate.details["device"] == "cpu"
         facts["profile"] = [
             {
                 "operator": event.key,

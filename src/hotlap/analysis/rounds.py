@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.analysis.hosted import Running
+from hotlap.analysis.process import CandidateProcess
 from hotlap.analysis.workload import Workload
 from hotlap.backends.request import DeviceRequest
 from hotlap.hardware.detect import detect
@@ -102,17 +102,21 @@ def run_rounds(lanes: list[Lane], load: Workload, *, several_processes: bool = T
 
 
 @contextlib.contextmanager
-def _started(lane: Lane, load: Workload, *, alone: bool) -> Iterator[Running]:
+def _started(lane: Lane, load: Workload, *, alone: bool) -> Iterator[CandidateProcess]:
     feeds = lane.held = _fair_order(lane.calls.feeds)
     opener = lane.model.opener(lane.request, feeds)
     before = {chip.id: used_bytes(chip.id) for chip in ([] if lane.request.choice.is_plain_cpu else detect())}
 
     def read_device_memory() -> None:
         device = lane.facts["device"]
-        if lane.model.kind != "loaded" and (then := before.get(device)) is not None and (now := used_bytes(device)):
+        if (
+            lane.model.kind != "loaded model"
+            and (then := before.get(device)) is not None
+            and (now := used_bytes(device))
+        ):
             lane.device_memory = max(lane.device_memory or 0, now - then)
 
-    with Running(lane.model.name, opener, lane.model.in_process, lane.calls.layout == "generated") as running:
+    with CandidateProcess(lane.model.name, opener, lane.model.in_process, lane.calls.layout == "generated") as running:
         first_call, quickest = running.call("warm_up", feeds, load.warmup_runs)
         if not lane.processes:
             lane.facts, lane.first_call, lane.quickest_call = running.call("facts"), first_call, quickest
@@ -161,7 +165,7 @@ def _round(load: Workload, lane: Lane, number: int, rounds: int) -> tuple[int, d
     return first, {**until, "callers": load.threads, "settle": settle}
 
 
-def _find_rate(lane: Lane, running: Running, load: Workload) -> None:
+def _find_rate(lane: Lane, running: CandidateProcess, load: Workload) -> None:
     assert load.max_latency
     bound, seeds = load.max_latency / 1e3, itertools.count()
     if lane.latencies.quantile(0.5) > bound:

@@ -12,8 +12,7 @@ from hotlap.analysis import baseline as baselines
 from hotlap.analysis.results import describe_lanes, describe_machine
 from hotlap.analysis.rounds import Lane, run_rounds
 from hotlap.analysis.workload import Workload, check_whole, is_number
-from hotlap.backends.keywords import device_request
-from hotlap.backends.request import DeviceRequest
+from hotlap.backends.request import DeviceRequest, device_request
 from hotlap.errors import InputError
 from hotlap.hardware.power import POWER_MODES, power_mode
 from hotlap.model.generate import ShapeRequest
@@ -24,7 +23,8 @@ from hotlap.report import destinations
 from hotlap.report.benchmark import verdict
 from hotlap.report.benchmark_csv import benchmark_csv
 from hotlap.report.page.benchmark import benchmark_page
-from hotlap.sources.source import Inputs, Source, calls_for, name_models
+from hotlap.sources.kinds import open_sources
+from hotlap.sources.source import InputRequest, Source, calls_for
 from hotlap.system.settings import StrPath
 
 _MOST_RESULTS = 256
@@ -102,7 +102,7 @@ def bench(
 ) -> Benchmark:
     """Time a model, or race a list of models or devices. A list for `batch` or `threads` is swept.
 
-    A regression from `baseline` raises nothing: read `passed`. docs/benchmarking.md describes every argument.
+    A regression from `baseline` raises nothing: read `passed`. docs/reference.md describes every argument.
     """
     asked = dict(locals())
     remote = Remote.among(asked)
@@ -118,17 +118,20 @@ def bench(
     models = _listed(model, "model")
     if len(models) * len(devices) * len(loads) > _MOST_RESULTS:
         raise InputError(f"That is over {_MOST_RESULTS} combinations of model, device, batch and threads. Give fewer.")
-    inputs = Inputs(samples, shapes, None, integers, to_inputs)
+    inputs = InputRequest(samples, shapes, None, integers, to_inputs)
     pages = [destinations.check(file, suffix) if file else None for file, suffix in ((html, ".html"), (csv, ".csv"))]
     if remote:
         from hotlap.remote.benching import bench_remotely
+        from hotlap.remote.runner_bench import bench_with_runner
 
-        measured = bench_remotely(name_models(models, weights, allow_pickle), inputs, asked, remote)
+        measured = (bench_with_runner if remote.runner else bench_remotely)(
+            open_sources(models, weights, allow_pickle), inputs, asked, remote
+        )
         return _written(Benchmark(*measured), pages)
     requests, notes = _requests(where, devices, pmode, vai_config)
     machine = describe_machine()
     earlier = _read_baseline(baseline, machine, loads)
-    named = name_models(models, weights, allow_pickle)
+    named = open_sources(models, weights, allow_pickle)
     calls = {rows: _calls(named, replace(inputs, batch=rows)) for rows in dict.fromkeys(load.batch for load in loads)}
     say = progress or (lambda _: None)
 
@@ -215,7 +218,7 @@ def _read_baseline(file: StrPath | None, machine: dict[str, Any], loads: list[Wo
     return earlier
 
 
-def _calls(models: list[Source], inputs: Inputs) -> list[Samples]:
+def _calls(models: list[Source], inputs: InputRequest) -> list[Samples]:
     """With a batch, only calls of that size: the last rows of a file seldom fill one."""
 
     def full(model: Source, calls: Samples) -> Samples:

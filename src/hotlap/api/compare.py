@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from hotlap.analysis.hosted import Running
 from hotlap.analysis.judging import Judge
 from hotlap.analysis.layers import Side, find_divergence
-from hotlap.backends.keywords import device_request
-from hotlap.backends.request import DeviceRequest
+from hotlap.analysis.process import CandidateProcess
+from hotlap.backends.request import DeviceRequest, device_request
 from hotlap.errors import HotlapError, InputError
 from hotlap.measure.error import Accuracy, Metric, looks_like_class_scores
 from hotlap.model.generate import ShapeRequest
@@ -22,8 +21,9 @@ from hotlap.model.sample_files import MAX_BYTES
 from hotlap.model.samples import Samples, byte_size
 from hotlap.model.signature import Feed, quoted
 from hotlap.remote.target import Remote
-from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
-from hotlap.sources.source import Inputs, Source, calls_for, name_model, name_models
+from hotlap.sources.kinds import open_source, open_sources
+from hotlap.sources.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
+from hotlap.sources.source import InputRequest, Source, calls_for
 from hotlap.system.settings import StrPath
 
 _PART_BYTES = 64 << 20  # of outputs, which are judged and let go
@@ -34,7 +34,7 @@ _EXAMPLES_AT_ONCE = 1000
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `hotlap.compare` found. docs/benchmarking.md describes the fields."""
+    """What `hotlap.compare` found. docs/reference.md describes the fields."""
 
     passed: bool
     error: float
@@ -114,21 +114,21 @@ def compare(
     asked = dict(locals())
     Request(tolerance, batch=batch, metric=metric)  # the same limits as a search's
     default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if samples is None else DEFAULT_TOLERANCE
-    models = name_models([reference] if other is None else [reference, other], weights, allow_pickle)
+    models = open_sources([reference] if other is None else [reference, other], weights, allow_pickle)
     models = [models[0], models[-1]]
     if remote := Remote.among(asked):
         from hotlap.remote.comparing import OnTarget
 
         models[1] = OnTarget(models[1], remote)
-    elif other is None and len(_devices(device)) == 1 and models[0].plan and models[0].source:
-        models[0] = name_model(models[0].source.path)  # a plan always agrees with itself
+    elif other is None and len(_devices(device)) == 1 and models[0].plan and models[0].graph:
+        models[0] = open_source(models[0].graph.path)  # a plan always agrees with itself
         models[0].name = f"the source of {models[1].name}"
         report = models[1].plan.report if models[1].plan else {}
         if samples is not None and report.get("metric") == metric:
             default = report.get("tolerance") or default
     tolerance = default if tolerance is None else tolerance
     requests = _requests(device_request(asked, device="auto", verify=False), device, models[0])
-    calls = _every_call(models, Inputs(samples, shapes, batch, to_inputs=to_inputs, whole=True))
+    calls = _every_call(models, InputRequest(samples, shapes, batch, to_inputs=to_inputs, whole=True))
     ours, theirs = map(_Side, models, requests, calls)
     judge = _run(ours, theirs, metric, layers, alone=other is None)
     notes = [*ours.calls.notes, *theirs.calls.notes, *ours.facts["notes"], *theirs.facts["notes"], *judge.notes]
@@ -173,7 +173,7 @@ def _requests(asked: DeviceRequest, device: str | Sequence[str], reference: Sour
     return [replace(asked, device=first, provider=None, options={}), replace(asked, device=devices[-1])]  # type: ignore[arg-type]
 
 
-def _every_call(models: list[Source], inputs: Inputs) -> list[Samples]:
+def _every_call(models: list[Source], inputs: InputRequest) -> list[Samples]:
     """The readers stop early in an iterable, which may be endless. One that has a length is given to them in lots."""
     samples = inputs.samples
     is_one = isinstance(samples, str | os.PathLike | tuple | Mapping) or hasattr(samples, "shape")
@@ -207,10 +207,10 @@ def _run(ours: _Side, theirs: _Side, metric: Metric, layers: bool, *, alone: boo
         raise InputError("The samples are not all of one kind of call, so the two models cannot be given the same.")
     with contextlib.ExitStack() as stack:
 
-        def start(side: _Side) -> Running:
+        def start(side: _Side) -> CandidateProcess:
             opener = side.model.opener(side.request, side.calls.feeds, as_reference=side is ours)
             generated = side.calls.layout == "generated"
-            return stack.enter_context(Running(side.model.name, opener, side.model.in_process, generated))
+            return stack.enter_context(CandidateProcess(side.model.name, opener, side.model.in_process, generated))
 
         sides, judge = [(ours, start(ours)), (theirs, start(theirs))], None
         for part in _parts(sides):
@@ -233,7 +233,7 @@ def _run(ours: _Side, theirs: _Side, metric: Metric, layers: bool, *, alone: boo
     return judge
 
 
-def _parts(sides: list[tuple[_Side, Running]]) -> Iterator[list[list[list[Any]]]]:
+def _parts(sides: list[tuple[_Side, CandidateProcess]]) -> Iterator[list[list[list[Any]]]]:
     """Each side's outputs, for as many calls as memory should hold at once."""
     count, done, step = len(sides[0][0].calls.feeds), 0, 1
     while done < count:

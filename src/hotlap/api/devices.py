@@ -3,7 +3,7 @@
 from typing import Any
 
 from hotlap.backends.providers import installed, survey
-from hotlap.backends.providers.survey import Device, ProviderStatus
+from hotlap.backends.providers.survey import Device, device_from_json
 from hotlap.remote.target import Remote
 
 
@@ -35,9 +35,3 @@ def describe_devices(trials: bool, remote: Remote | None = None) -> dict[str, An
         "devices": [device.to_json() for device in survey.devices(trials=trials)],
         "problems": [{"reason": problem.reason, "fix": problem.fix} for problem in problems],
     }
-
-
-def device_from_json(stored: dict[str, Any]) -> Device:
-    providers = tuple(ProviderStatus(**status) for status in stored["providers"])
-    own = {key: value for key, value in stored.items() if key != "hardware"}
-    return Device(**{**own, "providers": providers, "features": tuple(stored["features"])})

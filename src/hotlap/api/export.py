@@ -3,51 +3,21 @@
 import logging
 import math
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError, import_extra
-from hotlap.measure.error import GUARD, OutputKind, measure_accuracy
-from hotlap.system.files import replace_file
+from hotlap.sources.exported import ExportResult
 from hotlap.system.permissions import readers_of
 from hotlap.system.settings import StrPath
 
 if TYPE_CHECKING:
     from hotlap.model.executorch.lowering import Lowering
-    from hotlap.model.pytorch.conversion import Judge
-    from hotlap.model.pytorch.profile import ModuleProfile
 
 log = logging.getLogger("hotlap")
 
 OLDEST_OPSET = 11
-_FULL_PRECISION = 1e-4
-_HALF_PRECISION = {"float16": 1e-2, "bfloat16": 5e-2}
-# A channel near zero, seen in one or two calls, is all rounding. So channels get the guard of the usual tolerance.
-_CHANNEL_TOLERANCE = 0.01
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    """An export that passed its check."""
-
-    path: Path
-    exporter: str
-    """torchscript, dynamo or executorch."""
-    opset: int | None
-    error: float | None
-    """None only for a program that needs an NPU to run, which a notice then says."""
-    tolerance: float
-    inputs: dict[str, list[int | str]]
-    """Each input's shape; a dynamic axis is a name."""
-    outputs: list[str]
-    checked_sizes: dict[str, list[int]]
-    """The sizes at which each dynamic axis was compared with eager mode."""
-    notices: list[str]
-    delegation: dict[str, Any] | None = None
-    """For a .pte: how many operators its backend took."""
 
 
 def export(
@@ -84,6 +54,7 @@ def export(
     from hotlap.model.pytorch.inputs import read_inputs
     from hotlap.model.pytorch.loading import open_module
     from hotlap.model.pytorch.profile import profile_module
+    from hotlap.sources.module.export import export_onnx, export_program
 
     lowering = _lowering(target, backend, chipset, opset)
     opset = _checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
@@ -96,58 +67,10 @@ def export(
         notices.append("The module writes into its input. A file only returns results, and leaves its inputs alone.")
     readers = opened.readers & readers_of(target)
     if lowering:
-        from hotlap.sources.module.program_export import export_program
-
         return export_program(profile, target, lowering, tolerance, notices, readers)
     if not dynamic:
         profile = conversion.fixed(profile, set(profile.interface.axes()))
-    tolerance = export_tolerance(profile) if tolerance is None else tolerance
-
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
-        written = Path(scratch) / target.name
-        converted = conversion.convert(profile, written, judge_within(tolerance), opset)
-        for file in (written.with_name(f"{written.name}.data"), written):  # the weights first
-            if file.exists():
-                replace_file(file, target.with_name(file.name), readers)
-
-    interface = converted.profile.interface
-    notices += converted.profile.notices
-    for notice in notices:
-        log.warning("%s", notice)
-    inputs = {port.name: list(port.shape) for port in interface.inputs}
-    outputs = list(interface.output_names)
-    return ExportResult(
-        target, converted.exporter, opset, converted.error, tolerance, inputs, outputs, converted.checked_sizes, notices
-    )
-
-
-def export_tolerance(profile: "ModuleProfile") -> float:
-    """What rounding alone can explain, at the lowest precision that the module works in."""
-    dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in profile.module.parameters()}
-    return max(_HALF_PRECISION.get(dtype, _FULL_PRECISION) for dtype in (*dtypes, *profile.interface.output_dtypes))
-
-
-def judge_within(tolerance: float) -> "Judge":
-    def judge(
-        profile: "ModuleProfile", reference: list[list[Any]], outputs: list[list[Any]]
-    ) -> tuple[float, str | None]:
-        names = profile.interface.output_names
-        for expected, actual in zip(reference, outputs, strict=True):
-            for name, want, have in zip(names, expected, actual, strict=True):
-                if name in profile.random_outputs and want.shape != have.shape:
-                    return math.inf, f"'{name}' has shape {list(have.shape)}, not {list(want.shape)}"
-        kinds: dict[str, OutputKind] = dict.fromkeys(profile.random_outputs, "unverifiable")
-        accuracy = measure_accuracy(names, reference, outputs, kinds)
-        if not accuracy.outputs:
-            return math.inf, "no output can be checked: each is random, or holds no finite value"
-        for output in accuracy.outputs:
-            close = output.error <= tolerance and output.worst_sample <= GUARD * tolerance
-            if output.fault or not close or output.worst_channel > GUARD * max(tolerance, _CHANNEL_TOLERANCE):
-                return accuracy.error, output.explain(tolerance)
-        return accuracy.error, None
-
-    return judge
+    return export_onnx(profile, target, opset, tolerance, notices, readers)
 
 
 def _target(path: StrPath | None) -> Path:

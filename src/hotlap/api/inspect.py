@@ -9,10 +9,10 @@ import onnx
 from onnx.inliner import inline_local_functions
 
 from hotlap.analysis.flops import Step, count_flops, inferred_steps
-from hotlap.analysis.hosted import Running
+from hotlap.analysis.process import CandidateProcess
 from hotlap.analysis.profiling import Profiler
-from hotlap.backends.keywords import device_request
-from hotlap.backends.request import DeviceRequest
+from hotlap.backends.registry import backend_of
+from hotlap.backends.request import DeviceRequest, device_request
 from hotlap.errors import DeviceError, HotlapError, InputError, brief
 from hotlap.model.dataflow import all_nodes, subgraphs
 from hotlap.model.generate import ShapeRequest
@@ -20,7 +20,8 @@ from hotlap.model.onnx_file import OnnxFile, read_graph, read_onnx
 from hotlap.model.samples import check_batch
 from hotlap.model.signature import Feed, numpy_dtype, shapes_of
 from hotlap.plans.plan import Plan
-from hotlap.sources.source import Inputs, Source, name_models
+from hotlap.sources.kinds import open_sources
+from hotlap.sources.source import InputRequest, Source
 from hotlap.system.settings import StrPath
 from hotlap.system.worker import Worker, WorkerError
 
@@ -53,12 +54,12 @@ def inspect(
     """Describe a model as `hotlap inspect --json` does. Placement is shown if a device is named, or with `profile`."""
     request = device_request(locals())
     check_batch(batch)
-    (named,) = name_models([model], weights, allow_pickle)
+    (named,) = open_sources([model], weights, allow_pickle)
     placed = bool(device or provider or options or profile)
     report: dict[str, Any] = {"model": named.name, "kind": "plan" if named.plan else named.kind, "notes": []}
     feed = None
     try:
-        calls = named.read_calls(Inputs(samples, shapes, batch, to_inputs=to_inputs, count=1))
+        calls = named.read_calls(InputRequest(samples, shapes, batch, to_inputs=to_inputs, count=1))
         feed, report["notes"] = calls.feeds[0], list(calls.notes)
     except InputError as error:
         if profile or samples is not None or shapes or batch or (placed and named.kind == "module"):
@@ -68,8 +69,8 @@ def inspect(
     report |= {"inputs": [], "outputs": [], "opset": None, "parameters": None, "operators": {}, "flops": None}
     if named.signature:
         report |= {part: named.signature.to_json()[part] for part in ("inputs", "outputs")}
-    if named.source:
-        report |= _graph_facts(named.source, feed, report["notes"])
+    if named.graph:
+        report |= _graph_facts(named.graph, feed, report["notes"])
     if named.plan and named.plan.report.get("tuned", True):
         report["plan"] = _plan_facts(named.plan)
     if named.kind == "module":
@@ -180,14 +181,14 @@ def _device_facts(
     model: Source, feed: Feed | None, request: DeviceRequest, profile: bool, notes: list[str]
 ) -> dict[str, Any]:
     feeds = [] if feed is None else [feed]
-    with Running(model.name, model.opener(request, feeds), model.in_process) as running:
+    with CandidateProcess(model.name, model.opener(request, feeds), model.in_process) as running:
         facts = running.call("facts")
     notes += dict.fromkeys(facts["notes"])
     where = {**facts.get("device_facts", {}), "device": facts["device"]}
     if not profile or feed is None or "routes" not in facts:
         return where
     build = model.build_for(feeds, facts)
-    if build.recipe.backend in ("onnxruntime", "openvino"):
+    if backend_of(build.recipe).profile:
         return {**where, "profile": _in_profiler(read_onnx(build.path), feed, "times", build)}
     if not (times := (where.get("placement") or {}).get("operator_times")):
         raise DeviceError(

@@ -1,32 +1,23 @@
 """`hotlap.tune`."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from hotlap.backends.keywords import device_request
-from hotlap.backends.providers.backend import require
-from hotlap.errors import InputError, import_extra
+from hotlap.backends.request import device_request
+from hotlap.errors import InputError
 from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
-from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
-from hotlap.model.onnx_file import read_onnx
-from hotlap.model.pytorch import is_module
-from hotlap.model.samples import MAX_EXAMPLES, Samples, read_samples
-from hotlap.model.signature import Signature, format_shape
-from hotlap.plans.load import open_plan
+from hotlap.model.generate import ShapeRequest
 from hotlap.plans.model import Model
-from hotlap.plans.plan import is_plan
 from hotlap.remote.target import Remote
 from hotlap.report import destinations
 from hotlap.report.progress import TerminalProgress
-from hotlap.search.request import Request
 from hotlap.search.run import Tuned, search
-from hotlap.search.state import Progress
-from hotlap.sources.staged import StagedOnnx
+from hotlap.sources.kinds import open_source
+from hotlap.sources.request import Progress, Request
+from hotlap.sources.source import InputRequest, Source
 from hotlap.system.settings import StrPath
 
 log = logging.getLogger("hotlap")
@@ -65,19 +56,17 @@ def tune(
 ) -> Model:
     """Find the fastest way to run `model` whose error on `samples` stays within `tolerance`.
 
-    The result is cached, and `Model.save` keeps it. docs/tuning.md describes the arguments.
+    The result is cached, and `Model.save` keeps it. docs/reference.md describes the arguments.
     """
     asked = dict(locals())
     page = None if html is None else destinations.check(html, ".html")
     remote, where = Remote.among(asked), device_request(asked)
     request = Request(tolerance, goal, batch, shapes, budget, metric, where)
     with TerminalProgress(only_live=True) as progress:
-        tuned = tune_to_plan(
-            model, samples, request, progress, to_inputs, weights=weights, allow_pickle=allow_pickle, remote=remote
-        ).as_private_as(model, weights)
+        tuned = tune_to_plan(model, samples, request, progress, to_inputs, weights, allow_pickle, remote)
     for note in tuned.plan.report.get("notes", []):
         log.warning(note)
-    result = tuned.open(where) if hasattr(tuned, "open") else open_plan(tuned.plan, where)
+    result = tuned.open(where)
     result.report.update(plan=str(tuned.plan.folder), cached=tuned.cached)
     if page:
         from hotlap.report.page.tuning import tuning_page
@@ -92,55 +81,43 @@ def tune_to_plan(
     request: Request,
     progress: Progress,
     to_inputs: Callable[[Any], Any] | None = None,
-    *,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
     remote: Remote | None = None,
     started: float | None = None,
 ) -> Tuned:
     """The budget counts from `started`, by time.monotonic."""
-    if remote:
-        from hotlap.remote.tuning import Given, tune_remotely
-
-        return tune_remotely(Given(model, samples, to_inputs, weights, allow_pickle), request, remote, progress)
     started = started or time.monotonic()
-    if is_module(model):
-        import_extra("torch", "torch")
-        from hotlap.search.module_tune import tune_module
-
-        with power_mode(request.device.pmode):
-            return tune_module(model, samples, request, progress, started, to_inputs, weights, allow_pickle)
-    if weights is not None:
-        raise InputError("A weights file is for a PyTorch module. An ONNX model names its own.")
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(
-            f"A model is a torch.nn.Module, an ONNX path or an hf:// address, not a {type(model).__name__}."
-        )
-    if is_plan(Path(model)):
-        raise InputError(f"{model} is already a plan. Tune the model that it was made from.")
-    require(request.device.choice)
     progress.stage("Reading the model")
-    source = read_onnx(model)
-    calls = samples_for(source.signature, source.facts.table_sizes, samples, request, to_inputs)
-    with power_mode(request.device.pmode):
-        return search(StagedOnnx(source), calls, request, progress, started)
+    source = open_tunable(model, weights, allow_pickle)
+    inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs)
+    if remote:
+        return _tune_remotely(source, inputs, request, remote, progress, started).as_private_as(model, weights)
+    with power_mode(request.device.pmode), source.stage(inputs, request, progress, started) as (staged, calls):
+        return search(staged, calls, request, progress, started).as_private_as(model, weights)
 
 
-def samples_for(
-    signature: Signature,
-    table_sizes: dict[str, int],
-    samples: Any,
-    request: Request,
-    to_inputs: Callable[[Any], Any] | None = None,
-) -> Samples:
-    if samples is None:
-        return generate_samples(signature, table_sizes, shapes=request.shapes, batch=request.batch)
-    calls = read_samples(samples, signature, batch=request.batch, to_inputs=to_inputs, most=MAX_EXAMPLES)
-    for name, shape in parse_shapes(request.shapes, signature).items():
-        if all(getattr(feed.get(name), "shape", None) != shape for feed in calls.feeds):
-            raise InputError(f"No sample has the shape {format_shape(shape)} given for '{name}'. Leave the shape out.")
-    if overridden := {spec.name for spec in signature.defaults} & {name for feed in calls.feeds for name in feed}:
-        raise InputError(
-            f"'{min(overridden)}' is a weight of the model, which tuning fixes. Leave it out of the samples."
-        )
-    return calls
+def open_tunable(model: Any, weights: StrPath | None, allow_pickle: bool) -> Source:
+    source = open_source(model, weights, allow_pickle)
+    source.require_tunable()
+    return source
+
+
+def _tune_remotely(
+    source: Source, inputs: InputRequest, request: Request, remote: Remote, progress: Progress, started: float
+) -> Tuned:
+    if remote.runner:
+        if source.kind != "module":
+            raise InputError(
+                "With a runner, tune takes a PyTorch module, which it lowers to ExecuTorch in several ways."
+            )
+        from hotlap.remote.runner_search import tune_with_runner
+
+        return tune_with_runner(cast(Any, source), inputs, request, remote, progress, started)
+    if remote.scheme == "ray":
+        from hotlap.remote.ray.fleet import tune_on_one_kind
+
+        return tune_on_one_kind(source, inputs, request, remote, progress)
+    from hotlap.remote.tuning import tune_on_target
+
+    return tune_on_target(source, inputs, request, remote, progress)

@@ -1,27 +1,64 @@
 """ONNX Runtime on the CPU. It computes in the types that the graph names, so precision is set by rewrites alone."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from hotlap.backends.interface import Runner, Scene, Target
-from hotlap.backends.onnxruntime_session import load_error, session_options, session_run
+from hotlap.backends.interface import (
+    Code,
+    LayerGroup,
+    ModeCosts,
+    OperatorTimes,
+    Runner,
+    Scene,
+    Standalone,
+    StoredRoute,
+    Target,
+)
+from hotlap.backends.onnxruntime_session import (
+    cpu_session,
+    profiled_runs,
+    session_options,
+    session_run,
+    session_settings,
+)
+from hotlap.backends.precision_modes import int8_modes
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.threads import caller_counts, thread_variations
-from hotlap.system.runtimes import import_runtime
+from hotlap.measure.timing import repeat
+from hotlap.model.samples import batch_axis
+from hotlap.model.signature import Feed
 
 NAME = "onnxruntime"
 BASELINE = Recipe("ort default", NAME)
 UNOPTIMIZED = Recipe("ort, optimisation off", NAME, options={"optimize": False}, promise=0)
 
+is_faithful, packages, mixable_rewrites = True, ["onnxruntime"], ["int8", "ort_static"]
+option_types = {"threads?": int, **dict.fromkeys(("optimize?", "arena?", "spin?", "prepack?"), bool)}
+
 
 def build(target: Target, recipe: Recipe) -> Runner:
-    ort = import_runtime("onnxruntime")
-    settings = session_options(target, recipe.options)
-    try:
-        session = ort.InferenceSession(str(target.path), settings, ["CPUExecutionProvider"], enable_fallback=0)
-    except Exception as error:
-        raise load_error(target, error) from error
-    return Runner(session_run(session, target.signature))
+    return Runner(session_run(cpu_session(target, session_options(target, recipe.options)), target.signature))
+
+
+def code_in(recipe: Recipe, stored: StoredRoute, given: Collection[str]) -> list[Code]:
+    return []  # the CPU provider refuses a graph that has compiled nodes
+
+
+def standalone(target: Target, recipe: Recipe) -> Standalone:
+    settings = {"device": recipe.device, "provider": "cpu", "provider_options": {}}
+    return Standalone("onnxruntime", settings | session_settings(target, recipe.options))
+
+
+def profile(target: Target, recipe: Recipe, feed: Feed) -> OperatorTimes:
+    runs = profiled_runs(target, recipe.options, feed, repeat)
+    return [[(event["args"]["op_name"], event["dur"]) for event in events] for events in runs]
+
+
+def mode_costs(group: LayerGroup, step: Step) -> ModeCosts:
+    if step["name"] == "ort_static":
+        return int8_modes(group, step["narrow"], rows=False)
+    return int8_modes(group, step["narrow"]) if group.kind == "linear" else {}
 
 
 def propose(scene: Scene) -> list[Recipe]:
@@ -58,6 +95,9 @@ def propose(scene: Scene) -> list[Recipe]:
             int8("dynamic int8 in blocks", blocks, 3.2, calibrated=False)
         rows: Step = {"name": "int8_dynamic", "narrow": narrow, "blocks": False}
         int8("dynamic int8", rows, 1.5 if fitted else 2.4, calibrated=False)
+        # Scaling each row takes six more operators a layer, which shows in a short call.
+        if (few_rows or scene.is_brief) and _takes_one_row(scene):
+            int8("dynamic int8, one scale", {**rows, "whole": True}, 2.45, calibrated=False)
     if survey.share("lstm") > 0.1:
         lstm: Step = {"name": "int8_lstm", "narrow": narrow, "calibrate": scene.may_calibrate}
         linear = [{"name": "int8_dynamic", "narrow": narrow, "blocks": survey.memory_bound}]
@@ -70,6 +110,12 @@ def propose(scene: Scene) -> list[Recipe]:
     if scene.may_calibrate and survey.share("linear") > 0.1:
         int8("fitted int8", survey.fitted_int8(NAME, narrow), 2.5)
     return recipes
+
+
+def _takes_one_row(scene: Scene) -> bool:
+    """Whether the batch is fixed at one, so that no row can spoil another's scale."""
+    batched = [spec for spec in scene.signature.inputs if spec.shape is None or len(spec.shape) > 1]
+    return bool(batched) and all(spec.shape and spec.shape[batch_axis(spec)] == 1 for spec in batched)
 
 
 def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:

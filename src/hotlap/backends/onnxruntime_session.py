@@ -1,7 +1,11 @@
 """Setting up and calling an ONNX Runtime session, on any provider."""
 
 import ctypes
+import json
 import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +49,14 @@ def session_options(target: Target, options: dict[str, Any]) -> Any:
     for axis, size in settings["free_dimension_overrides"].items():
         result.add_free_dimension_override_by_name(axis, size)
     return result
+
+
+def cpu_session(target: Target, settings: Any) -> Any:
+    ort = import_runtime("onnxruntime")
+    try:
+        return ort.InferenceSession(str(target.path), settings, ["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:
+        raise load_error(target, error) from error
 
 
 def _named_sizes(target: Target) -> dict[str, int]:
@@ -133,3 +145,36 @@ def load_error(target: Target, error: Exception) -> HotlapError:
             "Raise its opset with onnx.version_converter.convert_version."
         )
     return InputError(f"{runtime} cannot load {name}: {plain_message(error)}")
+
+
+def _read_events(path: Path) -> list[dict[str, Any]]:
+    """Event by event, because the runtime does not escape a node's name: a quote in one spoils the file as JSON."""
+    events = []
+    for line in path.read_text(encoding="utf-8", errors="replace").split('\n{"cat"')[1:]:
+        head, _, rest = line.partition('"name" :"')
+        name, _, arguments = rest.rpartition('","args" :')
+        event = json.loads(
+            '{"cat"' + head + '"args" :' + arguments.rstrip().removesuffix("]").rstrip(",\n"), strict=False
+        )
+        events.append({**event, "name": name})
+    return events
+
+
+def profiled_runs(
+    target: Target, options: dict[str, Any], feed: Feed, drive: Callable[[Callable[[], Any]], list[Any]]
+) -> list[list[dict[str, Any]]]:
+    """The nodes' events, for each run whose result `drive` returns."""
+    settings = session_options(target, options)
+    with tempfile.TemporaryDirectory(prefix="hotlap-profile-", ignore_cleanup_errors=True) as scratch:
+        settings.enable_profiling, settings.profile_file_prefix = True, str(Path(scratch, "profile"))
+        session = cpu_session(target, settings)
+        run = session_run(session, target.signature)
+        count = len(drive(lambda: run(target.signature.output_names, feed, None)))
+        events = _read_events(Path(session.end_profiling()))
+    runs: list[list[dict[str, Any]]] = [[]]
+    for event in events:  # in the order of their ends
+        if event["name"] == "model_run":
+            runs.append([])
+        elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+            runs[-1].append(event)
+    return runs[-count - 1 : -1]

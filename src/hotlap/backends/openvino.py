@@ -1,21 +1,39 @@
 """OpenVINO on the CPU."""
 
 import queue
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from hotlap.backends.interface import Run, Runner, Scene, Target
+from hotlap.backends.interface import (
+    Code,
+    LayerGroup,
+    ModeCosts,
+    OperatorTimes,
+    Run,
+    Runner,
+    Scene,
+    Standalone,
+    StoredRoute,
+    Target,
+)
 from hotlap.backends.openvino_operators import unproven
+from hotlap.backends.precision_modes import half_modes, int8_modes
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.threads import caller_counts, thread_variations
 from hotlap.errors import DeviceError
 from hotlap.hardware.cpu import physical_cores, usable_cores
+from hotlap.measure.timing import repeat
 from hotlap.model.signature import Feed, Signature
+from hotlap.system import forks
 from hotlap.system.runtimes import import_runtime, installed_version
 
 NAME = "openvino"
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
+
+packages, mixable_rewrites = ["openvino"], ["int8", "half"]
+option_types = {"precision?": str, **dict.fromkeys(("threads?", "streams?", "group?"), int)}
 
 
 def properties(recipe: Recipe) -> dict[str, str]:
@@ -34,12 +52,19 @@ def properties(recipe: Recipe) -> dict[str, str]:
 
 
 def build(target: Target, recipe: Recipe) -> Runner:
+    def compiled() -> Runner:
+        return Runner(compiled_run(_compile(target, properties(recipe)), target.signature))
+
+    return forks.watched_for_lost_threads(compiled)
+
+
+def _compile(target: Target, settings: dict[str, str]) -> Any:
     core = import_runtime("openvino").Core()
     model = core.read_model(str(target.path))
     if target.shapes:
         names = _input_names(model, target.signature)
         model.reshape({index: list(target.shapes[name]) for index, name in enumerate(names)})
-    return Runner(compiled_run(core.compile_model(model, "CPU", properties(recipe)), target.signature))
+    return core.compile_model(model, "CPU", settings)
 
 
 def compiled_run(compiled: Any, signature: Signature) -> Run:
@@ -73,6 +98,30 @@ def compiled_run(compiled: Any, signature: Signature) -> Run:
 def _input_names(model: Any, signature: Signature) -> list[str]:
     """OpenVINO drops unused inputs, and a port may carry several names."""
     return [next(name for name in signature.input_names if name in port.get_names()) for port in model.inputs]
+
+
+def code_in(recipe: Recipe, stored: StoredRoute, given: Collection[str]) -> list[Code]:
+    return []  # it refuses a graph that has compiled nodes
+
+
+def standalone(target: Target, recipe: Recipe) -> Standalone:
+    return Standalone("openvino", {"device": "CPU", "properties": properties(recipe)})
+
+
+def profile(target: Target, recipe: Recipe, feed: Feed) -> OperatorTimes:
+    compiled = _compile(target, {**properties(recipe), "PERF_COUNT": "YES"})
+    request, inputs = compiled.create_infer_request(), _input_names(compiled, target.signature)
+
+    def run() -> list[tuple[str, float]]:
+        request.infer([feed[name] for name in inputs])
+        ran = [node for node in request.profiling_info if node.status.name == "EXECUTED"]
+        return [(node.node_type, node.real_time.total_seconds() * 1e6) for node in ran]
+
+    return repeat(run)
+
+
+def mode_costs(group: LayerGroup, step: Step) -> ModeCosts:
+    return half_modes(group) if step["name"] == "half" else int8_modes(group, step["narrow"], groups=not step["narrow"])
 
 
 def refusal(recipe: Recipe, scene: Scene) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from hotlap.system.files import json_digest
 
 Step = dict[str, Any]
-"""One rewrite: {"name": a module of hotlap.rewrites, **its settings}."""
+"""One rewrite: {"name": a module of hotlap.rewrites or the full name of another, **its settings}."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Which device the caller asked for, and how it should be set up."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 from hotlap.backends.providers.choice import DeviceChoice
-from hotlap.system.settings import StrPath, setting
+from hotlap.system.settings import StrPath
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class DeviceRequest:
         """Whether the built-in CPU backends may win."""
         return self.choice.is_auto or self.choice.is_plain_cpu
 
-    def key(self) -> dict[str, Any]:
-        """What a cached search depends on, as JSON."""
-        from hotlap.backends.providers.backend import fingerprint
 
-        choice = self.choice
-        return {"asked": str(choice), "pmode": self.pmode or setting("pmode"), "tried": fingerprint(choice)}
+def device_request(keywords: Mapping[str, Any], **overrides: Any) -> DeviceRequest:
+    """From those of a function's keywords that name a field of the request, and were given."""
+    given = {**keywords, **overrides}
+    names = (field.name for field in fields(DeviceRequest))
+    return DeviceRequest(**{name: given[name] for name in names if given.get(name) is not None})

@@ -26,19 +26,19 @@ def run(
 ) -> None:
     """Run a model or plan on samples, and save its outputs."""
     with command(as_json, verbose) as outcome:
-        from hotlap.backends.keywords import device_request
+        from hotlap.api.run import run as run_samples
+        from hotlap.backends.request import device_request
         from hotlap.model.results import check_results_path, save_results
         from hotlap.model.samples import check_batch
         from hotlap.model.stored import source_readers
-        from hotlap.plans.load import with_weights
-        from hotlap.remote.running import run_here, run_remotely
         from hotlap.remote.target import Remote
+        from hotlap.sources.kinds import open_source
 
         check_batch(batch)
         check_results_path(output, samples)
         where, remote = device_request(flags.keywords(shared), device=device), Remote.among(shared)
-        source = with_weights(model, shared["weights"], shared["allow_pickle"])
-        ran = run_remotely(source, samples, batch, where, remote) if remote else run_here(source, samples, batch, where)
+        source = open_source(model, shared["weights"], shared["allow_pickle"], if_random="refuse")
+        ran = run_samples(source, samples, batch, where, remote)
         arrays, facts = ran.arrays, ran.facts
         save_results(output, arrays, source_readers(model, samples, shared.get("weights")))
         outcome.document = {

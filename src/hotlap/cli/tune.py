@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,8 +15,8 @@ from hotlap.errors import HotlapError, InputError
 
 if TYPE_CHECKING:
     from hotlap.remote.target import Remote
-    from hotlap.search.request import Request
     from hotlap.search.run import Tuned
+    from hotlap.sources.request import Request
 
 
 @flags.taking(
@@ -51,10 +52,10 @@ def tune(
     starts = iter([time.monotonic()])  # the first model's budget pays for the imports
     with command(as_json, verbose) as outcome:
         from hotlap.api.tune import tune_to_plan
-        from hotlap.backends.keywords import device_request
+        from hotlap.backends.request import device_request
         from hotlap.remote.target import Remote
         from hotlap.report import destinations
-        from hotlap.search.request import Request
+        from hotlap.sources.request import Request
 
         page = html and destinations.check(html, ".html")
         where = device_request(flags.keywords(shared), device=device)
@@ -63,10 +64,7 @@ def tune(
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
 
         def search(model: str, progress: Any) -> "Tuned":
-            tuned = tune_to_plan(
-                model, samples, request, progress, remote=remote, started=next(starts, None), **loading
-            )
-            return tuned.as_private_as(model, loading["weights"])
+            return tune_to_plan(model, samples, request, progress, remote=remote, started=next(starts, None), **loading)
 
         if remote and remote.scheme == "ray":
             _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
@@ -157,13 +155,14 @@ def _tune_fleet(
     quiet: bool,
 ) -> None:
     """Plans go to OUTPUT/HARDWARE/MODEL.lap as they finish, so an interruption keeps those that are done."""
+    from hotlap.api.tune import open_tunable
     from hotlap.plans.plan import check_destination
     from hotlap.remote.ray.connect import open_cluster
     from hotlap.remote.ray.fleet import tune_fleet
     from hotlap.remote.target import tell
-    from hotlap.remote.tuning import Given
     from hotlap.report.fleet import show_fleet
-    from hotlap.search.state import Progress
+    from hotlap.sources.request import Progress
+    from hotlap.sources.source import InputRequest
 
     with open_cluster(remote) as cluster:
         kinds, failures = cluster.kinds()
@@ -177,7 +176,9 @@ def _tune_fleet(
         for path in (path for paths in places.values() for path in paths if path):
             check_destination(path)
         rows: dict[tuple[int, str], dict[str, Any]] = {}
-        for result in tune_fleet(cluster, kinds, [Given(m, samples, **loading) for m in models], request, Progress()):
+        sources = [partial(open_tunable, model, **loading) for model in models]
+        inputs = InputRequest(samples, request.shapes, request.batch)
+        for result in tune_fleet(cluster, kinds, sources, inputs, request, Progress()):
             index, hardware = result.index, result.kind.name
             if isinstance(result.outcome, HotlapError):
                 error = result.outcome

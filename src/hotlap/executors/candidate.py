@@ -1,48 +1,51 @@
-"""The objects that workers host."""
+"""One way to run a model, loaded, as a search checks and times it."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from hotlap.backends.onnxruntime_session import plain_message
-from hotlap.backends.recipe import Recipe
-from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.measure.timing import Call, peak_memory, take_turn, wait_until_quiet
 from hotlap.model.samples import byte_size
 from hotlap.model.signature import Feed
-from hotlap.plans.plan import Plan, read_plan
-from hotlap.rewrites.job import NotApplicable
-from hotlap.sources.staged import Handle, StagedSource
 
 
-class Contestant:
-    """One way to run the model, checked and timed."""
-
-    def __init__(self, open_handle: Callable[..., Handle], *arguments: Any) -> None:
-        self._handle = open_handle(*arguments)
+class Candidate:
+    def __init__(
+        self,
+        answer: Callable[[Feed], list[Any]],
+        call: Callable[[Feed], Call] | None = None,
+        details: dict[str, Any] | None = None,
+        calls_handed_on: Callable[[], int] = int,
+    ) -> None:
+        self.answer = answer
+        """A flat feed's flat outputs, through the call that users make."""
+        self.call = call or (lambda feed: (answer, (feed,)))
+        """That call itself, with its arguments in the user's form, for timing."""
+        self.details = {} if details is None else details
+        self.calls_handed_on = calls_handed_on
+        """How many calls a plan's first route has not answered."""
         self._calls: list[Call] = []
 
     def outputs(self, feeds: list[Feed]) -> list[list[Any]]:
-        return [self._handle.outputs(feed) for feed in feeds]
+        return [self.answer(feed) for feed in feeds]
 
     def outputs_if_valid(self, feeds: list[Feed]) -> list[list[Any] | None]:
         outputs: list[list[Any] | None] = [None] * len(feeds)
         for at, feed in enumerate(feeds):
             with contextlib.suppress(Exception):
-                outputs[at] = self._handle.outputs(feed)
+                outputs[at] = self.answer(feed)
         return outputs
 
     def routed_outputs(self, feeds: list[Feed]) -> tuple[list[list[Any]], list[bool]]:
         """Also whether the plan's first route gave each."""
         outputs, fast = [], []
         for feed in feeds:
-            before = self._handle.calls_handed_on()
-            outputs.append(self._handle.outputs(feed))
-            fast.append(self._handle.calls_handed_on() == before)
+            before = self.calls_handed_on()
+            outputs.append(self.answer(feed))
+            fast.append(self.calls_handed_on() == before)
         return outputs, fast
 
     def reference(
@@ -59,7 +62,7 @@ class Contestant:
             if is_cut_short := len(outputs).bit_count() == 1 and spent * min(2, len(feeds) / len(outputs)) > budget:
                 break
             try:
-                outputs.append(self._handle.outputs(feed))
+                outputs.append(self.answer(feed))
             except Exception as error:
                 raise InputError(f"The model itself fails on sample {number}: {plain_message(error)}") from error
             size += byte_size(outputs[-1])
@@ -67,7 +70,7 @@ class Contestant:
 
     def hold(self, feeds: list[Feed]) -> None:
         """Keep these calls for timing, and make each once: a first call may build its route."""
-        self._calls = [self._handle.call(feed) for feed in feeds]
+        self._calls = [self.call(feed) for feed in feeds]
         first_of_each_shape = {
             str([getattr(v, "shape", None) for v in feed.values()]): at for at, feed in enumerate(feeds)
         }
@@ -92,51 +95,5 @@ class Contestant:
         wait_until_quiet()
         return cost, reading.joules and reading.joules / reading.seconds * cost
 
-    def facts(self) -> tuple[int, dict[str, Any]]:
-        return peak_memory(), self._handle.details
-
-
-def open_saved(source: StagedSource, folder: Path, request: DeviceRequest) -> Handle:
-    """Read a plan from disk as `load` does."""
-    return source.open_plan(read_plan(folder), request)
-
-
-class Builder:
-    """Rewrites models. It lives through many trials, since it holds what calibration found."""
-
-    def __init__(self, source: StagedSource, folder: Path, feeds: list[Feed], generated: bool, split: int) -> None:
-        from hotlap.rewrites.rewriter import Rewriter
-
-        self._source = source
-        self._workshop = Rewriter(folder, source.source_model, source.signature, feeds, generated, split)
-
-    def survey(self) -> Any:
-        return self._source.survey(self._workshop)
-
-    def prepare(self, recipe: Recipe) -> tuple[str | None, dict[str, Any]]:
-        """The recipe's main file and what its rewrites have to say for the report, or None and a reason."""
-        try:
-            model = self._source.prepare(recipe, self._workshop)
-        except NotApplicable as reason:
-            return None, {"reason": str(reason) or "its rewrites do not apply"}
-        wait_until_quiet()
-        return model, self._workshop.remarks(recipe.rewrites)
-
-    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self._workshop, *arguments)
-
-
-class Prober:
-    def errors(self, plan: Plan, request: DeviceRequest) -> list[float | None]:
-        """Each tuned route's error on the plan's probes; None where they cannot tell."""
-        from hotlap.plans.probes import probe_error
-
-        errors: list[float | None] = []
-        for route in plan.routes[:-1]:
-            try:
-                error = probe_error(plan, route, request)
-            except Exception:
-                logging.getLogger("hotlap").debug("No probes for %s", route.recipe.name, exc_info=True)
-                error = None
-            errors.append(error if error is not None and error < 1 else None)
-        return errors
+    def facts(self) -> tuple[int | None, dict[str, Any]]:
+        return peak_memory(), self.details

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from hotlap.executors.executor import Executor
 from hotlap.hardware.cpu import cpu_info
 from hotlap.system.limits import available_memory
 from hotlap.system.worker import Worker, WorkerError
@@ -36,19 +37,19 @@ class _Reused(Worker):
             self._idle.append((self.host(gc.collect), None))
 
 
-class Spares:
-    def __init__(self, reuse: bool, deadline: float) -> None:
+class WarmExecutor(Executor):
+    def __init__(self, reuse: bool, deadline: float, imports: list[str]) -> None:
         """A process that is used again has a peak memory that says nothing. One must be ready by the `deadline`."""
-        self._reuse, self._deadline = reuse, deadline
+        self._reuse, self._deadline, self._imports = reuse, deadline, imports
         self._idle: deque[tuple[Worker, threading.Thread | None]] = deque()
         self._waiting: deque[tuple[Worker, threading.Thread | None]] = deque()
         self._count, self._errand = 0, (list[str](), "")
 
-    def start(self, module: torch.nn.Module, device: str) -> None:
+    def warm_up(self, module: torch.nn.Module, device: str) -> None:
         """Begin to keep some for a search on this device, as far as the machine has room."""
         if self._errand[1] or time.monotonic() > self._deadline:
             return
-        self._errand = (_libraries(module), device)
+        self._errand = (self._imports + _libraries(module), device)
         self._reuse &= device == "cpu"
         if self._reuse:
             self._idle.append(self._started(_Reused(self._idle)))
@@ -68,7 +69,7 @@ class Spares:
                 starting.join(min(self._deadline - time.monotonic(), _START_SECONDS))
         return time.monotonic() < self._deadline
 
-    def take(self, for_the_source: bool) -> Worker:
+    def new_process(self, for_the_source: bool = False) -> Worker:
         reuses = for_the_source and self._reuse
         if queue := self._idle if reuses else self._waiting:
             worker, starting = queue[0]
@@ -109,7 +110,7 @@ def _libraries(module: torch.nn.Module) -> list[str]:
 
 
 def _warm_up(libraries: list[str], device: str) -> None:
-    for name in ("hotlap.sources.module.staged", "hotlap.executors.candidate", *libraries):
+    for name in libraries:
         importlib.import_module(name)
     if device == "cpu":
         return

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from hotlap.errors import InputError, brief
 from hotlap.measure.difference import GUARD as GUARD
 from hotlap.measure.difference import OutputError, compare_output
+
+if TYPE_CHECKING:
+    from hotlap.model.dataflow import GraphFacts
 
 LEAST_MARGIN = 1.1
 """A lossy recipe must stay this far inside the tolerance on the samples that choose it."""
@@ -125,3 +128,8 @@ def looks_like_class_scores(name: str, shape: tuple[int, ...]) -> bool:
     if any(word in name.lower() for word in ("logit", "score", "prob", "class")):
         return True
     return len(shape) in (1, 2) and not any(word in name.lower() for word in ("embed", "hidden", "pool", "feat"))
+
+
+def output_kinds_of(facts: "GraphFacts") -> dict[str, OutputKind]:
+    kinds: dict[str, OutputKind] = dict.fromkeys(facts.from_floats, "derived")
+    return kinds | dict.fromkeys(facts.random, "unverifiable")

@@ -15,6 +15,7 @@ Call = tuple[Callable[..., Any], tuple[Any, ...]]
 _WARM_SHARE = 0.15
 _QUIET_STEP = 0.003
 _QUIET_LIMIT = 0.5  # LLVM's OpenMP spins for 200 ms
+_WARM_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 2, 10, 2.0
 
 
 def take_turn(calls: Sequence[Call], seconds: float, callers: int = 1) -> float:
@@ -72,3 +73,11 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def repeat(run: Callable[[], Any]) -> list[Any]:
+    """The results of a few runs, after some that warm it up."""
+    results, deadline = [run() for _ in range(_WARM_RUNS + 1)], time.monotonic() + _ENOUGH_SECONDS
+    while len(results) < _WARM_RUNS + _MOST_RUNS and time.monotonic() < deadline:
+        results.append(run())
+    return results[_WARM_RUNS:]

@@ -1,14 +1,14 @@
 """The parts of a plan that are code, which runs with the user's rights when it is loaded."""
 
-import hashlib
 import json
-import mmap
 import re
-from base64 import b64decode
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
+from hotlap.backends.interface import Code
+from hotlap.backends.registry import backend_of
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.model.pytorch.concealed import conceal
@@ -21,39 +21,43 @@ from hotlap.system.files import file_digest, json_digest
 
 HOW_TO_ALLOW = "If you trust the plan's maker, load it with --allow-code (allow_code=True)."
 
-_RUN_ONLY_OPERATORS = ("onnxruntime", "openvino")  # they refuse a graph that has compiled nodes
-_DATA_DELEGATES = {"XnnpackBackend"}
 _NAMES_CODE = re.compile(r'"named": |"class": "(?!builtins:(tuple|list|dict)")')
 
 
-class Code(NamedTuple):
-    what: str
-    digests: list[str]
-    """A file's is checked against the file before it is opened."""
+@dataclass(frozen=True)
+class _StoredRoute:
+    plan: Plan
+    route: Route
+
+    @property
+    def main_file(self) -> str:
+        return PurePosixPath(self.route.model).name
+
+    @property
+    def digests(self) -> dict[str, str]:
+        home = self.route.model.removesuffix(self.main_file)
+        beside = self.plan.files_beside(self.route.model)
+        return {
+            name.removeprefix(home) if name.startswith(home) else f"/{name}": self.plan.files[name] for name in beside
+        }
+
+    def read(self, function: Callable[[Path], Any]) -> Any:
+        plan, name = self.plan, self.route.model
+        if name not in plan.files:
+            raise not_its_own(plan.folder, name)
+        return plan.held.use(plan.folder, [name], lambda folder: function(folder / name))
 
 
 def code_in(plan: Plan, route: Route, given: Collection[str] = ()) -> list[Code]:
     """What building the route would run. A provider's option that the caller has `given` replaces the plan's."""
-    recipe = route.recipe
-    if recipe.backend in _RUN_ONLY_OPERATORS:
-        return []
-    if recipe.backend == "pytorch":
-        packages = _packages(plan, route) if recipe.options["compiler"] == "aot" else []
-        return [Code("machine code", packages)] if packages else []
-    if route.model not in plan.files:
-        raise not_its_own(plan.folder, route.model)
-    if plan.kind == "executorch":
-        from hotlap.model.executorch.program import read_program
-
-        compiled = set(plan.use(route.model, read_program).delegates) - _DATA_DELEGATES
-        return [Code(f"code compiled for {min(compiled)}", [plan.files[route.model]])] if compiled else []
-    code = []
-    if plan.held.use(plan.folder, [route.model], lambda folder: _has_compiled_nodes(folder / route.model)):
-        code.append(Code("compiled EPContext nodes", [plan.files[name] for name in plan.files_beside(route.model)]))
-    for key, carried in recipe.options.get("files", {}).items() if recipe.backend == "providers" else ():
-        if key.endswith("config_file") and key not in given:
-            code.append(Code("a configuration that can name libraries", [_content_digest(plan, carried)]))
-    return code
+    try:
+        return backend_of(route.recipe).code_in(route.recipe, _StoredRoute(plan, route), given)
+    except InputError:
+        raise
+    except KeyError as error:
+        raise not_its_own(plan.folder, str(PurePosixPath(route.model).with_name(error.args[0]))) from None
+    except (TypeError, ValueError) as error:
+        raise invalid(plan.folder, str(error)) from None
 
 
 def foreign_code(plan: Plan, route: Route, request: DeviceRequest) -> str | None:
@@ -108,28 +112,3 @@ def record_as_own(plan: Plan, only: Iterable[Path] | None = None) -> Plan:
     for digest in digests & set(map(file_digest, only)) if digests and only is not None else digests:
         trust.record(digest)
     return plan
-
-
-def _packages(plan: Plan, route: Route) -> list[str]:
-    """The digests of what `backends.pytorch.build` loads, which are checked only if they are listed beside it."""
-    buckets, home = route.recipe.options["buckets"], PurePosixPath(route.model).parent
-    names = [str(home / name) for name in ("recipe.json", *(f"bucket-{number}.pt2" for number in range(len(buckets))))]
-    if strays := set(names) - set(plan.files_beside(route.model)):
-        raise not_its_own(plan.folder, min(strays))
-    return [plan.files[name] for name in names[1:]]
-
-
-def _has_compiled_nodes(path: Path) -> bool:
-    """By the operator's name anywhere in the file, so that no subgraph, function or other format can hide one."""
-    if not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b"EPContext") >= 0
-
-
-def _content_digest(plan: Plan, carried: list[str]) -> str:
-    try:
-        _, content = carried
-        return hashlib.sha256(b64decode(content)).hexdigest()
-    except ValueError:
-        raise invalid(plan.folder, "a provider's file must be a name and its content in base64") from None

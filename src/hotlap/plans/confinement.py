@@ -3,19 +3,12 @@
 import functools
 import mmap
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
 
-# Words that mark a provider's option as a path, a library or a memory address.
-_OUTWARD_WORDS = re.compile(
-    r"(?<![a-z])(paths?|dir|directory|folder|file(name|path)?s?|prefix|xclbin|config|table_name|lib(rary)?s?|plugins?"
-    r"|packages?|dump|context|user_\w+|external|handle|instance|queue|webgpu_device|proc_table)(?![a-z])"
-)
-_CARRIED = ("config_file", "calibration_table_name")
 _HUB_REPOSITORY = re.compile("(models|datasets|spaces)--")
 
 # The fields of onnx.proto that lead to a file's name, as (number, type). * marks a repeated one.
@@ -116,20 +109,3 @@ def _model_class() -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
-
-
-def check_options(folder: Path, recipe: Recipe, given: Collection[str]) -> None:
-    """Raise if a provider's option would reach outside the plan, unless the caller has `given` it too."""
-    carried = [key for key in recipe.options.get("files", {}) if not key.endswith(_CARRIED)]
-    outward = [key for key, value in recipe.options.get("options", {}).items() if _reaches_out(key, value)]
-    if refused := [key for key in (*carried, *outward) if key not in given]:
-        raise InputError(
-            f"The plan {folder} sets {refused[0]}, which can name a file, a library or an address, and only you may do "
-            f"that. If you trust it, load it with --provider {recipe.options['provider']} --option {refused[0]}=VALUE."
-        )
-
-
-def _reaches_out(key: str, value: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
-    is_path = re.search(r"[/\\]|\.(so|dll|dylib)\b", value, re.IGNORECASE) and not words.endswith("_shapes")
-    return bool(_OUTWARD_WORDS.search(words) or is_path)

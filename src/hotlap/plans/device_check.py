@@ -12,10 +12,14 @@ import numpy as np
 from hotlap.backends import onnxruntime
 from hotlap.backends.interface import Run, Runner, Target
 from hotlap.backends.onnxruntime_session import plain_message
+from hotlap.backends.providers import backend
 from hotlap.backends.providers.compile_cache import setup_identity
 from hotlap.backends.providers.configure import configure
-from hotlap.backends.providers.selection import ProviderDevice
+from hotlap.backends.providers.selection import ProviderDevice, first_working, log_once
+from hotlap.backends.providers.table import CPU
 from hotlap.backends.providers.verdicts import remembered
+from hotlap.backends.recipe import Recipe
+from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError
 from hotlap.measure.difference import GUARD, OutputError, compare_output
 from hotlap.model.generate import generate_samples
@@ -201,3 +205,28 @@ def _checking_first(run: Run, compare: Callable[[Feed], float], pairing: Provide
         return run(names, feed, options)
 
     return checked
+
+
+def place(source: OnnxFile, samples: Any, request: DeviceRequest) -> tuple[Recipe, Runner]:
+    """The recipe that describes where the model ended up, and the model there."""
+    choice, target = request.choice, Target(source.path, source.signature, request=request)
+    check = DeviceCheck(source, samples, target)
+
+    def attempt(pairing: ProviderDevice) -> tuple[Recipe, Runner]:
+        if pairing.provider is CPU and not choice.options:
+            notes = ["The CPU cannot enforce a memory limit, so none was set."] if choice.memory else []
+            run = onnxruntime.build(target, onnxruntime.BASELINE).run
+            return onnxruntime.BASELINE, Runner(run, {"device": "cpu", "provider": CPU.name, "device_notes": notes})
+        try:
+            runner = backend.open_on(pairing, target, choice, next(iter(check.feeds), None))
+        except DeviceError:
+            check.blame_the_model()
+            raise
+        if request.verify and pairing.provider is not CPU:
+            runner = check.checked(runner, pairing)
+        return backend.recipe_for(pairing, choice), runner
+
+    (recipe, runner), fallbacks = first_working(choice, attempt)
+    for note in runner.details["device_notes"]:
+        log_once(note)
+    return recipe, replace(runner, details={**runner.details, "fallbacks": [vars(entry) for entry in fallbacks]})

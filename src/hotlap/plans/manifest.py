@@ -2,10 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends.registry import get_backend
 from hotlap.errors import InputError, brief
 from hotlap.model.pytorch.concealed import conceal
 from hotlap.model.samples import batch_axis, has_batch_axis
@@ -19,14 +19,8 @@ MANIFEST = "plan.json"
 MAX_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class _Each:
-    """An object with any keys, whose values all have this form."""
-
-    form: Any
-
-
-# A form is a type, None, a tuple of alternatives, a list of its items' form, or an object's keys (? marks optional).
+# A form is a type, None, a tuple of alternatives, a list of its items' form, or an object's keys.
+# A key that ends in ? is optional, and * stands for any.
 _NUMBER = (int, float)
 _VALUES = [{"name": str, "type": str, "shape": ([(int, str, None)], None)}]
 _RECIPE = {
@@ -40,16 +34,16 @@ _RECIPE = {
 _ROUTE = {
     "recipe": _RECIPE,
     "model": str,
-    "buckets": [_Each([int])],
-    "sizes": _Each([([int], None)]),
-    "longest": _Each([(int, None)]),
-    "bounds": _Each([_NUMBER]),
-    "columns": _Each([[_NUMBER]]),
+    "buckets": [{"*": [int]}],
+    "sizes": {"*": [([int], None)]},
+    "longest": {"*": [(int, None)]},
+    "bounds": {"*": [_NUMBER]},
+    "columns": {"*": [[_NUMBER]]},
     "with_nan": [str],
-    "shortest": _Each([(int, None)]),
+    "shortest": {"*": [(int, None)]},
     "with_zeros": [str],
-    "batch_axes": _Each(int),
-    "switches": _Each({"width": int, "seen": [str]}),
+    "batch_axes": {"*": int},
+    "switches": {"*": {"width": int, "seen": [str]}},
     "checks": bool,
 }
 _ADDED_TO_ROUTES_IN_2 = {"shortest": {}, "with_zeros": [], "batch_axes": {}, "switches": {}, "checks": False}
@@ -58,22 +52,11 @@ _PLAN = {
     "kind": str,
     "signature": dict.fromkeys(("inputs", "outputs", "defaults"), _VALUES),
     "routes": [_ROUTE],
-    "files": _Each(str),
+    "files": {"*": str},
     "machine": {"runtimes?": dict},
-    "probes": {"errors?": [(*_NUMBER, None)], "tolerance?": _NUMBER, "real_error?": _NUMBER, "kinds?": _Each(str)},
+    "probes": {"errors?": [(*_NUMBER, None)], "tolerance?": _NUMBER, "real_error?": _NUMBER, "kinds?": {"*": str}},
     "report": {"device?": str, "notes?": [str]},
     "extra": dict,
-}
-_OPTIONS = {
-    "onnxruntime": {"threads?": int, **dict.fromkeys(("optimize?", "arena?", "spin?", "prepack?"), bool)},
-    "openvino": {"precision?": str, **dict.fromkeys(("threads?", "streams?", "group?"), int)},
-    "providers": {"provider": str, "options": _Each(str), "files?": _Each([str]), "made_on": dict},
-    "pytorch": {
-        **dict.fromkeys(("device", "precision"), str),
-        **dict.fromkeys(("autocast", "channels_last", "graphs"), bool),
-        **dict.fromkeys(("linear", "compiler"), (str, None)),
-        "buckets": [[[int]]],
-    },
 }
 _SUMMARIES = [{"shape": [int], "values": (str, [_NUMBER])}]
 _MODULE = {
@@ -84,7 +67,7 @@ _MODULE = {
         "arguments": [[(str, dict)]],
         "by_position": int,
         "inputs": [{"name": str, "dtype": str, "shape": [(int, str)]}],
-        "limits": _Each([(int, None)]),
+        "limits": {"*": [(int, None)]},
     },
     "writes_inputs": bool,
     "finite_inputs?": [int],
@@ -103,7 +86,7 @@ _MODULE = {
 }
 _OF_AN_EXPORT = {
     "finite_inputs?": [int],
-    "interface?": {"inputs": [{"name": str, "shape": [(int, str)]}], "limits": _Each([(int, None)])},
+    "interface?": {"inputs": [{"name": str, "shape": [(int, str)]}], "limits": {"*": [(int, None)]}},
 }
 _TYPE = re.compile(r"[a-z_]+\([a-z0-9_(),]+\)")
 
@@ -170,8 +153,8 @@ def _fault(value: Any, form: Any, where: str) -> str | None:
         return faults[0] if all(faults) else None
     if isinstance(form, list) and isinstance(value, list):
         parts = [(item, form[0], f"{where}[{index}]") for index, item in enumerate(value)]
-    elif isinstance(form, _Each) and isinstance(value, dict):
-        parts = [(item, form.form, f"{where}.{key}") for key, item in value.items()]
+    elif isinstance(form, dict) and "*" in form and isinstance(value, dict):
+        parts = [(item, form["*"], f"{where}.{key}") for key, item in value.items()]
     elif isinstance(form, dict) and isinstance(value, dict):
         for key, inner in form.items():
             if (name := key.removesuffix("?")) in value:
@@ -211,7 +194,7 @@ def _contradiction(document: dict[str, Any]) -> str | None:
     inputs = {spec["name"] for spec in signature["inputs"]}
     for index, route in enumerate(routes):
         where, recipe = f"routes[{index}]", route["recipe"]
-        if fault := _fault(recipe["options"], _OPTIONS.get(recipe["backend"], dict), f".{where}.recipe.options"):
+        if fault := _fault(recipe["options"], get_backend(recipe["backend"]).option_types, f".{where}.recipe.options"):
             return fault
         limits = (
             *route["buckets"],

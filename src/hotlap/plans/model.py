@@ -1,9 +1,12 @@
 """The object that `tune` and `load` return."""
 
 import copy
+import pkgutil
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +23,7 @@ from hotlap.system import forks
 from hotlap.system.settings import StrPath
 
 _REMEMBERED_SHAPES = 4096
+_UNPACK = "hotlap.plans.pickling:unpack"  # a pickle names it, as its way to open any kind of plan
 
 
 class Model:
@@ -33,7 +37,7 @@ class Model:
         self._known: dict[tuple[Any, ...], Run] = {}
         device = router.plan.routes[0].recipe.device
         self.report: dict[str, Any] = {"device": device, **copy.deepcopy(router.plan.report), **router.start().details}
-        """How the model was chosen and checked. The keys are provisional."""
+        """How the model was chosen and checked. docs/reference.md lists the keys."""
         forks.notify_after_fork(self)
 
     def _after_fork(self) -> None:
@@ -108,6 +112,10 @@ class Model:
                 outputs = [_as_tensor(torch, output, tensor.device) for output in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def _timed_call(self, feed: Feed) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The call as users make it, with its arguments."""
+        return self.run, (None, feed)
+
     def get_inputs(self) -> list[ValueSpec]:
         return copy.deepcopy(list(self._signature.inputs))  # callers edit shapes to make a warm-up input
 
@@ -128,9 +136,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By value, with the plan's files, so that the pickle outlives the plan's folder and can leave this machine."""
-        from hotlap.plans.pickling import pack, unpack
-
-        return unpack, pack(self)
+        return pkgutil.resolve_name(_UNPACK), _pack(self)
 
     def __copy__(self) -> Self:
         return self  # nothing in it can change
@@ -149,3 +155,11 @@ def _as_tensor(torch: Any, output: Any, device: Any) -> Any:
     if output.dtype.name == "bfloat16":
         return torch.from_numpy(output.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(output).to(device)
+
+
+def _pack(model: Model) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The plan's files by name, and the keywords that it was loaded with."""
+    with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
+        folder = model.save(Path(scratch, "model.lap"))
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return files, asdict(model._router.request)

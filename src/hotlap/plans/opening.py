@@ -9,6 +9,7 @@ from hotlap.backends.interface import Target
 from hotlap.backends.providers import backend as providers
 from hotlap.backends.providers.selection import log_once
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
 from hotlap.model.pytorch import UNTRAINED
@@ -58,7 +59,7 @@ class Opening:
         self._recheck()
         model = self._start()
         for note in self.notes:
-            (log_once if is_on_a_provider(self.stored.routes[0]) else log.warning)(note)
+            (log_once if finds_device(self.stored.routes[0]) else log.warning)(note)
         return model
 
     def note(self, text: str) -> None:
@@ -76,7 +77,7 @@ class Opening:
         if choice.is_plain_cpu and first.recipe.device != "cpu":
             self.note(f"was tuned for {first.recipe.name}. On the CPU it runs untuned.")
             self.move_to_the_cpu()
-        elif not (choice.is_auto or is_on_a_provider(first) or self.is_where_asked(first.recipe)):
+        elif not (choice.is_auto or finds_device(first) or self.is_where_asked(first.recipe)):
             raise DeviceError(
                 f"The plan {self.stored.folder} was tuned for {first.recipe.device}, not {choice}. "
                 "Tune it for that device."
@@ -109,7 +110,7 @@ class Opening:
         for route in list(self.routes):
             here, failure = self.rechecked(route)
             if failure:
-                self.drop(route.__eq__, failure if is_on_a_provider(route) or route.recipe.device != "cpu" else None)
+                self.drop(route.__eq__, failure if finds_device(route) or route.recipe.device != "cpu" else None)
                 verdicts.append(f"'{route.recipe.name}' is not used, because {failure}")
             elif here:
                 self.routes = [here if each is route else each for each in self.routes]
@@ -122,7 +123,10 @@ class Opening:
 
     def changes(self) -> list[str]:
         """Only the runtimes that the plan uses count."""
-        used = {"onnxruntime" if is_on_a_provider(route) else route.recipe.backend for route in self.plan.routes}
+        backends = [backend_of(route.recipe) for route in self.plan.routes]
+        if all(backend.is_portable for backend in backends):
+            return []
+        used = {package for backend in backends for package in backend.packages}
         then, now = (
             {**machine, **{name: machine.get("runtimes", {}).get(name) for name in used}}
             for machine in (self.stored.machine, this_machine())
@@ -132,23 +136,26 @@ class Opening:
         )
 
     def _new_driver(self) -> list[str]:
-        if not is_on_a_provider(self.first):
-            return []
+        recipe = self.first.recipe
         try:
-            now = providers.identity(providers.pairing_of(self.first.recipe, self.request.choice))
+            now = backend_of(recipe).identity(recipe, self.request)
         except DeviceError:
             if not self.request.allows_cpu:
                 raise
             return []  # building it says why, and falls back
-        return differences(self.first.recipe.options["made_on"], now, list(now))
+        return differences(recipe.options.get("made_on", {}), now, list(now))
 
     def rechecked(self, route: Route) -> tuple[Route | None, str | None]:
         """The route as it was checked here, or None if it needed no check; and why it failed, if it did."""
         from hotlap.plans.probes import failure_here
 
-        if self.stored.report.get("tuned") is False and is_on_a_provider(route):
+        if self.is_placed(route):
             return route, self._failure_untuned(route)
         return route, failure_here(self.plan, route, self.first_error(route), self.build)
+
+    def is_placed(self, route: Route) -> bool:
+        """Whether `load` put it on its device, with no search."""
+        return self.stored.report.get("tuned") is False and finds_device(route)
 
     def _failure_untuned(self, route: Route) -> str | None:
         """It has no probes, and gets the check that `load` gave it at first."""
@@ -180,18 +187,20 @@ class Opening:
         while True:
             self.settle()
             first = self.first
-            if not (self.request.allows_cpu or is_on_a_provider(first) or first.recipe.device != "cpu"):
+            if not (self.request.allows_cpu or finds_device(first) or first.recipe.device != "cpu"):
                 raise DeviceError(" ".join([f"The plan {folder} cannot use {choice} here.", *self.notes]))
             try:
                 return self.build(replace(self.plan, report=self._report(), stored=self.stored))
             except DeviceError as error:
-                if not (self.routes and is_on_a_provider(first)):
+                if not (self.routes and finds_device(first)):
                     raise
                 if not self.request.allows_cpu:
                     raise DeviceError(f"The plan {folder} cannot use {choice} here: {error}") from error
                 self.note(f"runs on the CPU, as '{first.recipe.name}' failed: {error}")
                 self.drop(first.__eq__, str(error))
-                self.drop(is_on_a_provider)
+                self.routes = [
+                    r for r in self.routes if not (finds_device(r) and r.recipe.device == first.recipe.device)
+                ]
             except InputError as error:
                 if isinstance(error, DamagedPlan) or not self.notes:
                     raise
@@ -219,8 +228,8 @@ class Opening:
         return report | {key: value for key, value in found.items() if value}
 
 
-def is_on_a_provider(route: Route) -> bool:
-    return route.recipe.backend == providers.NAME
+def finds_device(route: Route) -> bool:
+    return backend_of(route.recipe).finds_device
 
 
 def differences(then: dict[str, Any], now: dict[str, Any], keys: list[str]) -> list[str]:

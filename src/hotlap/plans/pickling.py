@@ -2,7 +2,6 @@
 
 import tempfile
 import weakref
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,6 @@ from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import read_plan
 from hotlap.system.files import remove
-
-
-def pack(model: Model) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """The plan's files by name, and the keywords that it was loaded with."""
-    with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
-        folder = model.save(Path(scratch, "model.lap"))
-        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    return files, asdict(model._router.request)
 
 
 def unpack(files: dict[str, bytes], keywords: dict[str, Any]) -> Model:

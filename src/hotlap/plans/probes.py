@@ -3,13 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hotlap.backends.request import DeviceRequest
 from hotlap.hardware.cpu import cpu_info
 from hotlap.measure.error import measure_accuracy
 from hotlap.model.sample_files import read_arrays
@@ -40,20 +38,8 @@ def read_probes(plan: Plan) -> list[Feed]:
     return [{name: arrays[f"{call}.{position}"] for position, name in enumerate(names)} for call in calls]
 
 
-def _open(plan: Plan, request: DeviceRequest) -> Model:
-    if plan.kind == "module":
-        from hotlap.plans.module.opening import as_it_is
-
-        return as_it_is(plan, request)
-    return Model._from_plan(plan, request)
-
-
-def probe_error(plan: Plan, route: Route, request: DeviceRequest) -> float:
+def probe_error(plan: Plan, route: Route, build: Callable[[Plan], Model]) -> float:
     """The route's error against the plan's source. Raises when either cannot run."""
-    return _error(plan, route, partial(_open, request=request))
-
-
-def _error(plan: Plan, route: Route, build: Callable[[Plan], Model]) -> float:
     feeds, outputs = read_probes(plan), []
     for alone in (plan.routes[-1], route):
         # Listed twice, so that it is built for its buckets, and no other route can answer for it.
@@ -71,7 +57,7 @@ def failure_here(plan: Plan, route: Route, first_error: float | None, build: Cal
     if full_range and not cpu_info().has_int8_dot_product:
         return "its int8 weights would saturate on a CPU without VNNI"
     try:
-        error = _error(plan, route, build)
+        error = probe_error(plan, route, build)
     except DamagedPlan:
         raise
     except Exception as failure:

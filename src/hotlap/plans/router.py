@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap.backends import get_backend
 from hotlap.backends.interface import Run, Runner, Target
+from hotlap.backends.registry import backend_of
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import DeviceError, HotlapError, InputError, brief
+from hotlap.errors import HotlapError, InputError, brief
 from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
-from hotlap.plans import confinement
 from hotlap.plans.axes import require_module_shapes
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route, require_finite
@@ -28,8 +27,9 @@ _MISSES_OF_A_WARM_UP = 8
 class Router:
     """Builds each route when a call first needs it, so that paths never taken cost no memory."""
 
-    def __init__(self, plan: Plan, request: DeviceRequest) -> None:
-        self.plan, self.request = plan.hold(), request
+    def __init__(self, plan: Plan, request: DeviceRequest, module: Any = None) -> None:
+        """`module` is for the backends that start from one."""
+        self.plan, self.request, self.module = plan.hold(), request, module
         self._runners: dict[tuple[int, int | None], Runner] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
@@ -53,7 +53,7 @@ class Router:
             if route.recipe.options.get("provider", "cpu") != "cpu":
                 from hotlap.plans.precheck import precheck_for
 
-                self._precheck = self._with_file(route.model, partial(precheck_for, route=route))
+                self._precheck = self.use_file(route.model, partial(precheck_for, route=route))
         return runner
 
     def looks_at_values(self, index: int) -> bool:
@@ -123,12 +123,19 @@ class Router:
         """Record that a route answered a call."""
         calls = self.calls
         calls[index] += 1
-        if index and not self._told_of_misses and (missed := sum(calls[1:])) > max(calls[0], _MISSES_OF_A_WARM_UP):
+        if (
+            index
+            and not self._told_of_misses
+            and (missed := self.calls_handed_on()) > max(calls[0], _MISSES_OF_A_WARM_UP)
+        ):
             self._told_of_misses = True
             log.warning(
                 f"Most calls ({missed} of {missed + calls[0]}) miss the fast route, '{self.plan.routes[0].recipe.name}'"
                 f": {cause or self._cause}. They are right, and slower than reported. Tune with samples like them."
             )
+
+    def calls_handed_on(self) -> int:
+        return sum(self.calls[1:])
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < 20:
@@ -145,28 +152,24 @@ class Router:
             return self._runners[index, bucket]
 
     def _build(self, route: Route, bucket: int | None) -> Runner:
-        recipe, backend = route.recipe, get_backend(route.recipe.backend)
-        if recipe.backend == "providers":
-            if self._inherited and recipe.options["provider"] != "cpu":
-                raise DeviceError(f"'{recipe.name}' cannot be used in a forked process. {forks.ADVICE}")
-            confinement.check_options(self.plan.folder, recipe, self.request.choice.options)
+        recipe, backend, folder = route.recipe, backend_of(route.recipe), self.plan.folder
         shapes = None if bucket is None else {name: tuple(size) for name, size in route.buckets[bucket].items()}
         signature = self.plan.signature.with_checks() if route.checks else self.plan.signature
 
         def build(path: Path) -> Runner:
-            target = Target(path, signature, shapes, self.request)
-            if recipe.backend == "openvino":
-                return forks.watched_for_lost_threads(lambda: backend.build(target, recipe))
+            target = Target(path, signature, shapes, self.request, self.module, folder, self._inherited)
             return backend.build(target, recipe)
 
         try:
-            return self._with_file(route.model, build)
+            if backend.takes == "module" and not backend.compiled_file(recipe):
+                return build(folder / route.model)  # it reads no file, so none is checked
+            return self.use_file(route.model, build)
         except (HotlapError, OSError, MemoryError):
             raise
         except Exception as error:
             if not self.plan.files:  # a trial, which reports the runtime's own words
                 raise
-            raise InputError(f"'{recipe.name}' in {self.plan.folder} cannot be built: {brief(error)}") from error
+            raise InputError(f"'{recipe.name}' in {folder} cannot be built: {brief(error)}") from error
 
-    def _with_file(self, name: str, build: Callable[[Path], T]) -> T:
-        return self.plan.use(name, build)
+    def use_file(self, name: str, function: Callable[[Path], T]) -> T:
+        return self.plan.use(name, function)

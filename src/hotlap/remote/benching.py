@@ -7,27 +7,22 @@ from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
-from hotlap.remote.job import Job, perform
-from hotlap.remote.shipping import add_model, add_samples, file_of
+from hotlap.remote.job import BASELINE, FEEDS, Job, perform
+from hotlap.remote.shipping import add_model, add_samples
 from hotlap.remote.target import KEYWORDS, Remote
-from hotlap.remote.wire import read_values, write_values
+from hotlap.remote.wire import write_values
 from hotlap.remote.workspace import open_workspace
-from hotlap.sources.source import Inputs, Source, calls_for
+from hotlap.sources.source import InputRequest, Source, calls_for
 
 Measured = tuple[list[dict[str, Any]], dict[str, Any]]
 """A `Benchmark`'s results and machine."""
-_FEEDS, _BASELINE = "feeds.bin", "baseline.json"
 _SECONDS = 3600
 _FOR_THE_HOST = {"model", "samples", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress", *KEYWORDS}
 
 
-def bench_remotely(models: list[Source], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
+def bench_remotely(models: list[Source], inputs: InputRequest, asked: dict[str, Any], remote: Remote) -> Measured:
     """`asked` has the keywords of `hotlap.bench` as they were given."""
     asked = {key: value for key, value in asked.items() if key not in _FOR_THE_HOST}
-    if remote.runner:
-        from hotlap.remote.runner_bench import bench_with_runner
-
-        return bench_with_runner(models, inputs, asked, remote)
     job, notes = Job("bench"), []
     request = DeviceRequest(cache_dir=asked.pop("cache_dir"))
     # A module's generated inputs, and samples that are Python objects, can be made only here.
@@ -37,10 +32,10 @@ def bench_remotely(models: list[Source], inputs: Inputs, asked: dict[str, Any], 
     calls = calls_for(models, inputs, must_share=made_here) if needs_calls else []
     paths = []
     for index, model in enumerate(models):
-        path, its_notes = file_of(model, calls[index].feeds if calls else [], request)
-        paths.append(add_model(job, path, f"model{index:03}", called=model.name))
+        sent, its_notes = model.portable_for(calls[index].feeds if calls else [], request)
+        paths.append(add_model(job, sent, model.name, f"model{index:03}"))
         notes.append(its_notes)
-    for key, name in (("baseline", _BASELINE), ("vai_config", "vai-config.json")):
+    for key, name in (("baseline", BASELINE), ("vai_config", "vai-config.json")):
         if asked[key] is not None:
             if not (file := Path(asked[key]).expanduser()).is_file():
                 raise InputError(f"{file} is not a file.")
@@ -49,7 +44,7 @@ def bench_remotely(models: list[Source], inputs: Inputs, asked: dict[str, Any], 
     samples = add_samples(job, Path(inputs.samples)) if in_files else None
     generated = made_here and calls[0].layout == "generated"
     if made_here and not generated:
-        samples = _FEEDS
+        samples = FEEDS
     elif generated:  # the export declares the types; its sizes must be the module's
         asked["shapes"] = {name: value.shape for name, value in calls[0].feeds[0].items() if value.shape}
     named = dict(zip(paths, (model.name for model in models), strict=True))
@@ -57,9 +52,9 @@ def bench_remotely(models: list[Source], inputs: Inputs, asked: dict[str, Any], 
     lanes = len(models) * _count(asked["device"]) * _count(asked["batch"]) * _count(asked["threads"])
     job.seconds = _SECONDS + 4 * lanes * (asked["duration"] or (asked["inferences"] or 0) / (asked["rate"] or 100))
     with open_workspace(remote) as workspace:
-        if samples == _FEEDS:
-            job.files[_FEEDS] = workspace.scratch / _FEEDS
-            write_values(job.files[_FEEDS], calls[0].feeds)
+        if samples == FEEDS:
+            job.files[FEEDS] = workspace.scratch / FEEDS
+            write_values(job.files[FEEDS], calls[0].feeds)
         document = perform(job, workspace, remote).document
     said = {model.name: its_notes for model, its_notes in zip(models, notes, strict=True)}
     for result in document["results"]:
@@ -74,21 +69,3 @@ def _count(value: Any) -> int:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else os.fspath(value)
-
-
-def on_target(models: dict[str, str], samples: str | None, asked: dict[str, Any]) -> dict[str, Any]:
-    from hotlap.analysis.baseline import read_baseline
-    from hotlap.api.bench import bench
-
-    paths = {str(Path(path).absolute()): name for path, name in models.items()}
-    given: Any = samples and Path(samples).absolute()
-    if samples == _FEEDS:
-        feeds = read_values(given)
-        given = feeds[0] if len(feeds) == 1 else feeds  # one example can be cut into batches
-    if asked["baseline"]:  # its results are matched by the names that the models have here
-        file = asked["baseline"] = Path(_BASELINE).absolute()
-        earlier, here = read_baseline(file), {name: path for path, name in paths.items()}
-        results = [{**each, "model": here.get(each.get("model", ""), each.get("model"))} for each in earlier.unmatched]
-        file.write_text(json.dumps({"machine": earlier.machine, "results": results}))
-    benchmark = bench(list(paths), given, **asked)
-    return {"results": benchmark.results, "machine": benchmark.machine}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from hotlap.api.devices import describe_devices
 from hotlap.backends.providers.survey import Device, ProviderStatus
 from hotlap.remote.job import Job, perform
 from hotlap.remote.target import Remote
@@ -34,10 +33,6 @@ def survey_remotely(remote: Remote, trials: bool) -> dict[str, Any]:
         if remote.scheme == "ssh" or remote.python:
             return {**perform(job, workspace, remote).document, "target": workspace.address}
         return {"devices": [d.to_json() for d in phone_devices(workspace)], "problems": [], "target": workspace.address}
-
-
-def on_target(trials: bool) -> dict[str, Any]:
-    return describe_devices(trials)
 
 
 def _shell_facts(workspace: Workspace) -> dict[str, str]:

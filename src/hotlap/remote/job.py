@@ -22,6 +22,8 @@ log = logging.getLogger("hotlap")
 
 CODE = "hotlap.zip"
 EVENT = "hotlap-event "
+FEEDS, OUTPUTS, BASELINE, REFERENCE = "feeds.bin", "outputs.bin", "baseline.json", "reference.bin"
+RESULTS = "outputs.npz"
 TRUSTED = "trusted"
 """The job's record of the user's own code, for the plans that it carries."""
 RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock", "rich")
@@ -33,7 +35,7 @@ _IF_PRESENT = [("openvino_telemetry", "openvino-telemetry", "2026.5")]
 @dataclass
 class Job:
     task: str
-    """A key of `agent.TASKS`."""
+    """One of those in api/agent.py."""
     arguments: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Path] = field(default_factory=dict)
     packages: tuple[str, ...] = RUNTIME

@@ -1,7 +1,6 @@
 """What `tune(on=...)` returns: the target's plan, which this machine opens only if it is called."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +9,9 @@ from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.plans.router import Router
-from hotlap.search.run import Tuned
 
 if TYPE_CHECKING:
-    from hotlap.model.pytorch.profile import ModuleProfile
+    pass
 
 
 class ReturnedModel(Model):
@@ -37,16 +35,3 @@ class ReturnedModel(Model):
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         return self._here.run(output_names, input_feed, run_options)
-
-
-@dataclass(frozen=True)
-class TunedElsewhere(Tuned):
-    profile: "ModuleProfile | None" = None
-    """Of the module, if it was one."""
-
-    def open(self, request: DeviceRequest) -> Model:
-        if self.profile is None:
-            return ReturnedModel(self.plan, request)
-        from hotlap.remote.returned_module import ReturnedModule
-
-        return ReturnedModule(self.plan, request, self.profile)

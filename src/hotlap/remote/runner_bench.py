@@ -14,19 +14,19 @@ from hotlap.measure.latencies import Latencies
 from hotlap.measure.load import Turn
 from hotlap.remote.benching import Measured
 from hotlap.remote.devices import describe_machine
-from hotlap.remote.runner import DeviceRunner, device_of
+from hotlap.remote.programs import Programs
+from hotlap.remote.runner import DeviceRunner
 from hotlap.remote.runner_logs import Timings
-from hotlap.remote.running import programs_for_runner
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
-from hotlap.sources.source import Inputs, Source, calls_for
+from hotlap.sources.source import InputRequest, Source, calls_for
 
 _BEYOND_A_RUNNER = ("duration", "rate", "max_latency", "pmode", "vai_config", "memory")
 
 
-def bench_with_runner(models: list[Source], inputs: Inputs, asked: dict[str, Any], remote: Remote) -> Measured:
+def bench_with_runner(models: list[Source], inputs: InputRequest, asked: dict[str, Any], remote: Remote) -> Measured:
     load, request = _checked(asked)
-    programs = [programs_for_runner(model.plan.folder if model.plan else model.name, request) for model in models]
+    programs = [Programs.of(model, request) for model in models]
     calls = calls_for(models, replace(inputs, batch=load.batch), must_share=False)
     earlier = baselines.read_baseline(asked["baseline"]) if asked["baseline"] else None
     rounds = min(LEAST_ROUNDS, load.count)
@@ -44,7 +44,7 @@ def bench_with_runner(models: list[Source], inputs: Inputs, asked: dict[str, Any
                 measured[index].append(runner.timings(programs[index].for_call(feed), feed, count, load.warmup_runs))
     lanes = []
     for model, its_programs, its_calls, timings in zip(models, programs, calls, measured, strict=True):
-        device = device_of(its_programs.fastest)
+        device = its_programs.device
         facts: dict[str, Any] = {"device": device, "recipe": "executorch", "peak_memory": None, "notes": []}
         facts |= {"device_facts": {"provider": "executorch"}, "load_seconds": 0.0}
         turns = [*map(_turn, timings, counts)]

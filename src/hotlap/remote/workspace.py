@@ -38,7 +38,7 @@ find {STORE}/* -prune -mtime +{KEPT_DAYS} -exec rm -rf {{}} ';' 2>/dev/null
 """
 
 
-class DiskFull(DeviceError):
+class TargetDiskFull(DeviceError):
     pass
 
 
@@ -146,7 +146,7 @@ class Workspace:
 
     def blaming_the_disk(self, error: DeviceError) -> DeviceError:
         """The error, or a plainer one if the target's disk is full. Few programs say so when it is."""
-        if isinstance(error, Disconnected | DiskFull):
+        if isinstance(error, Disconnected | TargetDiskFull):
             return error
         full = bool(re.search("No space left|quota exceeded", str(error), re.IGNORECASE))
         if not full:
@@ -155,7 +155,7 @@ class Workspace:
                 full = bool(usage and int(usage[1]) < _NEARLY_FULL_KB)
         if not full:
             return error
-        return DiskFull(
+        return TargetDiskFull(
             f"The disk of {self.address} is full: no space is left in {posixpath.dirname(self.folder)}. Free some "
             f"({STORE} there can go), or choose another folder with --remote-dir. ({str(error).rstrip('.')})"
         )

@@ -6,8 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from hotlap.api.devices import device_from_json
-from hotlap.backends.providers.survey import Device, ProviderStatus
+from hotlap.backends.providers.survey import Device, ProviderStatus, device_from_json
 from hotlap.hardware.memory import format_bytes
 from hotlap.report import text
 

@@ -1,20 +1,10 @@
-"""Where a loaded model runs, as JSON and as lines."""
+"""Where a loaded model runs, as lines of text."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from hotlap.hardware.memory import format_bytes
 from hotlap.report import text
-
-
-def device_facts(report: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a model's report that says where it runs, for a command's JSON."""
-    keys = ("provider", "options", "lower_precision", "memory_limit_bytes", "compile_cache", "placement")
-    return {
-        "device": report["device"],
-        **{key: report.get(key) for key in keys},
-        **{key: report.get(key, []) for key in ("fallbacks", "device_notes")},
-    }
 
 
 def placement_lines(report: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from hotlap.report import text
 from hotlap.report.tuning import trial_table
-from hotlap.search.state import Progress
+from hotlap.sources.request import Progress
 
 _RECENT_TRIALS = 8
 

@@ -21,8 +21,11 @@ _BLOCKS = (256, 128, 64, 32)
 _LEAST_SCALE = 1e-30
 
 
-def apply(job: Job, narrow: bool, blocks: bool) -> None:
-    """`blocks` scales blocks of each row, in one operator that is faster for a few rows and slower for many."""
+def apply(job: Job, narrow: bool, blocks: bool, whole: bool = False) -> None:
+    """`blocks` scales blocks of each row, in one operator that is faster for a few rows and slower for many.
+
+    `whole` gives a layer's whole input one scale, in one operator. It is for a model whose batch is always one row.
+    """
     model = graphs.load(job.model)
     editor, protected = graphs.Editor(model, "dynamic"), graphs.never_int8(job.model)
     replacements: list[tuple[ir.Value, ir.Value]] = []
@@ -30,7 +33,7 @@ def apply(job: Job, narrow: bool, blocks: bool) -> None:
         here, layers = editor.within(graph), find_layers(model, protected, graph)
         for unit in units_of(layers):
             if unit.kind == "linear":
-                results = _in_blocks(here, unit) if blocks else _by_row(here, unit, narrow)
+                results = _in_blocks(here, unit) if blocks else _by_row_or_whole(here, unit, narrow, whole)
                 replacements += zip((layer.result for layer in unit.layers), results, strict=True)
         for layer in layers:
             if layer.kind == "gru":
@@ -42,10 +45,15 @@ def apply(job: Job, narrow: bool, blocks: bool) -> None:
     graphs.save(model, job.folder)
 
 
-def _by_row(editor: graphs.Editor, unit: Unit, narrow: bool) -> list[ir.Value]:
+def _by_row_or_whole(editor: graphs.Editor, unit: Unit, narrow: bool, whole: bool) -> list[ir.Value]:
     width = len(unit.layers[0].weights)
     rounded = [round_weights(layer.weights, [], [], neighbours(width) if narrow else None) for layer in unit.layers]
     codes, scales = (list(column) for column in zip(*rounded, strict=True))
+    if whole:
+        return [
+            editor.add("DynamicQuantizeMatMul", layer.source, *weights, None, layer.bias, domain=graphs.MICROSOFT)
+            for layer, weights in zip(unit.layers, rounded, strict=True)
+        ]
     biases = [np.zeros_like(scale) if x.bias is None else x.bias for x, scale in zip(unit.layers, scales, strict=True)]
     zero_point = 0 if graphs.writer(unit.layers[0].source, "Relu") else CENTRED
     fit = Fit(np.ones(width, np.float32), np.zeros(width, np.float32), zero_point, _LEAST_SCALE, codes, scales, biases)

@@ -4,6 +4,7 @@ import importlib
 import itertools
 from collections import defaultdict
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import onnx_ir as ir
@@ -32,6 +33,10 @@ _EXACT = {
 }
 
 
+def rewrite_named(name: str) -> ModuleType:
+    return importlib.import_module(name if "." in name else f"hotlap.rewrites.{name}")
+
+
 class Rewriter:
     def __init__(
         self, folder: Path, source: str, signature: Signature, feeds: list[Feed], generated: bool, split: int = 0
@@ -48,7 +53,7 @@ class Rewriter:
         name = f"model-{json_digest(steps)[:12]}"
         if not (self.folder / name).is_dir():
             settings = dict(steps[-1])
-            rewrite = importlib.import_module(f"hotlap.rewrites.{settings.pop('name')}")
+            rewrite = rewrite_named(settings.pop("name"))
             with replacing_folder(self.folder / name) as scratch:
                 job = self.job(steps[:-1], scratch)
                 rewrite.apply(job, **settings)

@@ -1,17 +1,10 @@
 """The order in which layers give up speed for precision: the most error removed for the least time first."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from hotlap.rewrites.sensitivity import Sensitivity
-
-# Times as shares of the layer's fp32 time. They only set the order; trials measure what each mix really takes.
-_INT8_TIME = {True: 0.5, False: 0.28}  # by whether the CPU lacks an int8 dot product
-_GROUPS_TIME, _HALF_TIME = 0.55, 0.5
-_ROW_SCALING_PER_VALUE = 25  # in multiply-adds
-_GROUPS_ERROR = 0.5
-"""Squared, against scaling whole rows. What remains is nearly all the weights'."""
+from hotlap.backends.interface import ModeCosts
 
 
 @dataclass(frozen=True)
@@ -23,24 +16,9 @@ class Mix:
     """From 0, with every unit in its coarsest mode, to 1, with all in fp32."""
 
 
-def _options(unit: "Sensitivity", narrow: bool, groups: bool) -> dict[str, tuple[float, float]]:
-    """Each mode's time and squared error, the coarsest first."""
-    errors = unit.squared_errors
-    if "half" in errors:
-        options = {"half": (_HALF_TIME * unit.work, errors["half"])}
-    else:
-        time = _INT8_TIME[narrow] * unit.work
-        options = {"static": (time, errors["static"])}
-        if "rows" in errors:
-            options["rows"] = (time + _ROW_SCALING_PER_VALUE * unit.values, errors["rows"])
-            if groups:
-                options["groups"] = (_GROUPS_TIME * unit.work, _GROUPS_ERROR * errors["rows"])
-    return {**options, "fp32": (unit.work, 0.0)}
-
-
-def ladder(units: list["Sensitivity"], start: dict[str, str], *, narrow: bool, groups: bool) -> list[Mix]:
+def ladder(units: list[Any], start: dict[str, str], costs: Callable[[Any], ModeCosts]) -> list[Mix]:
     """Mixes from the fastest to all in fp32, each one step from the last. `start` holds modes already chosen."""
-    options = {unit.name: _options(unit, narrow, groups) for unit in units}
+    options = {unit.name: {**costs(unit), "fp32": (unit.work, 0.0)} for unit in units}
     current = {
         name: choices.get(start.get(name, ""), next(iter(choices.values()))) for name, choices in options.items()
     }

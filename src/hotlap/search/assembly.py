@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.errors import InputError
-from hotlap.executors.candidate import Prober
 from hotlap.model.generate import generate_samples
 from hotlap.model.signature import shapes_of
 from hotlap.plans import probes
-from hotlap.plans.plan import Plan, this_machine
+from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
-from hotlap.search.state import OutOfTime, SearchState, new_worker
+from hotlap.search.builder import Prober
+from hotlap.search.state import OutOfTime, SearchState
 from hotlap.sources.staged import SOURCE_FOLDER
 from hotlap.system.files import file_digest, folder_digests
 from hotlap.system.worker import WorkerError
@@ -24,14 +25,15 @@ def assemble(state: SearchState, routes: list[Route], last: Recipe, folder: Path
     draft = state.draft([*routes, Route(last, state.source.source_model)])
     folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
     files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
-    return replace(draft, files=files, machine=this_machine()).copy_to(folder, link=True)
+    return replace(draft, files=files, machine=state.executor.machine()).copy_to(folder, link=True)
 
 
 def with_probes(state: SearchState, plan: Plan, real_error: float) -> Plan:
     """Add generated inputs, and each route's error on them, for the plan to check itself with elsewhere."""
     source = state.source
     plain = all(spec.type.startswith("tensor") and spec.dtype.kind in "fiubO" for spec in source.signature.inputs)
-    if len(plan.routes) == 1 or not plain or not source.signature.inputs:
+    is_portable = all(backend_of(route.recipe).is_portable for route in plan.routes)
+    if len(plan.routes) == 1 or is_portable or not plain or not source.signature.inputs:
         return plan
     shapes = {name: shape for name, shape in state.split.shape_counts[0][0].items() if shape and all(shape)}
     try:
@@ -48,8 +50,8 @@ def with_probes(state: SearchState, plan: Plan, real_error: float) -> Plan:
     facts = {"tolerance": state.tolerance, "kinds": state.split.kinds, "real_error": real_error}
     plan = replace(plan, files=files, probes=facts)
     try:
-        with new_worker(source).host(Prober) as worker:
-            errors = worker.call("errors", plan, state.request.device, timeout=state.time_left())
+        with state.executor.start(Prober) as worker:
+            errors = worker.call("errors", source, plan, state.request.device, timeout=state.time_left())
     except (WorkerError, OutOfTime):
         state.setbacks.add("probes")
         errors = []

@@ -5,12 +5,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hotlap.backends import get_backend
 from hotlap.backends.interface import Target
+from hotlap.backends.registry import backend_of
 from hotlap.errors import CheckError, DeviceError, brief
-from hotlap.executors.candidate import open_saved
+from hotlap.executors.race import Lane, turn_seconds
 from hotlap.measure.error import Accuracy
-from hotlap.measure.race import Lane, turn_seconds
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan
@@ -65,14 +64,14 @@ class Confirmation:
 
     def _seconds_to_check(self) -> float:
         split = self._state.split
-        return self._state.latency * (len(split.searchable) + len(split.held_out))
+        return self._state.check_seconds * (len(split.searchable) + len(split.held_out))
 
     def _seconds_to_race(self) -> float:
-        latency = self._state.latency
-        return _ROUNDS * 2 * (1.2 * max(latency, turn_seconds(latency)) + 0.05) + 2 * latency
+        latency, overhead = self._state.latency, self._state.executor.overhead
+        return _ROUNDS * 2 * (1.2 * max(latency, turn_seconds(latency)) + 0.05 + overhead) + 2 * latency
 
     def _seconds_for_the_baseline(self) -> float:
-        checks = 1 + (self._state.source.kind != "onnx")  # a module's export is checked too
+        checks = 1 + bool(self._state.source.plan_extra.get("stand_ins"))  # a module's export is checked too
         return 0.5 + 2 * self._state.open_seconds + checks * self._seconds_to_check()
 
     def _seconds_to_close(self) -> float:
@@ -86,7 +85,12 @@ class Confirmation:
         if self._baseline_competes and not self._is_worth_confirming(leader):
             return self._seconds_for_the_baseline()
         stressed = (12 if leader.recipe.lossy else 6) * state.stress.unlike_count(leader.recipe.lossy, final=True)
-        limits = 2 * state.open_seconds + 2 * stressed * state.split.latency + state.sizes.seconds + 1
+        limits = (
+            2 * state.open_seconds
+            + stressed * (2 * state.split.latency + state.executor.overhead)
+            + state.sizes.seconds
+            + 1
+        )
         return limits + self._seconds_to_close() + self._seconds_to_race() + 2 * state.open_seconds
 
     # Choosing
@@ -137,7 +141,7 @@ class Confirmation:
                 return self.choose([t for t in state.passing() if not t.recipe.lossy])
         raise self._nothing_passed()
 
-    def vouched_for(self, verdict: Verdict) -> Verdict:
+    def finished(self, verdict: Verdict) -> Verdict:
         state = self._state
 
         def failure(route: Route) -> str | None:
@@ -146,15 +150,17 @@ class Confirmation:
             part = split.held_out + split.searchable if in_time else split.fresh
             try:
                 target = Target(verdict.plan.folder / route.model, state.source.signature)
-                run = get_backend(route.recipe.backend).build(target, route.recipe).run
+                run = backend_of(route.recipe).build(target, route.recipe).run
                 accuracy = split.judge(part, [run(names, feed, None) for feed in part.feeds])
             except Exception as error:
                 return brief(error)
             return None if accuracy.passes(state.tolerance) else accuracy.explain(state.tolerance)
 
-        if verdict.winner.recipe.backend != "pytorch" and verdict.fast_share == 1:  # the winner has vouched for it
+        if (
+            backend_of(verdict.winner.recipe).takes == "onnx" and verdict.fast_share == 1
+        ):  # the winner has vouched for it
             return verdict
-        plan, notes = state.source.vouched_for(verdict.plan, failure)
+        plan, notes = state.source.finished(verdict.plan, failure)
         return replace(verdict, plan=plan, notes=verdict.notes + notes)
 
     def _is_worth_confirming(self, trial: Trial) -> bool:
@@ -256,7 +262,7 @@ class Confirmation:
         return []
 
     def _open(self, plan: Plan) -> Worker:
-        return self._state.contestant(open_saved, self._state.source, plan.folder, self._state.request.device)
+        return self._state.candidate(self._state.source.open_saved, plan.folder, self._state.request.device)
 
     def _check(self, worker: Worker, lossy: bool, only_fresh: bool = False) -> tuple[Accuracy, list[bool]]:
         """Every sample must pass. Returns the accuracy on the held-out calls that the winner took, and which those are.
@@ -265,7 +271,7 @@ class Confirmation:
         """
         state, split = self._state, self._state.split
         every = split.fresh if only_fresh else split.held_out + split.searchable
-        limit = min(state.time_limit + 3 * len(every) * state.latency, state.time_left(unlimited=True))
+        limit = min(state.time_limit + 3 * len(every) * state.check_seconds, state.time_left(unlimited=True))
         with state.blaming():
             outputs, fast = worker.call("routed_outputs", every.feeds, timeout=limit)
 
@@ -302,13 +308,13 @@ class Confirmation:
         ]
         totals: list[Lane] = []
         # Memory layout biases a whole process, so the rounds are spread over several where they start quickly.
-        for number in range(3 if state.latency < 0.1 else 2):
+        for number in range(3 if state.check_seconds < 0.1 else 2):
             if number and not state.has_time(4 * state.open_seconds + self._seconds_to_race() * (2 - all(fast))):
                 break
             with contextlib.ExitStack() as stack, state.blaming():
                 workers = [stack.enter_context(self._open(plan)) if number else first]
                 workers.append(stack.enter_context(state.eager(source.open_as_today, state.cache.folder)))
-                if state.latency < _WRAPPER_MATTERS_BELOW:
+                if state.check_seconds < _WRAPPER_MATTERS_BELOW:
                     workers.append(stack.enter_context(state.alone(Route(source.baseline, source.source_model))))
                 weighed = []
                 for feeds in filter(None, strata):

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from hotlap.measure.race import Lane
+from hotlap.executors.race import Lane
 from hotlap.measure.ratio import LEAST_GAIN
 from hotlap.search.state import OutOfTime, SearchState
 from hotlap.search.trial import Trial

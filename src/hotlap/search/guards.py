@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hotlap.backends.registry import backend_of
 from hotlap.model.reshaped import can_stack, stacked
 from hotlap.model.samples import batch_axis
 from hotlap.model.signature import EXACT_INTEGERS, Feed, Signature, ValueSpec, is_float, shapes_of
@@ -176,11 +177,10 @@ class Guards:
 
 
 def _needs_bounds(route: Route) -> bool:
-    """PyTorch's recipes look after their own ranges, and ONNX Runtime at full precision is the source's own runtime."""
-    recipe = route.recipe
+    recipe, backend = route.recipe, backend_of(route.recipe)
     is_fused = any(step["name"] in ("attention_op", "fuse") for step in recipe.rewrites)  # which can hide a NaN
-    is_plain = recipe.backend == "onnxruntime" and not (recipe.lossy or route.checks or is_fused)
-    return recipe.backend != "pytorch" and not is_plain
+    is_plain = backend.is_faithful and not (recipe.lossy or route.checks or is_fused)
+    return not backend.checks_own_ranges and not is_plain
 
 
 def _outwards(low: np.ndarray, high: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from hotlap.model.signature import Feed
 from hotlap.plans.route import Route
-from hotlap.search.request import DEFAULT_TOLERANCE
 from hotlap.search.routing import under_load
 from hotlap.search.sizes import Resized
 from hotlap.search.state import SearchState
 from hotlap.search.stress import plain_error
+from hotlap.sources.request import DEFAULT_TOLERANCE
 from hotlap.system.worker import Worker, WorkerError
 
 _CLEARLY_SLOWER = 0.95

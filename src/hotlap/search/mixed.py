@@ -1,6 +1,5 @@
 """Mixed precision: from a recipe that is fast and too wrong, find the fastest mix of its layers that is right."""
 
-import importlib
 import tempfile
 from collections import Counter
 from dataclasses import asdict, replace
@@ -8,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from hotlap.backends.interface import ModeCosts
 from hotlap.backends.recipe import Recipe, Step
+from hotlap.backends.registry import backend_of
 from hotlap.search.allocation import Mix, ladder
 from hotlap.search.state import SearchState
 from hotlap.search.trial import Trial
@@ -18,7 +19,6 @@ from hotlap.system.worker import WorkerError
 if TYPE_CHECKING:
     from hotlap.rewrites.rewriter import Rewriter
 
-_MIXABLE = ("int8", "half", "ort_static")
 _WORTH_TRYING = 1.03
 _AIM, _FUTILE = 0.97, 0.97
 _MOST_TRIALS = 5
@@ -44,7 +44,8 @@ def _outclasses(one: Trial, other: Trial) -> bool:
     family = [(trial.recipe.backend, _split(trial.recipe)[1]["name"]) for trial in (one, other)]
     as_fast = one.speed * _WORTH_TRYING >= other.speed
     # ONNX Runtime's static int8 also rounds what lies between the layers, which no mix takes back.
-    comparable = family[0] == family[1] or (family[0], family[1][1]) == (("openvino", "int8"), "ort_static")
+    (backend, step), (other_backend, other_step) = family
+    comparable = family[0] == family[1] or ((step, other_step) == ("int8", "ort_static") and backend != other_backend)
     return comparable and as_fast and one.needed_tolerance < other.needed_tolerance
 
 
@@ -56,7 +57,7 @@ def _is_root(recipe: Recipe) -> bool:
 def _split(recipe: Recipe) -> tuple[list[Step], Step, list[Step]]:
     """The step whose layers can be mixed, if any, with the steps before and after it."""
     for at, step in enumerate(recipe.rewrites):
-        if step["name"] in _MIXABLE:
+        if step["name"] in backend_of(recipe).mixable_rewrites:
             return recipe.rewrites[:at], step, recipe.rewrites[at + 1 :]
     return recipe.rewrites, {}, []
 
@@ -68,17 +69,14 @@ def _best_speed(state: SearchState, tolerance: float) -> float:
 
 
 def _descend(state: SearchState, root: Trial, tolerance: float) -> None:
-    step, units = _split(root.recipe)[1], _sensitivities(state, root.recipe)
-    if step.get("dialect") == "onnxruntime":
-        units = [unit for unit in units if unit.kind == "linear"]
-    if step["name"] == "ort_static":  # it has the one int8 mode
-        units = [
-            SimpleNamespace(**{**vars(u), "squared_errors": {"static": u.squared_errors["static"]}}) for u in units
-        ]
-    if not units:
+    step = _split(root.recipe)[1]
+
+    def costs(unit: Any) -> ModeCosts:
+        return backend_of(root.recipe).mode_costs(unit, step)
+
+    if not (units := list(filter(costs, _sensitivities(state, root.recipe)))):
         return
-    narrow = step.get("narrow", False)
-    mixes = ladder(units, step.get("modes", {}), narrow=narrow, groups=step.get("dialect") == "openvino" and not narrow)
+    mixes = ladder(units, step.get("modes", {}), costs)
     recipes = [root.recipe, *(_mixed_recipe(root.recipe, mix, units) for mix in mixes[1:])]
     exact = [t.speed for t in state.trials.values() if t.recipe.backend == root.recipe.backend and not t.recipe.lossy]
     slowest = 1 / max([*exact, 1e-3] if any(exact) else [1.0])
@@ -126,7 +124,8 @@ def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
     else:
         step = {**step, "modes": mix.modes}
     counts = Counter(mode for name, mode in mix.modes.items() for _ in layers.get(name, ()))
-    label = " + ".join(f"{counts[mode]} {words}" for mode, words in _MODE_WORDS.items() if counts[mode])
+    words = {**{mode: f"in {mode}" for mode in sorted(counts.keys() - _MODE_WORDS.keys())}, **_MODE_WORDS}
+    label = " + ".join(f"{counts[mode]} {words[mode]}" for mode in words if counts[mode])
     return replace(root, name=f"{root.name}, {label}", rewrites=[*before, step, *after])
 
 
@@ -147,10 +146,11 @@ def _sensitivities(state: SearchState, recipe: Recipe) -> list[Any]:
 
 def _measure(rewriter: "Rewriter", before: list[Step], step: Step, seconds: float) -> list[dict[str, Any]]:
     """Runs in the builder."""
+    from hotlap.rewrites.rewriter import rewrite_named
     from hotlap.rewrites.sensitivity import measure
 
     settings = dict(step)
-    rewrite = importlib.import_module(f"hotlap.rewrites.{settings.pop('name')}")
+    rewrite = rewrite_named(settings.pop("name"))
     with tempfile.TemporaryDirectory(".partial", dir=rewriter.folder) as scratch:
         job = rewriter.job(before, Path(scratch))
         return [asdict(unit) for unit in measure(job, rewrite.forms(job, **settings), seconds)]

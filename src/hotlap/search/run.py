@@ -2,27 +2,28 @@
 
 import contextlib
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from hotlap.backends.providers.backend import fingerprint
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
-from hotlap.executors.candidate import Contestant
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.stored import source_readers
+from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.search.confirm import Confirmation
 from hotlap.search.finalists import rank_finalists
-from hotlap.search.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Request
 from hotlap.search.sizes import Sizes
 from hotlap.search.split import SampleSplit, split_samples
-from hotlap.search.state import OutOfTime, Progress, SearchState, fatal, new_worker, valid_part
+from hotlap.search.state import OutOfTime, SearchState, fatal, valid_part
 from hotlap.search.strategy import explore
 from hotlap.search.summary import summarize
 from hotlap.search.trial_cache import TrialCache
+from hotlap.sources.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Progress, Request
 from hotlap.sources.staged import StagedSource
 from hotlap.system.permissions import close_to_others
 from hotlap.system.worker import Worker, WorkerError
@@ -35,6 +36,10 @@ _REFERENCE_SHARE, _SIZES_SHARE = 0.12, 0.025
 class Tuned:
     plan: Plan
     cached: bool
+    opener: Callable[[Plan, DeviceRequest], Model]
+
+    def open(self, request: DeviceRequest) -> Model:
+        return self.opener(self.plan, request)
 
     def as_private_as(self, model: Any, weights: Any) -> Self:
         """The cache knows a model by its content, so who may read it is asked of the files that were named now."""
@@ -57,15 +62,15 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
     cache = TrialCache(source, digests, generated, request)
     # Before the lock, which a read-only cache cannot give.
     if (plan := cache.finished_plan(tolerance)) and (cache.setbacks(tolerance) == set() or not cache.is_writable):
-        return Tuned(plan, cached=True)
+        return Tuned(plan, True, source.open_tuned)
     with cache.locked(lambda: progress.stage("Waiting for another tune of this model")):
         if (plan := cache.finished_plan(tolerance)) and cache.setbacks(tolerance) == set():
-            return Tuned(plan, cached=True)
+            return Tuned(plan, True, source.open_tuned)
         cache.drop_scratch()
         try:
-            notes = source.stage(cache.folder, request.device)
+            notes = source.put_in(cache.folder)
             with _reference(source, cache, progress) as worker:
-                left = started + (request.budget or math.inf) - time.monotonic()
+                left = started + (request.budget or math.inf) - source.executor.now()
                 split = _split(source, samples, digests, cache, request, worker, max(1, _REFERENCE_SHARE * left))
                 sizes = Sizes(source.signature, split)
                 sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(split.latency)))
@@ -87,7 +92,7 @@ def _require_energy_counter(request: Request) -> None:
     from hotlap.hardware.energy import energy_meter
 
     choice = request.device.choice
-    if choice.is_auto and request.device.key()["tried"]:
+    if choice.is_auto and fingerprint(choice):
         raise InputError("Each device's energy counter covers that device alone, so name one with --device.")
     named = [] if choice.is_auto else pairings_for(choice)
     device = named[0].chip.id if named else choice.kind or "cpu"
@@ -107,7 +112,7 @@ def run_reference(
 def _reference(source: StagedSource, cache: TrialCache, progress: Progress) -> Iterator[Worker]:
     progress.stage("Running the source for reference outputs")
     try:
-        with new_worker(source, for_the_source=True).host(Contestant, source.open_reference, cache.folder) as worker:
+        with source.executor.start(source.open_reference, cache.folder, for_the_source=True) as worker:
             yield worker
     except WorkerError as error:
         failure = fatal(error, f"Running {source.name}")
@@ -145,7 +150,7 @@ def _run(state: SearchState, earlier: Plan | None) -> Tuned:
     if not baseline.passes(tolerance):
         state.fallback = source.last_resort
         state.attempt(source.last_resort)
-    state.budget = budget = state.request.budget or default_budget(state.latency)
+    state.budget = budget = state.request.budget or default_budget(state.check_seconds)
     state.progress.budget(budget)
     confirmation = Confirmation(state)
     pending: list[Recipe] = []
@@ -154,7 +159,7 @@ def _run(state: SearchState, earlier: Plan | None) -> Tuned:
         with state.until(0 if source.is_late else lambda: state.budget_ends - confirmation.reserve_seconds()):
             explore(state, pending)
             if earlier and not state.has_news and state.setbacks == cache.setbacks(tolerance):
-                return Tuned(earlier, cached=True)
+                return Tuned(earlier, True, source.open_tuned)
             state.complete = not state.split.is_cut_short
             ranked = rank_finalists(state)
     except OutOfTime:
@@ -167,7 +172,7 @@ def _run(state: SearchState, earlier: Plan | None) -> Tuned:
     if ranked is None:
         with state.until(0):  # no time for a final race
             ranked = rank_finalists(state)
-    verdict = confirmation.vouched_for(confirmation.choose(ranked))
+    verdict = confirmation.finished(confirmation.choose(ranked))
     state.budget = budget
     report = summarize(state, verdict, confirmation.rejections)
-    return Tuned(cache.keep(replace(verdict.plan, report=report), tolerance, state.setbacks), cached=False)
+    return Tuned(cache.keep(replace(verdict.plan, report=report), tolerance, state.setbacks), False, source.open_tuned)

@@ -20,7 +20,6 @@ from hotlap.system.worker import Worker, WorkerError
 
 ENOUGH_TO_HOLD_OUT, ENOUGH_TO_CALIBRATE = 8, 16
 """Distinct samples. Nothing lossy is tried without some that are held out."""
-MOST_SAMPLES = 3000
 _MAX_BYTES = 256 << 20  # of inputs, and again of outputs
 _LEAST_WHEN_SLOW, _SLOW_SECONDS = 24, 30.0
 _TIMED_CALLS = 24
@@ -102,7 +101,7 @@ def split_samples(
     random.Random(0).shuffle(order)
     distinct = len(order)
     affordable = max(_LEAST_WHEN_SLOW, _MAX_BYTES // max(1, byte_size(samples.feeds[order[0]])))
-    order = order[: count or min(MOST_SAMPLES, affordable)]
+    order = order[: count or min(source.most_samples, affordable)]
     feeds, notes, kinds = [samples.feeds[index] for index in order], list(samples.notes), dict(source.output_kinds)
     generated, names = samples.layout == "generated", source.signature.output_names
     try:

@@ -3,30 +3,30 @@
 import contextlib
 import errno
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.errors import DeviceError, HotlapError
-from hotlap.executors.candidate import Builder, Contestant
-from hotlap.measure.race import Lane, race
+from hotlap.executors.race import Lane, race
 from hotlap.measure.ratio import Ratio
 from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
-from hotlap.search.request import Request
+from hotlap.search.builder import Builder
 from hotlap.search.routing import route_for, under_load
 from hotlap.search.sizes import Sizes
 from hotlap.search.split import SampleSet, SampleSplit
 from hotlap.search.stress import Stress, worst_kind
 from hotlap.search.trial import Trial, describe_trial
 from hotlap.search.trial_cache import TrialCache
+from hotlap.sources.request import Progress, Request
 from hotlap.sources.staged import StagedSource
 from hotlap.system.settings import seconds_setting
-from hotlap.system.worker import InProcess, Worker, WorkerError
+from hotlap.system.worker import Worker, WorkerError
 
 _CLEAR_LOSS = 0.7
 """After the first rounds, a recipe under this share of the best speed is timed no further."""
@@ -37,20 +37,6 @@ _GRACE_SECONDS, _GRACE_SHARE = 3.0, 0.1
 
 class OutOfTime(Exception):
     pass
-
-
-class Progress:
-    """Told what the search is doing. This one ignores it."""
-
-    def stage(self, message: str) -> None: ...
-
-    def budget(self, seconds: float) -> None: ...
-
-    def trial(self, trial: dict[str, Any]) -> None: ...
-
-
-def new_worker(source: StagedSource, for_the_source: bool = False) -> Worker:
-    return cast(Worker, InProcess()) if source.in_process else source.new_worker(for_the_source)
 
 
 def valid_part(reference: Worker, feeds: list[Feed], timeout: float | None = None) -> SampleSet:
@@ -84,7 +70,7 @@ class SearchState:
         progress: Progress,
     ) -> None:
         self.source, self.cache, self.split, self.sizes, self.request = source, cache, split, sizes, request
-        self.tolerance, self.progress = tolerance, progress
+        self.tolerance, self.progress, self.executor = tolerance, progress, source.executor
         self.is_strict = request.is_strict(tolerance)
         self.trials = {
             trial.recipe.key: trial if self.is_strict else replace(trial, unlike=None)
@@ -101,7 +87,7 @@ class SearchState:
         self.table_sizes = dict(source.table_sizes)
         self.started = started
         self.open_seconds = 0.0
-        """How long a contestant takes to load."""
+        """How long a candidate takes to load."""
         self.budget = math.inf
         self.deadline: Callable[[], float] = lambda: math.inf
         self.fallback = source.baseline
@@ -112,7 +98,7 @@ class SearchState:
 
     @cached_property
     def stress(self) -> Stress:
-        return Stress(self.source.signature, self.split, self.table_sizes, self.reference)
+        return Stress(self.source.signature, self.split, self.table_sizes, self.reference, self.executor.overhead)
 
     def close_builder(self) -> None:
         if self._builder:
@@ -136,18 +122,23 @@ class SearchState:
         return self.budget_ends + max(_GRACE_SECONDS, _GRACE_SHARE * self.budget)
 
     @property
+    def check_seconds(self) -> float:
+        """For one call whose outputs are wanted."""
+        return self.latency + self.executor.overhead
+
+    @property
     def time_limit(self) -> float:
         """For one step of a trial, whatever the budget."""
         return seconds_setting("trial_seconds") or max(180.0, 2000 * self.latency)
 
     def time_left(self, *, unlimited: bool = False) -> float:
-        left = self.deadline() - time.monotonic()
+        left = self.deadline() - self.executor.now()
         if left <= 0:
             raise OutOfTime
         return left if unlimited else min(left, self.time_limit)
 
     def has_time(self, seconds: float) -> bool:
-        return time.monotonic() + seconds < min(self.deadline(), self.last_moment)
+        return self.executor.now() + seconds < min(self.deadline(), self.last_moment)
 
     @contextlib.contextmanager
     def until(self, deadline: float | Callable[[], float]) -> Iterator[None]:
@@ -160,9 +151,11 @@ class SearchState:
             self.deadline = before
 
     def raise_unless_own_fault(self, error: WorkerError) -> None:
-        if error.status == "timeout" and time.monotonic() >= self.deadline():
+        if error.status == "timeout" and self.executor.now() >= self.deadline():
             raise OutOfTime from None
         if isinstance(error.cause, OSError) and error.cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise error.cause
+        if isinstance(error.cause, self.executor.fatal_errors):
             raise error.cause
 
     @contextlib.contextmanager
@@ -183,13 +176,13 @@ class SearchState:
                 split = self.split
                 feeds = (split.calibration or split.selection).feeds
                 hosted = (Builder, self.source, self.cache.folder, feeds, split.generated, self.cache.split_size)
-                self._builder = new_worker(self.source).host(*hosted, timeout=self.time_left())
+                self._builder = self.executor.start(*hosted, timeout=self.time_left())
             return self._builder.call(method, *arguments, timeout=self.time_left())
 
     def route(self, recipe: Recipe) -> tuple[Route, dict[str, Any]]:
         """Make a recipe's files. Returns its route and its rewrites' remarks."""
-        is_the_source = recipe.backend == self.source.baseline.backend and self.source.kind == "onnx"
-        if recipe in (self.source.baseline, *self.source.ready) or (is_the_source and not recipe.rewrites):
+        needs_files = recipe.rewrites or backend_of(recipe).compiled_file(recipe)
+        if not needs_files or replace(recipe, batch=1, callers=1).key == self.source.baseline.key:
             model, remarks = self.source.source_model, {}
         else:
             model, remarks = self.build("prepare", recipe)
@@ -200,24 +193,24 @@ class SearchState:
     def draft(self, routes: list[Route]) -> Plan:
         """A plan over the cache entry's own files."""
         source = self.source
-        return Plan(self.cache.folder, source.signature, routes, source.kind, extra=source.plan_extra())
+        return Plan(self.cache.folder, source.signature, routes, source.kind, extra=source.plan_extra)
 
-    def contestant(self, open_handle: Callable[..., Any], *arguments: Any, for_the_source: bool = False) -> Worker:
-        before, limit = time.monotonic(), self.time_left()
-        worker = new_worker(self.source, for_the_source).host(Contestant, open_handle, *arguments, timeout=limit)
-        took = time.monotonic() - before
+    def candidate(self, opener: Callable[..., Any], *arguments: Any, for_the_source: bool = False) -> Worker:
+        before, limit = self.executor.now(), self.time_left()
+        worker = self.executor.start(opener, *arguments, timeout=limit, for_the_source=for_the_source)
+        took = self.executor.now() - before
         self.open_seconds = (self.open_seconds + took) / 2 if self.open_seconds else took
         return worker
 
-    def eager(self, open_handle: Callable[..., Any], *arguments: Any) -> Worker:
-        """A contestant that runs the user's own model and nothing else."""
-        return self.contestant(open_handle, *arguments, for_the_source=True)
+    def eager(self, opener: Callable[..., Any], *arguments: Any) -> Worker:
+        """A candidate that runs the user's own model and nothing else."""
+        return self.candidate(opener, *arguments, for_the_source=True)
 
     def alone(self, route: Route) -> Worker:
         """A worker for one route. The source takes the calls that the route's checks hand on, and no others."""
         backup = Route(self.fallback, self.source.source_model) if route.checks else replace(route, buckets=[])
         arguments = (self.source.open_plan, self.draft([route, backup]), self.request.device)
-        return self.contestant(*arguments, for_the_source=route.recipe == self.source.baseline)
+        return self.candidate(*arguments, for_the_source=route.recipe == self.source.baseline)
 
     def reference(self, feeds: list[Feed]) -> SampleSet:
         with self.blaming():
@@ -310,8 +303,8 @@ class SearchState:
         split = self.split
         part = split.selection if recipe.calibrated else split.searchable
         if recipe.lossy and not hopeless:
-            return part.first(max(len(split.selection), int(1 / self.latency)))
-        return part.first(max(2, int(0.25 / self.latency)))
+            return part.first(max(len(split.selection), int(1 / self.check_seconds)))
+        return part.first(max(2, int(0.25 / self.check_seconds)))
 
     def passing(self) -> list[Trial]:
         """Trials that may win, the best first."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hotlap.backends.interface import Scene
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.errors import DeviceError
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.reshaped import can_stack
@@ -41,7 +42,8 @@ def explore(state: SearchState, pending: list[Recipe]) -> None:
 
 def _try(state: SearchState, scene: Scene, recipe: Recipe) -> None:
     try:
-        reason = state.source.needless(recipe, scene, state.passing()) or _cannot_catch_up(state, recipe)
+        passed = [(trial.recipe, trial.speed) for trial in state.passing()]
+        reason = state.source.refusal(recipe, replace(scene, passed=passed)) or _cannot_catch_up(state, recipe)
     except DeviceError as lack:
         state.conclude(Trial(recipe, "unavailable", str(lack)))
     else:
@@ -51,8 +53,9 @@ def _try(state: SearchState, scene: Scene, recipe: Recipe) -> None:
 def with_checks(recipe: Recipe, survey: GraphSummary) -> Recipe:
     """Every recipe needs them but the source's own runtime, with its own operators and precision."""
     exact = [step for step in recipe.rewrites if step in survey.exact_rewrites]
-    is_plain = recipe.backend == "onnxruntime" and not recipe.lossy and exact == recipe.rewrites
-    if not survey.needs_checks or is_plain or recipe.backend == "pytorch":
+    backend = backend_of(recipe)
+    is_plain = backend.is_faithful and not recipe.lossy and exact == recipe.rewrites
+    if not survey.needs_checks or is_plain or backend.takes != "onnx":
         return recipe
     return replace(
         recipe, rewrites=[*(exact or [{"name": "clean"}]), {"name": "checks"}, *recipe.rewrites[len(exact) :]]
@@ -83,6 +86,7 @@ def read_scene(state: SearchState) -> Scene:
         may_calibrate=bool(split.calibration) and all(spec.is_tensor for spec in signature.inputs),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(split)),
         is_strict=state.is_strict,
+        module=state.source.module_traits,
     )
 
 

@@ -19,6 +19,7 @@ Outputs = Callable[[list[Feed]], Sequence[list[Any] | None]]
 
 _SECONDS_OF_EACH_KIND, _LEAST_OF_EACH_KIND = {False: 0.15, True: 0.3}, {False: 2, True: 4}
 """In a trial, and in the confirmation."""
+_MOST_OF_EACH_KIND = 24
 
 
 def plain_error(accuracy: Accuracy) -> float:
@@ -41,17 +42,19 @@ class Stress:
         split: SampleSplit,
         table_sizes: dict[str, int],
         reference: Callable[[list[Feed]], SampleSet],
-        most: int = 24,
+        overhead: float = 0.0,
     ) -> None:
-        """`reference` gives the calls that the source can run, with its outputs. `most` is of calls of each kind."""
-        self._most = most
+        """`reference` gives the calls that the source can run, with its outputs. `overhead` is the executor's."""
+        self._overhead = overhead
         self._signature, self._split, self._tables, self._reference = signature, split, table_sizes, reference
         self.guards = Guards(signature, split.searchable.feeds, table_sizes, split.generated)
         self._unlike: dict[tuple[bool, int], dict[str, SampleSet]] = {}
 
     def unlike_count(self, lossy: bool, final: bool) -> int:
-        affordable = max(_LEAST_OF_EACH_KIND[final], int(_SECONDS_OF_EACH_KIND[final] / self._split.latency))
-        return min(self._most, affordable) if lossy else 1
+        affordable = max(
+            _LEAST_OF_EACH_KIND[final], int(_SECONDS_OF_EACH_KIND[final] / (self._split.latency + self._overhead))
+        )
+        return min(_MOST_OF_EACH_KIND, affordable) if lossy else 1
 
     def unlike_errors(self, route: Route, outputs: Outputs, *, final: bool) -> dict[str, float]:
         """By kind, on the calls that the route's limits let through. The `final` ones played no part in the search."""

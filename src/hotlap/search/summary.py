@@ -1,12 +1,11 @@
 """A search's result as the JSON that `Model.report` and `--json` give."""
 
-import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hotlap.measure.error import looks_like_class_scores
-from hotlap.search.request import DEFAULT_TOLERANCE
 from hotlap.search.trial import Trial, describe_trial, finite
+from hotlap.sources.request import DEFAULT_TOLERANCE
 
 if TYPE_CHECKING:
     from hotlap.search.confirm import Rejected, Verdict
@@ -37,10 +36,10 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
         notes.append(
             f"The baseline itself is wrong ({rows[baseline_key]['reason']}), so the fastest correct recipe won."
         )
-    seconds, budget = time.monotonic() - state.started, state.budget
+    seconds, budget = state.executor.now() - state.started, state.budget
     if not state.complete:
         notes.append("The search was cut short, so this is the best so far. Run the same command again to resume.")
-    if time.monotonic() > state.last_moment + 1:
+    if state.executor.now() > state.last_moment + 1:
         notes.append(
             f"Took {seconds:.0f} s, over the budget of {budget:.3g} s: the source is always loaded and checked."
         )

@@ -99,4 +99,5 @@ def describe_trial(trial: Trial, tolerance: float) -> dict[str, Any]:
         "needed_tolerance": finite(trial.needed_tolerance),
         "memory_bytes": trial.memory,
         "energy_joules": trial.energy,
+        **{key: trial.details[key] for key in ("delegation",) if key in trial.details},
     }

@@ -15,12 +15,12 @@ from typing import Any
 
 from filelock import Timeout
 
-from hotlap.backends import backend_versions
+from hotlap.backends.registry import backend_versions
 from hotlap.errors import InputError
 from hotlap.plans.carried_code import is_own, record_as_own
-from hotlap.plans.plan import Plan, check_destination, read_plan, this_machine
-from hotlap.search.request import Request
+from hotlap.plans.plan import Plan, check_destination, read_plan
 from hotlap.search.trial import Trial
+from hotlap.sources.request import Request
 from hotlap.sources.staged import StagedSource
 from hotlap.system.cache import LABEL_FILE, STUDIES, entry_lock
 from hotlap.system.files import NO_ROOM, DiskFull, json_digest, remove, write_json
@@ -41,8 +41,7 @@ class TrialCache:
             "batch": request.batch and int(request.batch),
             # Nothing can tell whether a function still means what it did, so its results are never reused.
             "metric": uuid.uuid4().hex if callable(request.metric) else request.metric,
-            "device": request.device.key(),
-            "machine": this_machine(),
+            "executor": source.executor.identity(request.device),
             "backends": backend_versions(),
         }
         self.folder = cache_root(request.device.cache_dir) / STUDIES / json_digest(key)[:24]

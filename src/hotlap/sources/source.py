@@ -1,35 +1,39 @@
-"""How a model argument is opened, for `bench`, `compare` and `inspect` alike."""
+"""What every command needs of a model, whatever its kind."""
 
+import math
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hotlap.analysis import hosted
+from hotlap.backends.registry import backend_of
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
-from hotlap.measure.error import OutputKind
-from hotlap.model.executorch import is_program
+from hotlap.executors.candidate import Candidate
+from hotlap.executors.opening import Build, candidate_of
+from hotlap.measure.error import OutputKind, output_kinds_of
 from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
-from hotlap.model.onnx_file import OnnxFile, read_onnx
-from hotlap.model.pytorch import is_module
 from hotlap.model.samples import Samples, has_batch_axis, read_samples
 from hotlap.model.signature import Feed, Shapes, Signature, format_shape, quoted, shapes_of
 from hotlap.plans.model import Model
-from hotlap.plans.plan import Plan, is_plan, read_plan
-from hotlap.sources.staged import Handle
-from hotlap.system.settings import StrPath
+from hotlap.plans.plan import Plan
+from hotlap.sources.request import Progress, Request
 
-Opener = Callable[[], Handle]
+if TYPE_CHECKING:
+    from hotlap.model.onnx_file import OnnxFile
+    from hotlap.sources.staged import StagedSource
+
+Opener = Callable[[], Candidate]
 """Loads the model. It is pickled to a worker, unless the model is `in_process`."""
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputRequest:
     """Where the calls come from."""
 
     samples: Any = None
@@ -42,31 +46,80 @@ class Inputs:
     table_sizes: dict[str, int] = field(default_factory=dict)
     whole: bool = False
     """No sample may be left out."""
+    most: int | None = None
+
+
+class Portable(NamedTuple):
+    """What a target with no torch is sent."""
+
+    source: "Source"
+    module: Any = None
+    """The `ProfiledModule` that it was exported from, if any."""
 
 
 class Source:
-    """A model that the user named, read but not loaded. A new kind is a subclass, and a line in `name_model`."""
+    """A model that the user named, read but not loaded. A new kind is a subclass, and a line in `open_source`."""
 
     name: str
     kind: str
     in_process = False
-    signature: Signature | None = None
-    source: OnnxFile | None = None
+    """It was given as an object, so it cannot be opened again in a worker."""
     plan: Plan | None = None
+    packages: tuple[str, ...] = ()
+    """What a target needs to run it, beyond what hotlap does."""
 
-    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
+    @property
+    def graph(self) -> "OnnxFile | None":
+        return None
+
+    @property
+    def signature(self) -> Signature | None:
+        """None for a module, whose inputs only its samples can tell."""
+        return None
+
+    def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
+        """For `hotlap.load`."""
         raise NotImplementedError
 
-    def build_for(self, feeds: list[Feed], facts: dict[str, Any]) -> hosted.Build:
+    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
+        """For `bench`, `compare` and `inspect`."""
+        return partial(open_file, type(self), self.path, feeds[:1] or None, request)
+
+    def require_tunable(self) -> None:
+        raise InputError(f"{self.name} is already a {self.kind}. Tune the model that it was made from.")
+
+    def stage(
+        self, inputs: InputRequest, request: Request, progress: Progress, started: float
+    ) -> AbstractContextManager[tuple["StagedSource", Samples]]:
+        """For `tune`, whose budget counts from `started`."""
+        raise NotImplementedError
+
+    @property
+    def path(self) -> Path:
+        raise NotImplementedError
+
+    def files(self) -> dict[str, Path]:
+        """All that it is stored in, by their paths from the folder that holds `path`."""
+        return {self.path.name: self.path}
+
+    def portable(self, inputs: InputRequest, folder: Path, seconds: float = math.inf) -> Portable:
+        """For a target that will give it any input. A module's samples are run for `seconds`."""
+        return Portable(self)
+
+    def portable_for(self, feeds: list[Feed], request: DeviceRequest) -> tuple["Source", list[str]]:
+        """For a target that will give it only these calls, with notes for the report."""
+        return self, []
+
+    def build_for(self, feeds: list[Feed], facts: dict[str, Any]) -> Build:
         """The graph that ran the first feed, and how. `facts` are the loaded model's."""
         feed, shapes = feeds[0], shapes_of(feeds[0])
         route, path = next(
             (pair for pair in facts["routes"] if pair[0].takes(shapes) and not pair[0].out_of_bounds(feed)),
             facts["routes"][-1],
         )
-        if route.recipe.backend == "pytorch" or not path.is_file():
+        if backend_of(route.recipe).takes != "onnx" or not path.is_file():
             raise InputError(f"{self.name} runs '{route.recipe.name}', which has no ONNX graph to look into.")
-        return hosted.Build(path, route.recipe)
+        return Build(path, route.recipe)
 
     @property
     def input_names(self) -> list[str]:
@@ -75,20 +128,19 @@ class Source:
 
     @property
     def table_sizes(self) -> dict[str, int]:
-        return self.source.facts.table_sizes if self.source else {}
+        return self.graph.facts.table_sizes if self.graph else {}
 
     def output_kinds(self, names: list[str]) -> dict[str, OutputKind]:
-        if self.source is None:
-            return dict.fromkeys(names, "derived")
-        kinds: dict[str, OutputKind] = dict.fromkeys(self.source.facts.from_floats, "derived")
-        return kinds | dict.fromkeys(self.source.facts.random, "unverifiable")
+        return output_kinds_of(self.graph.facts) if self.graph else dict.fromkeys(names, "derived")
 
-    def read_calls(self, inputs: Inputs) -> Samples:
+    def read_calls(self, inputs: InputRequest) -> Samples:
         signature = self.signature
         assert signature
         shapes = parse_shapes(inputs.shapes, signature)
         if inputs.samples is not None:
-            calls = read_samples(inputs.samples, signature, batch=inputs.batch, to_inputs=inputs.to_inputs)
+            calls = read_samples(
+                inputs.samples, signature, batch=inputs.batch, to_inputs=inputs.to_inputs, most=inputs.most
+            )
             for name, shape in shapes.items():
                 if all(getattr(feed.get(name), "shape", None) != shape for feed in calls.feeds):
                     raise InputError(f"No sample has the shape {format_shape(shape)} given for '{name}'. Leave it out.")
@@ -121,79 +173,11 @@ class Source:
         return {name: tuple(shape) for name, shape in buckets[0].items() if shape and all(shape)} if buckets else {}
 
 
-class _OnnxFile(Source):
-    kind = "onnx"
-    source: OnnxFile
-
-    def __init__(self, model: StrPath) -> None:
-        self.source = read_onnx(model)
-        self.name, self.signature, self._path = os.fspath(model), self.source.signature, self.source.path
-
-    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
-        if as_reference and request.choice.is_plain_cpu:
-            return partial(hosted.open_reference, self._path, self.source.signature)
-        return partial(hosted.open_path, self._path, feeds[:1] or None, request)
+def open_file(kind: Callable[[Path], Source], path: Path, samples: Any, request: DeviceRequest) -> Candidate:
+    return candidate_of(kind(path).load(InputRequest(samples), request))
 
 
-class _PlanFolder(Source):
-    kind = "plan"
-
-    def __init__(self, name: str, plan: Plan) -> None:
-        self.name, self.plan, self.signature = name, plan, plan.signature
-        files = [plan.routes[-1].model, *(file for file in plan.files if file.startswith("source/"))]
-        graph = files[0] if plan.kind == "onnx" else next((file for file in files if file.endswith(".onnx")), None)
-        self.source = read_onnx(plan.checked_path(graph)) if graph else None
-
-    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
-        assert self.plan
-        return partial(hosted.open_path, self.plan.folder, None, request)
-
-
-class _Loaded(_PlanFolder):
-    """What `tune` or `load` returned. It is run as it is, where it is."""
-
-    kind = "loaded"
-    in_process = True
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model.report.get("model", "model"), model._router.plan)
-        self._model = model
-
-    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
-        device = self._model.report["device"]
-        if not (request.choice.is_auto or (request.choice.kind and device.startswith(str(request.choice)))):
-            raise InputError(f"{self.name} is already loaded on {device}. Give its file to use {request.choice}.")
-        return partial(hosted.handle_of, self._model)
-
-
-def name_model(model: Any, weights: StrPath | None = None, allow_pickle: bool = False) -> Source:
-    if isinstance(model, Model):
-        return _Loaded(model)
-    if is_program(model):
-        from hotlap.sources.program import ProgramSource
-
-        return ProgramSource(model)
-    if is_module(model):
-        from hotlap.errors import import_extra
-
-        import_extra("torch", "torch")
-        from hotlap.sources.module.source import ModuleSource
-
-        return ModuleSource(model, weights, allow_pickle)
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(f"A model is an ONNX file, a plan or a PyTorch module, not a {type(model).__name__}.")
-    path = Path(model).expanduser().absolute()
-    return _PlanFolder(os.fspath(model), read_plan(path)) if is_plan(path) else _OnnxFile(model)
-
-
-def name_models(models: list[Any], weights: StrPath | None = None, allow_pickle: bool = False) -> list[Source]:
-    named = [name_model(model, weights, allow_pickle) for model in models]
-    if weights is not None and all(model.kind != "module" for model in named):
-        raise InputError("--weights is for a PyTorch module, and none was given.")
-    return named
-
-
-def calls_for(models: list[Source], inputs: Inputs, *, must_share: bool) -> list[Samples]:
+def calls_for(models: list[Source], inputs: InputRequest, *, must_share: bool) -> list[Samples]:
     """The same calls for every model. Unless they `must_share`, one with other inputs gets calls of its own."""
     tables: dict[str, int] = {}
     for name, rows in (entry for model in models for entry in model.table_sizes.items()):

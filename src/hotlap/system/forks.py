@@ -15,7 +15,6 @@ from hotlap.errors import DeviceError
 
 T = TypeVar("T")
 
-ADVICE = "Load the model after the fork, or start the processes with spawn."
 _LONGEST_WAIT_SECONDS = 60
 _POLL_SECONDS, _IDLE_POLLS, _MOST_POLLS = 0.25, 12, 2400
 _OMP_PAUSE_SOFT = 1
@@ -30,6 +29,11 @@ _fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 _builders: list[int] = []
 _gate = threading.Condition()
 _inherited_openvino = False
+
+
+def unusable_after_fork(name: str) -> DeviceError:
+    advice = "Load the model after the fork, or start the processes with spawn."
+    return DeviceError(f"'{name}' cannot be used in a forked process. {advice}")
 
 
 def notify_after_fork(aware: ForkAware) -> None:

@@ -189,6 +189,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class InProcess:
+    """A stand-in for a worker, in the caller's process."""
+
     alive = True
 
     def host(self, factory: Any, *arguments: Any, timeout: float | None = None) -> "InProcess":
@@ -202,6 +204,8 @@ class InProcess:
     def _guarded(function: Any, arguments: tuple[Any, ...]) -> Any:
         try:
             return function(*arguments)
+        except WorkerError:
+            raise
         except Exception as error:
             raise WorkerError(*describe_failure(error)) from error
 

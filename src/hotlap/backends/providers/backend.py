@@ -14,22 +14,31 @@ from typing import Any
 
 from hotlap.backends.interface import Runner, Scene, Target
 from hotlap.backends.openvino_operators import unproven
-from hotlap.backends.providers import installed
+from hotlap.backends.providers import installed, stored
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import configure
 from hotlap.backends.providers.provider import Variant
 from hotlap.backends.providers.selection import ProviderDevice, pairings_for, summarise, unavailable
 from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, VITISAI
 from hotlap.backends.recipe import Recipe, Step
+from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError
 from hotlap.model.signature import Feed
+from hotlap.system import forks
 
 NAME = "providers"
 _FIRST_PROMISE = 8.0  # ahead of every recipe for the CPU
-_CARRIED_FILES = ("config_file", "calibration_table_name")
+
+finds_device, packages = True, ["onnxruntime"]
+option_types = {"provider": str, "options": {"*": str}, "files?": {"*": [str]}, "made_on": dict}
+code_in, standalone = stored.code_in, stored.standalone
 
 
 def build(target: Target, recipe: Recipe) -> Runner:
+    if target.forked and recipe.options["provider"] != CPU.name:
+        raise forks.unusable_after_fork(recipe.name)
+    if target.plan:
+        stored.check_options(target.plan, recipe, target.request.choice.options)
     pairing = pairing_of(recipe, target.request.choice)
     if obstacle := pairing.obstacle():
         raise DeviceError(str(obstacle))
@@ -107,7 +116,11 @@ def _searched(choice: DeviceChoice) -> list[ProviderDevice]:
     return [pairing for pairing in pairings_for(choice, searching=True) if not (plain and pairing.provider is CPU)]
 
 
-def identity(pairing: ProviderDevice) -> dict[str, Any]:
+def identity(recipe: Recipe, request: DeviceRequest) -> dict[str, Any]:
+    return device_identity(pairing_of(recipe, request.choice))
+
+
+def device_identity(pairing: ProviderDevice) -> dict[str, Any]:
     """What a recipe's speed and answers depend on, beyond the CPU."""
     return {"device": pairing.chip.name, "driver": pairing.chip.driver, **installed.versions(pairing.provider)}
 
@@ -119,7 +132,7 @@ def recipe_for(pairing: ProviderDevice, choice: DeviceChoice, variant: Variant |
     if provider is VITISAI and choice.vai_config:
         options.setdefault("config_file", choice.vai_config)
     carried = [
-        key for key in provider.file_keys if key.endswith(_CARRIED_FILES) and Path(options.get(key, "")).is_file()
+        key for key in provider.file_keys if key.endswith(stored.CARRIED_FILES) and Path(options.get(key, "")).is_file()
     ]
     paths = {key: Path(options.pop(key)) for key in carried}
     settings = {
@@ -127,7 +140,7 @@ def recipe_for(pairing: ProviderDevice, choice: DeviceChoice, variant: Variant |
         "options": {key: value for key, value in options.items() if "encryption" not in key},
         "files": {key: [path.name, base64.b64encode(path.read_bytes()).decode()] for key, path in paths.items()},
         "memory": choice.memory,
-        "made_on": identity(pairing),
+        "made_on": device_identity(pairing),
     }
     name = f"{provider.name} on {pairing.chip.id}" + (f", {variant.label}" if variant else "")
     return Recipe(name, NAME, pairing.chip.id, options=settings)

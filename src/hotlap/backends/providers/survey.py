@@ -145,3 +145,9 @@ def _pytorch_obstacle(chip: Chip) -> Obstacle | None:
     if (installed.version_of("torch") or "").endswith("+cpu"):
         return Obstacle("PyTorch's build for this GPU is not installed", "see https://pytorch.org/get-started/")
     return None
+
+
+def device_from_json(stored: dict[str, Any]) -> Device:
+    providers = tuple(ProviderStatus(**status) for status in stored["providers"])
+    own = {key: value for key, value in stored.items() if key != "hardware"}
+    return Device(**{**own, "providers": providers, "features": tuple(stored["features"])})

@@ -13,16 +13,18 @@ import torch
 from hotlap.backends.pytorch import compilers, devices
 from hotlap.backends.pytorch.graphs import CudaRecorder, Function, Graphs, Recorder
 from hotlap.backends.pytorch.guard import Range, range_of, within_ranges
-from hotlap.backends.pytorch.options import Bucket, Options
+from hotlap.backends.pytorch.options import FINDINGS, Bucket, Options
 from hotlap.backends.pytorch.precision import overflowing_layers
 from hotlap.backends.pytorch.prepared import Prepared, prepare
+from hotlap.backends.recipe import Recipe
 from hotlap.errors import DeviceError
 from hotlap.model.pytorch.interface import FlatModule, Interface, Tensors
 from hotlap.model.pytorch.isolation import private_copy, tf32
+from hotlap.model.pytorch.tensors import to_array, to_tensor
+from hotlap.model.signature import Feed, Signature
 from hotlap.system import trust
 from hotlap.system.files import file_digest, write_json
 
-FINDINGS = "recipe.json"
 MAX_SURVEYED_SAMPLES = 16
 
 
@@ -46,6 +48,22 @@ class Findings:
 
     kept_in_float: list[str] = field(default_factory=list)
     input_ranges: list[Range | None] = field(default_factory=list)
+
+
+class TorchRun:
+    """A built recipe as a backend's `Run`. A module's own calls use `function_for`, and stay in tensors."""
+
+    def __init__(self, signature: Signature, recipe: Recipe, for_shapes: Callable[[Bucket], Function]) -> None:
+        self._signature, self.recipe, self._for_shapes = signature, recipe, for_shapes
+
+    def function_for(self, tensors: Sequence[Any]) -> Function:
+        return self._for_shapes([list(tensor.shape) for tensor in tensors])
+
+    def __call__(self, names: list[str], feed: Feed, options: Any) -> list[Any]:
+        tensors = [to_tensor(feed[name]) for name in self._signature.input_names]
+        with torch.no_grad():
+            outputs = dict(zip(self._signature.output_names, self.function_for(tensors)(*tensors), strict=True))
+        return [to_array(outputs[name]) for name in names]
 
 
 def make_files(source: Source, options: Options, samples: Sequence[Tensors], folder: Path) -> Findings:

@@ -73,6 +73,13 @@ def abilities(device: str) -> dict[str, Any]:
     }
 
 
+def recover(device: str) -> None:
+    """Free what a trial left on a GPU. Raises RuntimeError if a device-side assert has made this process useless."""
+    if device.startswith("cuda") and torch.cuda.is_initialized():
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+
+
 def limit_memory(device: str, memory: str | int | None) -> None:
     """Make torch's allocator refuse to go past the budget. For a worker: it holds for the whole process."""
     budget = MemoryBudget.parse(memory)

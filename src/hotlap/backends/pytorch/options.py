@@ -3,9 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from typing import Literal, Self
 
-from hotlap.backends.pytorch import NAME
 from hotlap.backends.recipe import Recipe
 
+NAME = "pytorch"
+FINDINGS = "recipe.json"
 Bucket = list[list[int]]
 """The shape of each flat input."""
 
@@ -62,6 +63,18 @@ class Options:
             lossy=self.half or self.precision == "tf32" or self.linear is not None,
             promise=promise,
         )
+
+
+def options_if_torch(recipe: Recipe) -> Options | None:
+    return Options.of(recipe) if recipe.backend == NAME else None
+
+
+def is_plain_eager(recipe: Recipe) -> bool:
+    return (options := options_if_torch(recipe)) is not None and options == Options(options.device)
+
+
+def needs_module(recipe: Recipe) -> bool:
+    return (options := options_if_torch(recipe)) is not None and options.needs_module
 
 
 def device_label(torch_device: str) -> str:

@@ -43,6 +43,10 @@ class Lowering:
         return f"executorch {self.backend} {'int8' if self.int8 else 'fp16' if self.backend == 'enn' else 'fp32'}"
 
     @property
+    def device(self) -> str:
+        return "npu" if self.backend == "enn" else "cpu"
+
+    @property
     def lossy(self) -> bool:
         return self.int8 or self.backend == "enn"
 

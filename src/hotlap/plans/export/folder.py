@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.backends.onnxruntime import UNOPTIMIZED
+from hotlap.backends.registry import backend_of
 from hotlap.errors import InputError
 from hotlap.plans.export.refusals import Inexpressible
-from hotlap.plans.export.writers import WRITERS
+from hotlap.plans.export.writers import write_route
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.plans.route import Route
 from hotlap.system.files import replacing_folder, write_json
@@ -30,14 +31,14 @@ class ExportedPlan:
 def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
     """Write the first route whose limits its files can hold, and the settings to run it with."""
     plan, folder = read_plan(Path(plan_path).expanduser().absolute()), Path(folder).expanduser()
-    if (winner := plan.routes[0].recipe).backend not in WRITERS:
+    if not backend_of(winner := plan.routes[0].recipe).standalone:
         raise InputError(f"This plan's winner, '{winner.name}', runs only in Python. Open it with hotlap.load.")
     _check_destination(folder)
     passed_over: list[dict[str, str]] = []
     for route in _candidates(plan):
         try:
             with replacing_folder(folder.resolve(), plan.readers) as scratch:
-                settings = WRITERS[route.recipe.backend](plan, route, scratch)
+                settings = write_route(plan, route, scratch)
                 files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
                 write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings, "files": files})
         except Inexpressible as reason:
@@ -53,7 +54,7 @@ def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
 def _candidates(plan: Plan) -> list[Route]:
     """A module's last route is eager mode, for which its ONNX export stands in as it was checked."""
     exports = [Route(UNOPTIMIZED, file) for file in plan.extra.get("stand_ins", ()) if file.endswith(".onnx")]
-    return [route for route in plan.routes if route.recipe.backend in WRITERS] + exports
+    return [route for route in plan.routes if backend_of(route.recipe).standalone] + exports
 
 
 def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> dict[str, Any]:

@@ -1,21 +1,14 @@
 """One route as files for its runtime, which raise for a call outside the route's limits."""
 
-import base64
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from hotlap.backends import openvino
 from hotlap.backends.interface import Target
-from hotlap.backends.onnxruntime_session import session_settings
-from hotlap.backends.providers import intel
-from hotlap.backends.providers.standalone import standalone_setup
-from hotlap.backends.providers.table import OPENVINO_NATIVE
-from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.plans.export.arithmetic_limits import TOLD_APART, require_full_int8, require_precision
 from hotlap.plans.export.graph_limits import limit_shapes, limit_values
 from hotlap.plans.export.refusals import Inexpressible, Refusals
@@ -36,20 +29,28 @@ def _add_limits(graph: Refusals, plan: Plan, route: Route, runtime: str) -> None
         require_full_int8(graph, runtime)
 
 
-def _write_program(plan: Plan, route: Route, folder: Path) -> Settings:
+def write_route(plan: Plan, route: Route, folder: Path) -> Settings:
+    """Write the files of a route whose backend can run with no hotlap. Returns the settings to run them with."""
+    shapes = {name: tuple(shape) for name, shape in route.buckets[0].items()} if route.buckets else None
+    standalone = backend_of(route.recipe).standalone
+    assert standalone
+    form = standalone(Target(plan.folder / route.model, plan.signature, shapes), route.recipe)
+    model = _WRITERS[form.runtime](plan, route, folder, form.settings)
+    for name, content in form.files.items():
+        (folder / name).write_bytes(content)
+    return {"runtime": form.runtime, "model": model, **form.settings}
+
+
+def _write_program(plan: Plan, route: Route, folder: Path, settings: Settings) -> str:
     """Its runtime refuses every other shape by itself."""
     if route.guarded_inputs or route.checks:
         raise Inexpressible("it was checked only for values like the samples', and a .pte cannot refuse others")
-    shutil.copyfile(plan.checked_path(route.model), folder / "model.pte")
-    return {"runtime": "executorch", "model": "model.pte", "device": route.recipe.device}
+    return shutil.copyfile(plan.checked_path(route.model), folder / "model.pte").name
 
 
-def _write_for_openvino_cpu(plan: Plan, route: Route, folder: Path) -> Settings:
-    return _write_ir(plan, route, folder, "CPU", openvino.properties(route.recipe))
-
-
-def _write_ir(plan: Plan, route: Route, folder: Path, device: str, properties: dict[str, str]) -> Settings:
-    if device == "NPU" and (route.guarded_inputs or route.checks):
+def _write_ir(plan: Plan, route: Route, folder: Path, settings: Settings) -> str:
+    properties = settings["properties"]
+    if settings["device"] == "NPU" and (route.guarded_inputs or route.checks):
         raise Inexpressible("it was checked only for values like the samples', and an NPU cannot refuse others")
     ov, graph = import_runtime("openvino"), Refusals(plan.signature)
     _add_limits(graph, plan, route, "openvino")
@@ -63,7 +64,7 @@ def _write_ir(plan: Plan, route: Route, folder: Path, device: str, properties: d
     if group := properties.get("DYNAMIC_QUANTIZATION_GROUP_SIZE"):
         model.set_rt_info(group, ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     ov.save_model(model, str(folder / "model.xml"), compress_to_fp16=False)
-    return {"runtime": "openvino", "model": "model.xml", "device": device, "properties": properties}
+    return "model.xml"
 
 
 def _fixed_axes(model: Any, route: Route) -> dict[int, Any]:
@@ -79,7 +80,7 @@ def _fixed_axes(model: Any, route: Route) -> dict[int, Any]:
     return shapes
 
 
-def _write_onnx(plan: Plan, route: Route, folder: Path) -> Settings:
+def _write_onnx(plan: Plan, route: Route, folder: Path, settings: Settings) -> str:
     main, home = plan.checked_path(route.model), PurePosixPath(route.model).parent
     model = graphs.skeleton(main)
     graph = Refusals.for_onnx(model, plan.signature)
@@ -92,34 +93,7 @@ def _write_onnx(plan: Plan, route: Route, folder: Path) -> Settings:
     if graph:
         graph.join_onnx(model)
         (folder / main.name).write_bytes(model.SerializeToString())
-    shapes = {name: tuple(shape) for name, shape in route.buckets[0].items()} if route.buckets else None
-    return {
-        "runtime": "onnxruntime",
-        "model": main.name,
-        "device": route.recipe.device,
-        "provider": "cpu",
-        "provider_options": {},
-        **session_settings(Target(main, plan.signature, shapes), route.recipe.options),
-    }
+    return main.name
 
 
-def _write_for_provider(plan: Plan, route: Route, folder: Path) -> Settings:
-    provider, setup = standalone_setup(route.recipe)
-    if provider is OPENVINO_NATIVE:
-        device = setup.options["device_type"]
-        defaults = openvino.properties(Recipe("", openvino.NAME)) if device == "CPU" else {}
-        return _write_ir(plan, route, folder, device, {**defaults, **intel.properties(setup)})
-    settings = _write_onnx(plan, route, folder)
-    for key, (name, content) in route.recipe.options.get("files", {}).items():
-        setup.options[key] = Path(f"{provider.name}-{Path(name).name}").name
-        (folder / setup.options[key]).write_bytes(base64.b64decode(content))
-    entries = {**settings["config_entries"], **setup.session_config}
-    return {**settings, "provider": provider.name, "provider_options": setup.options, "config_entries": entries}
-
-
-WRITERS: dict[str, Callable[[Plan, Route, Path], Settings]] = {
-    "onnxruntime": _write_onnx,
-    "openvino": _write_for_openvino_cpu,
-    "providers": _write_for_provider,
-    "executorch": _write_program,
-}
+_WRITERS = {"onnxruntime": _write_onnx, "openvino": _write_ir, "executorch": _write_program}

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotlap.backends import onnxruntime, pytorch
+from hotlap.backends import onnxruntime
 from hotlap.backends.interface import Target
 from hotlap.backends.pytorch.graphs import Function
-from hotlap.backends.pytorch.options import Options
-from hotlap.backends.recipe import Recipe
+from hotlap.backends.pytorch.options import Options, needs_module, options_if_torch
 from hotlap.errors import InputError
 from hotlap.model.pytorch.interface import FlatModule, Interface
 from hotlap.model.pytorch.isolation import device_of, private_copy
@@ -99,14 +98,10 @@ class EagerModule:
         return on_tensors
 
 
-def needs_module(recipe: Recipe) -> bool:
-    return recipe.backend == pytorch.NAME and Options.of(recipe).needs_module
-
-
 def eager_options(plan: Plan) -> Options:
     """How calls that no route covers are run: where the baseline ran, with tf32 off if that was found too coarse."""
-    last = plan.routes[-1].recipe
-    strict = last.backend == pytorch.NAME and Options.of(last).precision == "fp32"
+    last = options_if_torch(plan.routes[-1].recipe)
+    strict = last and last.precision == "fp32"
     return Options(plan.extra["device"], "fp32" if strict else "source")
 
 

@@ -9,20 +9,23 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from hotlap.backends import pytorch
-from hotlap.backends.interface import Run
+from hotlap.backends.interface import Run, Runner
 from hotlap.backends.pytorch.bound import Shortcut, shortcut
-from hotlap.backends.pytorch.options import Options
+from hotlap.backends.pytorch.build import TorchRun
+from hotlap.backends.pytorch.options import Options, is_plain_eager, options_if_torch
+from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError, InputError, brief
-from hotlap.model.pytorch.interface import Interface
+from hotlap.measure.timing import Call as Timed
+from hotlap.model.pytorch.interface import Arguments, Call, Interface
 from hotlap.model.pytorch.isolation import tf32
 from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor, written_back
 from hotlap.model.pytorch.trees import Mismatch, rebuild
-from hotlap.model.signature import Shapes, quoted
+from hotlap.model.signature import Feed, Shapes, quoted
 from hotlap.plans.model import Model
 from hotlap.plans.module.drop_in import CPU, DropIn, call_eagerly, callers_device
-from hotlap.plans.module.eager import ONNX_FILE, eager_options, stand_in, without_module
-from hotlap.plans.module.router import ModuleRouter, TorchRun, is_plain_eager
+from hotlap.plans.module.eager import ONNX_FILE, EagerModule, Live, eager_options, stand_in, without_module
+from hotlap.plans.plan import Plan
+from hotlap.plans.router import Router
 from hotlap.system.settings import StrPath
 
 log = logging.getLogger("hotlap")
@@ -37,12 +40,23 @@ _Path = Callable[[Sequence[Any], tuple[Any, ...], dict[str, Any]], Any]
 class TunedModule(DropIn, Model):
     """Call it as the module was called. It has no parameters, and is safe in many threads."""
 
-    def __init__(self, router: ModuleRouter, interface: Interface) -> None:
-        self._source = router.module_source
+    def __init__(
+        self,
+        plan: Plan,
+        request: DeviceRequest,
+        interface: Interface,
+        live: Callable[[], Live] | None,
+        runner: Runner | None = None,
+    ) -> None:
+        """`runner` is the first route's, if that is built already."""
+        self._source = EagerModule(plan, live)
+        router = Router(plan, request, self._source)
+        if runner:
+            router.adopt(runner)
         only_eager = is_plain_eager(router.plan.routes[0].recipe)
         needs_eager = self._source.writes_inputs and not (only_eager and self._source.has_module)
         # PyTorch's own recipes keep NaN.
-        in_torch = all(route.recipe.backend == pytorch.NAME for route in router.plan.routes)
+        in_torch = all(options_if_torch(route.recipe) for route in router.plan.routes)
         in_torch &= self._source.has_module or stand_in(router.plan, router.plan.extra["device"]) != ONNX_FILE
         finite_inputs = () if in_torch else router.plan.extra.get("finite_inputs", ())
         DropIn.__init__(self, interface, needs_eager, finite_inputs)
@@ -257,6 +271,13 @@ class TunedModule(DropIn, Model):
             raise InputError(f"The model cannot run on this input: {brief(error)}") from error
         return [to_array(outputs[name]) for name in output_names or known]
 
+    def _timed_call(self, feed: Feed) -> Timed:
+        """As a module is timed: with tensors that are already on its device."""
+        device = torch.device(self._router.plan.extra["device"])
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            device = CPU
+        return timed_call(self, placed_call(self._interface.arguments, feed, device), device)
+
     def save(self, path: StrPath) -> Path:
         """Write the plan as a self-contained folder. It holds no pickle, so it cannot hold the module's code."""
         saved = Model.save(self, path)
@@ -275,3 +296,20 @@ def call_without_gradients(module: Any, leaves: Any, args: tuple[Any, ...], kwar
         return module(*args, **kwargs)
     finally:
         torch._C._set_grad_enabled(enabled)
+
+
+def placed_call(arguments: Arguments, feed: Feed, device: torch.device) -> Call:
+    """On copies, since a module may write into its inputs."""
+    return arguments.unflatten(to_tensor(array).to(device, copy=True) for array in feed.values())
+
+
+def timed_call(module: torch.nn.Module, call: Call, device: torch.device) -> Timed:
+    if device.type == "cpu":
+        return call_without_gradients, (module, (), *call)
+    synchronize = partial(torch.cuda.synchronize, device) if device.type == "cuda" else torch.mps.synchronize
+
+    def call_and_wait() -> None:
+        call_without_gradients(module, (), *call)
+        synchronize()
+
+    return call_and_wait, ()

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from hotlap.backends import onnxruntime, pytorch
+from hotlap.backends import onnxruntime
 from hotlap.backends.pytorch import devices
-from hotlap.backends.pytorch.options import Options
+from hotlap.backends.pytorch.options import Options, needs_module, options_if_torch
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, brief
@@ -22,18 +22,9 @@ from hotlap.model.pytorch.trees import nodes
 from hotlap.plans.carried_code import HOW_TO_ALLOW, class_digests, program_digests
 from hotlap.plans.manifest import invalid
 from hotlap.plans.module.check import ModuleCheck
-from hotlap.plans.module.eager import (
-    HOW_TO_GIVE_MODULE,
-    ONNX_FILE,
-    PROGRAM_FILE,
-    Live,
-    needs_module,
-    stand_in,
-    without_module,
-)
+from hotlap.plans.module.eager import HOW_TO_GIVE_MODULE, ONNX_FILE, PROGRAM_FILE, Live, stand_in, without_module
 from hotlap.plans.module.model import TunedModule
-from hotlap.plans.module.router import ModuleRouter
-from hotlap.plans.opening import Opening, differences, is_on_a_provider
+from hotlap.plans.opening import Opening, differences
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.probes import failure_here
 from hotlap.plans.route import Route
@@ -45,7 +36,7 @@ _EXPORT = Route(onnxruntime.BASELINE, ONNX_FILE)
 def as_it_is(plan: Plan, request: DeviceRequest, live: Live | None = None) -> TunedModule:
     """The plan's routes with no questions asked, for a plan that was just made or is being checked."""
     interface = live.interface if live else Interface.from_json(plan.extra["interface"], [])
-    return TunedModule(ModuleRouter(plan, request, live and (lambda: live)), interface)
+    return TunedModule(plan, request, interface, live and (lambda: live))
 
 
 class ModuleOpening(Opening):
@@ -77,13 +68,13 @@ class ModuleOpening(Opening):
 
     def keep_to_the_device(self) -> None:
         super().keep_to_the_device()
-        used = [route.recipe for route in self.plan.routes if route.recipe.backend == pytorch.NAME]
+        used = [route.recipe for route in self.plan.routes if options_if_torch(route.recipe)]
         if absent := [recipe for recipe in used if not devices.is_present(recipe.options["device"])]:
             self.note(f"was tuned for {absent[0].device}, which torch does not find here, so it runs on the CPU.")
             self.move_to_the_cpu("torch does not find it")
 
     def is_where_asked(self, recipe: Recipe) -> bool:
-        if recipe.backend != pytorch.NAME or recipe.device == "cpu":
+        if not options_if_torch(recipe) or recipe.device == "cpu":
             return super().is_where_asked(recipe)
         device = recipe.options["device"]
         return device == devices.requested_gpu(self.request, torch.device(device))
@@ -146,7 +137,7 @@ class ModuleOpening(Opening):
         return needs_module(route.recipe) and Options.of(route.recipe).graphs
 
     def changes(self) -> list[str]:
-        uses_torch = any(route.recipe.backend == pytorch.NAME for route in self.routes)
+        uses_torch = any(options_if_torch(route.recipe) for route in self.routes)
         return super().changes() + (self._new_torch if uses_torch else [])
 
     @cached_property
@@ -154,16 +145,16 @@ class ModuleOpening(Opening):
         return differences(self.extra["machine"], devices.describe(self.extra["gpu"]), ["torch", "gpu"])
 
     def rechecked(self, route: Route) -> tuple[Route | None, str | None]:
-        if self.stored.report.get("tuned") is False and is_on_a_provider(route):
+        if self.is_placed(route):
             return super().rechecked(route)
         first_error = self.first_error(route)
-        if route.recipe.backend == pytorch.NAME:
+        if options := options_if_torch(route.recipe):
             other_cpu = differences(self.stored.machine, this_machine(), ["cpu", "arch", "features", "system"])
             if not (other_cpu or self._new_torch):
                 return None, None
             if not self._live:
                 return route, "it is machine code, and compiling it again needs the module"
-            options, first_error = Options.of(route.recipe), 0.0
+            first_error = 0.0
             route = replace(route, recipe=replace(options, compiler=options.compiler and "inductor").recipe())
         elif first_error is None and (route.recipe.key, route.model) == (_EXPORT.recipe.key, _EXPORT.model):
             # Without the module it is the source, as the last route of an ONNX plan is.
@@ -186,4 +177,4 @@ class ModuleOpening(Opening):
 
     def build(self, plan: Plan) -> TunedModule:
         live = self._live
-        return TunedModule(ModuleRouter(plan, self.request, live and (lambda: live)), self._interface)
+        return TunedModule(plan, self.request, self._interface, live and (lambda: live))

@@ -1,9 +1,10 @@
-"""A PyTorch module as a model to time or compare. It runs in eager mode, wherever PyTorch reaches the device."""
+"""A PyTorch module as a source. To be timed or compared, it runs in eager mode, wherever PyTorch reaches the device."""
 
+import math
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,35 +13,41 @@ from typing import Any
 import numpy as np
 import torch
 
-from hotlap.analysis import hosted
 from hotlap.backends.onnxruntime import UNOPTIMIZED
+from hotlap.backends.providers.backend import require
 from hotlap.backends.pytorch.devices import requested_gpu
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, import_extra
+from hotlap.executors.candidate import Candidate
+from hotlap.executors.opening import Build
 from hotlap.hardware.detect import chip_for
 from hotlap.measure.error import OutputKind
-from hotlap.measure.timing import Call as Timed
 from hotlap.model.pytorch.examples import call_by_name, floating_dtype, owned
 from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.interface import Arguments, Call, forward_signature
 from hotlap.model.pytorch.isolation import device_of, private_copy, tf32
-from hotlap.model.pytorch.loading import open_module
-from hotlap.model.pytorch.tensors import to_array, to_tensor
+from hotlap.model.pytorch.loading import IfRandom, open_module
+from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.pytorch.trees import Mismatch, Tree, describe, gather, leaf_paths
 from hotlap.model.samples import MAX_CALLS, MAX_EXAMPLES, Samples
 from hotlap.model.signature import Feed, quoted
-from hotlap.plans.module.model import call_without_gradients
+from hotlap.plans.model import Model
+from hotlap.plans.module.model import call_without_gradients, placed_call, timed_call
+from hotlap.sources.module.portable import ProfiledModule, sent_as_onnx
+from hotlap.sources.module.staged import stage_module
 from hotlap.sources.module.staging import stage
-from hotlap.sources.source import Inputs, Opener, Source, check_integers
-from hotlap.sources.staged import Handle
+from hotlap.sources.onnx import OnnxSource
+from hotlap.sources.request import Progress, Request
+from hotlap.sources.source import InputRequest, Opener, Portable, Source, check_integers, open_file
+from hotlap.sources.staged import StagedSource
 from hotlap.system.settings import StrPath
 
 
 class ModuleSource(Source):
     kind = "module"
 
-    def __init__(self, model: Any, weights: StrPath | None, allow_pickle: bool) -> None:
-        self.opened = open_module(model, weights, allow_pickle)
+    def __init__(self, model: Any, weights: StrPath | None, allow_pickle: bool, if_random: IfRandom) -> None:
+        self.opened = open_module(model, weights, allow_pickle, if_random=if_random)
         self.in_process = not isinstance(model, str | os.PathLike)
         self.name = self.opened.name if self.in_process else os.fspath(model)
         self._origin = (model, weights, allow_pickle)
@@ -52,10 +59,31 @@ class ModuleSource(Source):
     def input_names(self) -> list[str]:
         return self._arguments.tensor_names()
 
+    def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
+        from hotlap.sources.module.untuned import open_untuned_module
+
+        return open_untuned_module(self.opened, inputs.samples, request, inputs.to_inputs)
+
+    def require_tunable(self) -> None:
+        pass
+
+    def stage(
+        self, inputs: InputRequest, request: Request, progress: Progress, started: float
+    ) -> AbstractContextManager[tuple[StagedSource, Samples]]:
+        return stage_module(self.opened, inputs, request, progress, started)
+
+    def portable(self, inputs: InputRequest, folder: Path, seconds: float = math.inf) -> Portable:
+        path, module = ProfiledModule.of(self.opened, inputs, seconds).exported_to(folder)
+        return Portable(OnnxSource(path), module)
+
+    def portable_for(self, feeds: list[Feed], request: DeviceRequest) -> tuple[Source, list[str]]:
+        path = self.export(feeds, DeviceRequest("cpu", cache_dir=request.cache_dir))
+        return OnnxSource(path), [sent_as_onnx(self.name)]
+
     def output_kinds(self, names: list[str]) -> dict[str, OutputKind]:
         return dict.fromkeys(names, "derived") if self._has_floats else {}
 
-    def read_calls(self, inputs: Inputs) -> Samples:
+    def read_calls(self, inputs: InputRequest) -> Samples:
         calls, layout, notes = read_inputs(
             self.opened,
             inputs.samples,
@@ -109,7 +137,7 @@ class ModuleSource(Source):
         return Samples(feeds, layout, notes)
 
     def call_on(self, feed: Feed, device: str | torch.device) -> Call:
-        return _placed(self._arguments, feed, torch.device(device))
+        return placed_call(self._arguments, feed, torch.device(device))
 
     def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
         device, self._cache_dir = self.eager_device(request), request.cache_dir
@@ -120,15 +148,15 @@ class ModuleSource(Source):
         arguments = import_extra("cloudpickle", "torch").dumps(self._arguments)
         return partial(_open_by_name, self._origin, arguments, device, as_reference)
 
-    def eager(self, device: str, as_reference: bool = False) -> Handle:
+    def eager(self, device: str, as_reference: bool = False) -> Candidate:
         module = self.opened.module
         at_home = device_of(module) in (None, torch.device(device))
         return _eager(module if at_home else private_copy(module), self._arguments, device, as_reference)
 
-    def build_for(self, feeds: list[Feed], facts: dict[str, Any]) -> hosted.Build:
+    def build_for(self, feeds: list[Feed], facts: dict[str, Any]) -> Build:
         if "routes" in facts:
             return super().build_for(feeds, facts)
-        return hosted.Build(self.export(feeds, DeviceRequest("cpu", cache_dir=self._cache_dir)), UNOPTIMIZED)
+        return Build(self.export(feeds, DeviceRequest("cpu", cache_dir=self._cache_dir)), UNOPTIMIZED)
 
     def eager_device(self, request: DeviceRequest) -> str | None:
         """None where only an ONNX Runtime provider can reach the device."""
@@ -139,8 +167,6 @@ class ModuleSource(Source):
 
     def export(self, feeds: list[Feed], request: DeviceRequest) -> Path:
         """The module's checked ONNX export, from the cache if it is there."""
-        from hotlap.backends.providers.backend import require
-
         require(request.choice)
         staged = stage(self.opened, [self.call_on(feed, "cpu") for feed in feeds[:8]], request)
         if staged.no_onnx:
@@ -148,17 +174,20 @@ class ModuleSource(Source):
         return staged.folder / staged.source_model
 
 
-def _open_export(path: Path, samples: list[Feed], request: DeviceRequest) -> Handle:
-    handle = hosted.open_path(path, samples, request)
-    handle.details["notes"] = [*handle.details["notes"], f"PyTorch cannot use {request.choice}, so an ONNX export ran."]
-    return handle
+def _open_export(path: Path, samples: list[Feed], request: DeviceRequest) -> Candidate:
+    candidate = open_file(OnnxSource, path, samples, request)
+    candidate.details["notes"] = [
+        *candidate.details["notes"],
+        f"PyTorch cannot use {request.choice}, so an ONNX export ran.",
+    ]
+    return candidate
 
 
-def _open_by_name(origin: tuple[Any, Any, bool], arguments: bytes, device: str, as_reference: bool) -> Handle:
+def _open_by_name(origin: tuple[Any, Any, bool], arguments: bytes, device: str, as_reference: bool) -> Candidate:
     return _eager(open_module(*origin, if_random="ignore").module, pickle.loads(arguments), device, as_reference)
 
 
-def _eager(module: torch.nn.Module, arguments: Arguments, name: str, as_reference: bool) -> Handle:
+def _eager(module: torch.nn.Module, arguments: Arguments, name: str, as_reference: bool) -> Candidate:
     device = torch.device(name)
     module = module if device_of(module) in (None, device) else module.to(device)
     chip = chip_for(name)
@@ -166,7 +195,7 @@ def _eager(module: torch.nn.Module, arguments: Arguments, name: str, as_referenc
 
     def outputs(feed: Feed) -> list[Any]:
         with tf32(False) if as_reference else nullcontext():
-            result = call_without_gradients(module, (), *_placed(arguments, feed, device))
+            result = call_without_gradients(module, (), *placed_call(arguments, feed, device))
         tree, leaves = describe(result), list[Any]()
         gather(tree, result, leaves, "result")
         values = dict(_plain_values(tree))
@@ -174,7 +203,7 @@ def _eager(module: torch.nn.Module, arguments: Arguments, name: str, as_referenc
         details["output_names"] = [*map(_output_name, leaf_paths(tree)), *details["plain_values"]]
         return [*(to_array(leaf).copy() for leaf in leaves), *values.values()]
 
-    return Handle(outputs, lambda feed: _timed(module, _placed(arguments, feed, device), device), details)
+    return Candidate(outputs, lambda feed: timed_call(module, placed_call(arguments, feed, device), device), details)
 
 
 def _plain_values(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], np.ndarray | None]]:
@@ -194,28 +223,3 @@ def _plain_values(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
 
 def _output_name(path: tuple[Any, ...]) -> str:
     return "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
-
-
-def call_of_tuned(model: Any) -> Callable[[Feed], Timed]:
-    """A tuned module is timed as a module is: called with tensors that are already on its device."""
-    device = torch.device(model._router.plan.extra["device"])
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        device = torch.device("cpu")
-    return lambda feed: _timed(model, _placed(model._interface.arguments, feed, device), device)
-
-
-def _placed(arguments: Arguments, feed: Feed, device: torch.device) -> Call:
-    """On copies, since a module may write into its inputs."""
-    return arguments.unflatten(to_tensor(array).to(device, copy=True) for array in feed.values())
-
-
-def _timed(module: torch.nn.Module, call: Call, device: torch.device) -> Timed:
-    if device.type == "cpu":
-        return call_without_gradients, (module, (), *call)
-    synchronize = partial(torch.cuda.synchronize, device) if device.type == "cuda" else torch.mps.synchronize
-
-    def call_and_wait() -> None:
-        call_without_gradients(module, (), *call)
-        synchronize()
-
-    return call_and_wait, ()

@@ -1,9 +1,15 @@
-"""A PyTorch module as the subject of a search. It is pickled to workers, and the module itself follows by file."""
+"""A PyTorch module as a search sees it. That is pickled to workers, and the module itself follows by file."""
 
+import contextlib
+import functools
+import logging
+import math
 import os
 import shutil
 import sys
-from collections.abc import Callable
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,218 +17,207 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hotlap.backends import onnxruntime, pytorch
+from hotlap.backends import onnxruntime
 from hotlap.backends.interface import Scene
-from hotlap.backends.pytorch import devices, proposals, pruning
-from hotlap.backends.pytorch.build import FINDINGS, make_files
-from hotlap.backends.pytorch.options import Options
+from hotlap.backends.providers.backend import require
+from hotlap.backends.pytorch import devices, fp8
+from hotlap.backends.pytorch.options import Bucket, Options, is_plain_eager, options_if_torch
+from hotlap.backends.pytorch.proposals import Traits
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, brief
-from hotlap.executors.warm import Spares
-from hotlap.measure.error import OutputKind
+from hotlap.executors.candidate import Candidate
+from hotlap.executors.executor import InProcessExecutor
+from hotlap.executors.warm import WarmExecutor
+from hotlap.hardware.cpu import cpu_info
 from hotlap.measure.timing import Call
 from hotlap.model.pytorch import serialize
+from hotlap.model.pytorch.examples import floating_dtype
+from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.isolation import private_copy, random_state_kept, tf32
+from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.stored_trees import Access
 from hotlap.model.pytorch.tensors import to_array, to_tensor
+from hotlap.model.samples import Samples
 from hotlap.model.signature import Feed
 from hotlap.plans.carried_code import record_classes
-from hotlap.plans.module.eager import KIND, ONNX_FILE, EagerModule, Live
+from hotlap.plans.model import Model
+from hotlap.plans.module.eager import KIND, ONNX_FILE, EagerModule, Live, without_module
 from hotlap.plans.module.model import TunedModule, call_without_gradients
-from hotlap.plans.module.router import ModuleRouter, is_plain_eager
+from hotlap.plans.module.opening import as_it_is
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
-from hotlap.rewrites.survey import GraphSummary
-from hotlap.search.request import Request
-from hotlap.search.trial import Trial
-from hotlap.sources.module.staging import ExportedModule
-from hotlap.sources.staged import SOURCE_FOLDER, Handle, StagedOnnx
+from hotlap.plans.router import Router
+from hotlap.sources.module.staging import ExportedModule, stage
+from hotlap.sources.request import DEFAULT_TOLERANCE, Progress, Request
+from hotlap.sources.source import InputRequest
+from hotlap.sources.staged import SOURCE_FOLDER, StagedSource
 from hotlap.system.files import replacing_folder
-from hotlap.system.worker import Worker
 
 if TYPE_CHECKING:
     from hotlap.rewrites.rewriter import Rewriter
 
 _UNPACK_SECONDS = 300
+_NO_ONNX = Recipe("onnx recipes", onnxruntime.NAME, promise=100)  # its trial gives the reason why there are none
 _BEYOND_THE_CPU = 15  # times eager mode; no recipe for the CPU has come near it
+log = logging.getLogger("hotlap")
+_EXPORT_SHARE = 0.6  # of the budget: with less left, no recipe of the export could be tried and confirmed
+_ALWAYS_EXPORTED_BYTES = 1 << 20  # that takes seconds, and without an export the plan cannot run by itself
+_BASELINE_SECONDS = 8
+_MOST_BUCKETS = 8
+_LEAST_BUCKET_SHARE = 0.05
 
 
-class StagedModule(StagedOnnx):
+@contextlib.contextmanager
+def stage_module(
+    opened: Opened, inputs: InputRequest, request: Request, progress: Progress, started: float
+) -> Iterator[tuple[StagedSource, Samples]]:
+    progress.stage("Exporting the module")
+    given = read_inputs(opened, inputs.samples, shapes=inputs.shapes, batch=inputs.batch, to_inputs=inputs.to_inputs)
+    budget = request.budget or math.inf
+    ready_by = started + max(_EXPORT_SHARE * budget, budget - _BASELINE_SECONDS)
+    workers = WarmExecutor(request.goal != "memory", ready_by, [__name__])
+    with (
+        tempfile.TemporaryDirectory(prefix="hotlap-", ignore_cleanup_errors=True) as private,
+        contextlib.closing(workers),
+    ):
+        is_small = sum(weight.nbytes for weight in opened.module.parameters()) <= _ALWAYS_EXPORTED_BYTES
+        deadline = math.inf if is_small else started + _EXPORT_SHARE * budget
+        exported = stage(
+            opened, given.calls, request.device, partial(workers.warm_up, opened.module), deadline=deadline
+        )
+        if not exported.gpu:
+            require(request.device.choice)
+        for notice in opened.notices:
+            log.warning(notice)
+        names = exported.signature.input_names
+        feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in exported.profile.inputs]
+        source = StagedModule(exported, Path(private) / "module", request, workers)
+        yield source, Samples(feeds, given.layout, list(given.notes))
+    if source.in_process and not source.is_late:
+        log.warning("%s cannot be sent to another process, so it was tuned in this one.", exported.name)
+
+
+class StagedModule(StagedSource):
     """Its export gets every ONNX recipe, and the module itself gets PyTorch's."""
 
     kind = KIND
 
-    def __init__(
-        self, staged: "ExportedModule", traits: list[proposals.Traits], parcel: Path, request: Request, spares: Spares
-    ) -> None:
-        """`traits` has an entry for each device that PyTorch's recipes may use. `parcel` is a private path."""
-        self._staged, self._traits, self._parcel, self._memory = staged, traits, parcel, request.device.choice.memory
-        self._spares, self._for_latency = spares, request.goal == "latency"
-        self.name, self.digest, self.signature = staged.name, staged.digest, staged.signature
-        self.source_model, self._extra, self._no_onnx = staged.source_model, staged.plan_extra(), staged.no_onnx
-        self._home, self._stateful = str(staged.profile.device), staged.profile.stateful
-        self._threads = torch.get_num_threads()
-        self.baseline = Options(staged.device).recipe()
-        self.last_resort = Options(staged.device, "fp32").recipe(promise=0)
-        self.in_process = False
-        is_plain = staged.onnx and not (self._stateful or self._extra["writes_inputs"])
-        self.ready = [onnxruntime.BASELINE] if is_plain and staged.device == "cpu" and request.device.allows_cpu else []
-        self.table_sizes: dict[str, int] = {}
-        self.output_kinds: dict[str, OutputKind] = {}
-        if staged.onnx:
-            self.table_sizes = staged.onnx.facts.table_sizes
-            self.output_kinds = dict.fromkeys(staged.onnx.facts.from_floats, "derived")
-        self.output_kinds.update(dict.fromkeys(staged.profile.random_outputs, "unverifiable"))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_staged", "_spares")}
+    def __init__(self, exported: ExportedModule, parcel: Path, request: Request, workers: WarmExecutor) -> None:
+        """`parcel` is a private path, by which the module follows to workers."""
+        super().__init__(workers)
+        self._exported, self._workers, self.parcel, self.in_process = exported, workers, parcel, False
+        self.name, self.digest, self.signature = exported.name, exported.digest, exported.signature
+        self.source_model, self.plan_extra = exported.source_model, exported.plan_extra()
+        self.home, self.stateful = str(exported.profile.device), exported.profile.stateful
+        self.threads, self.memory = torch.get_num_threads(), request.device.choice.memory
+        self.baseline = Options(exported.device).recipe()
+        self.last_resort = Options(exported.device, "fp32").recipe(promise=0)
+        self.module_traits = _traits(exported, request)
+        # A compiled or recorded call would run it more often than the caller does, and on copies.
+        only_eager = self.stateful or exported.profile.writes_inputs
+        self.forms = () if only_eager else ("module", "onnx") if exported.onnx else ("module",)
+        if "onnx" in self.forms and exported.device == "cpu" and request.device.allows_cpu:
+            self.ready = [onnxruntime.BASELINE]
+        if exported.onnx:
+            self.table_sizes = exported.onnx.facts.table_sizes
+            self.output_kinds = dict.fromkeys(exported.onnx.facts.from_floats, "derived")
+        self.output_kinds.update(dict.fromkeys(exported.profile.random_outputs, "unverifiable"))
 
     # In the caller's process
 
-    def stage(self, folder: Path, request: DeviceRequest) -> list[str]:
-        staged = self._staged
+    def put_in(self, folder: Path) -> list[str]:
+        exported = self._exported
 
         def link_from(origin: Path) -> None:
             with replacing_folder(folder / SOURCE_FOLDER) as scratch:
-                for name in staged.files:
+                for name in exported.files:
                     try:
                         os.link(origin / name, scratch / Path(name).name)
                     except OSError:
                         shutil.copyfile(origin / name, scratch / Path(name).name)
 
-        staged.held.use(staged.folder, list(staged.files), link_from)
-        notes = [*staged.notes, *([f"No ONNX recipe was tried. {self._no_onnx}"] if self._no_onnx else [])]
+        exported.held.use(exported.folder, list(exported.files), link_from)
+        notes = [*exported.notes, *([f"No ONNX recipe was tried. {exported.no_onnx}"] if exported.no_onnx else [])]
         try:
-            self._spares.start(staged.live.module, staged.device)
-            if not self._spares.come_in_time():
-                self.in_process = self.is_late = True
-                self._spares.close()
+            self._workers.warm_up(exported.live.module, exported.device)
+            self.is_late = not self._workers.come_in_time()
+            if not self.is_late:
+                serialize.pack(exported.live, self.parcel)
+                sample = dict(zip(self.signature.input_names, map(to_array, exported.profile.inputs[0]), strict=True))
+                self._workers.start(self._rehearse, sample, timeout=_UNPACK_SECONDS, for_the_source=True).close()
                 return notes
-            serialize.pack(staged.live, self._parcel)
-            with self.new_worker(for_the_source=True) as worker:
-                sample = dict(zip(self.signature.input_names, map(to_array, staged.profile.inputs[0]), strict=True))
-                worker.host(self._rehearse, sample, timeout=_UNPACK_SECONDS)
         except Exception as error:
-            self.in_process = True
-            self._spares.close()
             notes.append(
                 f"The module cannot be sent to another process ({brief(error, 120)}), so it was tuned in this one, "
                 "with no time limit on a trial and no shelter from a crash."
             )
+        self._workers.close()
+        self.in_process, self.executor = True, InProcessExecutor()
         return notes
 
     def propose(self, scene: Scene) -> list[Recipe]:
-        # A compiled or recorded call would run it more often than the caller does, and on copies.
-        if self._stateful or self._extra["writes_inputs"]:
-            return []
-        recipes = [recipe for traits in self._traits for recipe in proposals.propose(self._in_scene(traits, scene))]
-        if self._no_onnx and self._extra["device"] != "cpu":
-            return recipes  # the report's notes give the reason
-        if self._no_onnx:
-            return [*recipes, Recipe("onnx recipes", onnxruntime.NAME, promise=100)]  # its trial gives the reason
-        plain = [replace(onnxruntime.BASELINE, promise=3)] if scene.request.allows_cpu else []
-        # A module on a GPU stays there: its caller's tensors are there too.
-        on_cpu = self._extra["device"] == "cpu"
-        exported = plain + super().propose(scene)
-        return recipes + [recipe for recipe in exported if on_cpu or recipe.device != "cpu"]
+        recipes = super().propose(scene)
+        if self.plan_extra["device"] != "cpu":  # a module on a GPU stays there, as its caller's tensors do
+            return [recipe for recipe in recipes if recipe.device != "cpu" or backend_of(recipe).takes == "module"]
+        return [*recipes, _NO_ONNX] if self.forms and self._exported.no_onnx else [*recipes, *self.ready]
 
-    def vary(self, recipe: Recipe, scene: Scene) -> list[Recipe]:
-        if recipe.backend != pytorch.NAME:
-            return super().vary(recipe, scene)
-        if self._stateful or self._extra["writes_inputs"]:
-            return []
-        here = [traits for traits in self._traits if traits.device == recipe.options["device"]]
-        return [varied for traits in here for varied in proposals.vary(recipe, self._in_scene(traits, scene))]
+    def refusal(self, recipe: Recipe, scene: Scene) -> str | None:
+        if recipe == _NO_ONNX:
+            raise DeviceError(self._exported.no_onnx)
+        if reason := super().refusal(recipe, scene):
+            return reason
+        on_the_cpu = recipe.device == self.baseline.device == "cpu"
+        far_ahead = any(best.device != "cpu" and speed > _BEYOND_THE_CPU for best, speed in scene.passed[:1])
+        return "the GPU is too far ahead" if scene.goal == "latency" and on_the_cpu and far_ahead else None
 
-    def new_worker(self, for_the_source: bool = False) -> Worker:
-        return self._spares.take(for_the_source)
-
-    def needless(self, recipe: Recipe, scene: Scene, passing: list[Trial]) -> str | None:
-        if recipe.backend != pytorch.NAME:
-            if self._no_onnx:
-                raise DeviceError(self._no_onnx)
-            if reason := super().needless(recipe, scene, passing):
-                return reason
-        if not (self._for_latency and passing):
-            return None
-        if recipe.device == "cpu":
-            far_ahead = passing[0].recipe.device != "cpu" and passing[0].speed > _BEYOND_THE_CPU
-            return "the GPU is too far ahead" if far_ahead and self.baseline.device == "cpu" else None
-        if recipe.backend != pytorch.NAME:
-            return None
-        passed = [pruning.Passed(Options.of(t.recipe), t.speed) for t in passing if t.recipe.backend == pytorch.NAME]
-        return pruning.needless(Options.of(recipe), passed, self._traits[-1].has_recurrence)
-
-    @staticmethod
-    def _in_scene(traits: proposals.Traits, scene: Scene) -> proposals.Traits:
-        return replace(traits, may_lose_precision=traits.may_lose_precision and scene.may_lose_precision)
-
-    def plan_extra(self) -> dict[str, Any]:
-        return self._extra
-
-    def vouched_for(self, plan: Plan, failure: Callable[[Route], str | None]) -> tuple[Plan, list[str]]:
+    def finished(self, plan: Plan, failure: Callable[[Route], str | None]) -> tuple[Plan, list[str]]:
         """The export answers where the module is not at hand, and has been checked on only a few samples."""
-        if ONNX_FILE not in plan.extra["stand_ins"] or not (fault := failure(Route(onnxruntime.BASELINE, ONNX_FILE))):
-            return plan, []
-        extra = {**plan.extra, "stand_ins": [file for file in plan.extra["stand_ins"] if file != ONNX_FILE]}
-        record_classes(extra)
-        return replace(plan, extra=extra), [f"The ONNX export cannot stand in for the module: {fault}."]
+        notes = []
+        if ONNX_FILE in plan.extra["stand_ins"] and (fault := failure(Route(onnxruntime.BASELINE, ONNX_FILE))):
+            extra = {**plan.extra, "stand_ins": [file for file in plan.extra["stand_ins"] if file != ONNX_FILE]}
+            record_classes(extra)
+            plan, notes = replace(plan, extra=extra), [f"The ONNX export cannot stand in for the module: {fault}."]
+        return plan, [*notes, *filter(None, [without_module(plan)])]
+
+    def open_tuned(self, plan: Plan, request: DeviceRequest) -> Model:
+        return as_it_is(plan, request, self._exported.live)
 
     # In a worker
 
     def _live(self) -> Live:
         if self.in_process:
-            return self._staged.live._replace(module=private_copy(self._staged.live.module))
-        return serialize.unpack(self._parcel)
+            return self._exported.live._replace(module=private_copy(self._exported.live.module))
+        return serialize.unpack(self.parcel)
 
-    def _module_source(self) -> EagerModule:
+    def module(self) -> EagerModule:
         self._take_callers_settings()
-        return EagerModule(Plan(Path(), self.signature, [], KIND, extra=self._extra), self._live)
+        return EagerModule(Plan(Path(), self.signature, [], KIND, extra=self.plan_extra), self._live)
 
     def _take_callers_settings(self) -> None:
-        if not self.in_process and torch.get_num_threads() != self._threads:
-            torch.set_num_threads(self._threads)
+        if not self.in_process and torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
 
     def _rehearse(self, feed: Feed) -> None:
-        self.open_reference(Path()).outputs(feed)
+        self.open_reference(Path()).answer(feed)
 
-    def survey(self, rewriter: "Rewriter") -> GraphSummary:
-        return GraphSummary() if self._no_onnx else super().survey(rewriter)
-
-    def prepare(self, recipe: Recipe, rewriter: "Rewriter") -> str:
-        if recipe.backend != pytorch.NAME:
-            return super().prepare(recipe, rewriter)
-        options = Options.of(recipe)
-        if not options.has_files:
-            return self.source_model
-        folder = rewriter.folder / f"model-{replace(recipe, batch=1, callers=1).key}"
-        if not folder.is_dir():
-            samples = [tuple(map(to_tensor, feed.values())) for feed in rewriter.feeds]
-            try:
-                with replacing_folder(folder) as scratch:
-                    make_files(self._module_source(), options, samples, scratch)
-            finally:
-                self._recover(options.device)
-        return f"{folder.name}/{FINDINGS}"
-
-    def _recover(self, device: str) -> None:
-        """This worker serves many trials. After a device-side assert it is useless, so it ends and is replaced."""
-        if not device.startswith("cuda") or not torch.cuda.is_initialized():
-            return
+    def prepare(self, recipe: Recipe, rewriter: "Rewriter") -> tuple[str, dict[str, Any]]:
         try:
-            torch.cuda.synchronize(device)
-            torch.cuda.empty_cache()
-        except RuntimeError as error:
-            if not self.in_process:
-                print(brief(error, 150), file=sys.stderr, flush=True)
-                os._exit(1)
+            return super().prepare(recipe, rewriter)
+        finally:
+            try:
+                devices.recover(options.device if (options := options_if_torch(recipe)) else "cpu")
+            except RuntimeError as error:
+                if not self.in_process:  # this worker serves many trials, so it ends and is replaced
+                    print(brief(error, 150), file=sys.stderr, flush=True)
+                    os._exit(1)
 
-    def open_reference(self, folder: Path) -> Handle:
+    def open_reference(self, folder: Path) -> Candidate:
         def opener() -> tuple[Callable[..., Any], Interface]:
-            source = self._module_source()
-            module = source.module_on(torch.device(self._home))
+            source = self.module()
+            module = source.module_on(torch.device(self.home))
 
             def call(*args: Any, **kwargs: Any) -> Any:
                 with tf32(False):
@@ -230,44 +225,44 @@ class StagedModule(StagedOnnx):
 
             return call, source.interface
 
-        return self._handle(opener)
+        return self._candidate(opener)
 
-    def open_as_today(self, folder: Path) -> Handle:
+    def open_as_today(self, folder: Path) -> Candidate:
         def opener() -> tuple[Callable[..., Any], Interface]:
-            source = self._module_source()
-            module = source.module_on(torch.device(self._extra["device"]))
+            source = self.module()
+            module = source.module_on(torch.device(self.home))
             return lambda *args, **kwargs: call_without_gradients(module, (), args, kwargs), source.interface
 
-        if self._extra["device"] != self._home:  # the copies there and back are part of the baseline too
-            routes = [Route(self.baseline, self.source_model)]
-            return self.open_plan(Plan(folder, self.signature, routes, KIND, extra=self._extra), DeviceRequest())
-        return self._handle(opener)
+        # On another device, the copies there and back are part of the baseline too.
+        return self._candidate(opener) if self.plan_extra["device"] == self.home else super().open_as_today(folder)
 
-    def open_plan(self, plan: Plan, request: DeviceRequest) -> Handle:
-        first = plan.routes[0].recipe
-        device = first.options["device"] if first.backend == pytorch.NAME else self._home
-        if first.backend == pytorch.NAME and not is_plain_eager(first) and not self.in_process:
-            devices.limit_memory(device, self._memory)
-        details: dict[str, Any] = {}
-        routers: list[ModuleRouter] = []
+    def open_routes(self, plan: Plan, request: DeviceRequest) -> Model:
+        return as_it_is(plan, request)
+
+    def open_plan(self, plan: Plan, request: DeviceRequest) -> Candidate:
+        options = options_if_torch(first := plan.routes[0].recipe)
+        if options and not is_plain_eager(first) and not self.in_process:
+            devices.limit_memory(options.device, self.memory)
+        routers: list[Router] = []
 
         def opener() -> tuple[Callable[..., Any], Interface]:
             self._take_callers_settings()
-            router = ModuleRouter(plan, request, self._live)
             # Only PyTorch's recipes need the module's own classes, and unpickling those can take seconds.
-            stored = Interface.from_json(self._extra["interface"], [], Access(trusted=True))
-            interface = router.module_source.interface if first.backend == pytorch.NAME else stored
-            model = TunedModule(router, interface)
-            details.update(router.start().details)
-            routers[:] = [router]
+            live = functools.cache(self._live)
+            stored = self.plan_extra["interface"]
+            interface = live().interface if options else Interface.from_json(stored, [], Access(trusted=True))
+            model = TunedModule(plan, request, interface, live)
+            routers[:] = [model._router]
             return model, interface
 
-        return replace(self._handle(opener), details=details, calls_handed_on=lambda: sum(routers[0].calls[1:]))
+        candidate = self._candidate(opener)
+        candidate.details, candidate.calls_handed_on = routers[0].start().details, lambda: routers[0].calls_handed_on()
+        return candidate
 
-    def _handle(self, opener: Callable[[], tuple[Callable[..., Any], Interface]]) -> Handle:
-        """Every contestant gets tensors on the caller's device, and is timed until its results are there."""
+    def _candidate(self, opener: Callable[[], tuple[Callable[..., Any], Interface]]) -> Candidate:
+        """Every candidate gets tensors on the caller's device, and is timed until its results are there."""
         function, interface = opener()
-        home = torch.device(self._home)
+        home = torch.device(self.home)
 
         def arguments(feed: Feed) -> Any:
             tensors = [to_tensor(feed[name]).clone() for name in self.signature.input_names]
@@ -275,19 +270,51 @@ class StagedModule(StagedOnnx):
 
         def outputs(feed: Feed) -> list[Any]:
             args, kwargs = arguments(feed)
-            fresh = opener()[0] if self._stateful else function  # each answer is then the module's first
+            fresh = opener()[0] if self.stateful else function  # each answer is then the module's first
             with random_state_kept():
                 return [to_array(tensor).copy() for tensor in interface.flatten_result(fresh(*args, **kwargs))]
 
         def call(feed: Feed) -> Call:
             args, kwargs = arguments(feed)
-            if self._home == "cpu":  # results that reach the CPU have been waited for
+            if self.home == "cpu":  # results that reach the CPU have been waited for
                 return (partial(function, **kwargs) if kwargs else function), args
 
             def synchronized() -> None:
                 function(*args, **kwargs)
-                devices.synchronize(self._home)
+                devices.synchronize(self.home)
 
             return synchronized, ()
 
-        return Handle(outputs, call)
+        return Candidate(outputs, call)
+
+
+def _traits(exported: ExportedModule, request: Request) -> list[Traits]:
+    cache, layers = exported.cache, list(exported.live.module.modules())
+    interface = cache.interface
+    shared = Traits(
+        device="cpu",
+        buckets=_buckets(exported),
+        may_lose_precision=not cache.random_outputs,
+        tolerance=1.0 if request.metric else DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance,
+        float32=floating_dtype(exported.live.module) in (None, torch.float32),
+        has_conv=any(isinstance(layer, torch.nn.Conv2d) for layer in layers),
+        has_wide_linear=any(map(fp8.suits_fp8, layers)),
+        has_recurrence=any(isinstance(layer, torch.nn.RNNBase) for layer in layers),
+        traceable=bool(exported.stand_ins),
+        replayable=not cache.random_outputs and not any(port.on_host for port in interface.inputs),
+    )
+    traits = []
+    if exported.device == "cpu" and request.device.allows_cpu:
+        traits.append(replace(shared, native_bf16="bf16" in cpu_info().half_precisions))
+    if exported.gpu:
+        traits.append(replace(shared, device=exported.gpu, **devices.abilities(exported.gpu)))
+    return traits
+
+
+def _buckets(exported: ExportedModule) -> list[Bucket]:
+    """The shapes worth a compilation or a graph of their own; none unless they cover most calls."""
+    counts = Counter(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in exported.cache.inputs)
+    common = [pair for pair in counts.most_common(_MOST_BUCKETS) if pair[1] >= _LEAST_BUCKET_SHARE * counts.total()]
+    if sum(count for _, count in common) < counts.total() / 2:
+        return []
+    return [[list(shape) for shape in shapes] for shapes, _ in common]

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from hotlap.api.export import export_tolerance, judge_within
 from hotlap.backends.pytorch import devices
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import CheckError, DeviceError, InputError, brief
+from hotlap.measure.exports import export_tolerance, judge_within
 from hotlap.model.onnx_file import OnnxFile, read_onnx
 from hotlap.model.pytorch.digest import calls_digest, module_digest, weights_digest
 from hotlap.model.pytorch.fingerprint import fingerprint

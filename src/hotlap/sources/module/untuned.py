@@ -5,21 +5,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hotlap.api.export import export_tolerance, judge_within
 from hotlap.backends.pytorch.options import Options
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import CheckError, DeviceError, brief
+from hotlap.measure.exports import export_tolerance, judge_within
 from hotlap.model.pytorch.checking import judge_answers
 from hotlap.model.pytorch.inputs import read_inputs
 from hotlap.model.pytorch.interface import Tensors
-from hotlap.model.pytorch.loading import open_module
+from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.signature import Feed
 from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.module.eager import KIND, ONNX_FILE
 from hotlap.plans.module.model import TunedModule
 from hotlap.plans.module.opening import as_it_is
-from hotlap.plans.module.router import ModuleRouter
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
 from hotlap.plans.untuned import open_untuned
@@ -29,10 +28,9 @@ log = logging.getLogger("hotlap")
 
 
 def open_untuned_module(
-    model: Any, samples: Any, request: DeviceRequest, to_inputs: Callable[[Any], Any] | None = None
+    opened: Opened, samples: Any, request: DeviceRequest, to_inputs: Callable[[Any], Any] | None = None
 ) -> TunedModule:
     """The module's export on the best device that works, or eager mode if no export passes."""
-    opened = open_module(model)
     given = read_inputs(opened, samples, to_inputs=to_inputs)
     staged = stage(opened, given.calls, request, check_all=True)
     staged.notes.extend(given.notes)
@@ -53,7 +51,7 @@ def open_untuned_module(
 
 
 def _exported(staged: ExportedModule, eager: Plan, request: DeviceRequest) -> TunedModule:
-    if staged.no_onnx:
+    if not staged.onnx:
         raise CheckError(staged.no_onnx)
     profile, signature = staged.profile, eager.signature
     if profile.writes_inputs:
@@ -65,7 +63,7 @@ def _exported(staged: ExportedModule, eager: Plan, request: DeviceRequest) -> Tu
     def run(inputs: Tensors) -> list[Any]:
         return runner.run(signature.output_names, feed(inputs), None)
 
-    untuned = open_untuned(staged.folder / ONNX_FILE, request, [feed(profile.samples[0].inputs)])
+    untuned = open_untuned(staged.onnx, request, [feed(profile.samples[0].inputs)])
     route, runner = untuned._router.plan.routes[0], untuned._router.start()
     if route.recipe.device == "cpu" and staged.device != "cpu":
         raise DeviceError("ONNX Runtime cannot use the module's GPU.")
@@ -78,6 +76,4 @@ def _exported(staged: ExportedModule, eager: Plan, request: DeviceRequest) -> Tu
         raise CheckError(f"Its export is wrong on {route.recipe.device}: {fault}.")
     report = {**untuned.report, **eager.report, "device": route.recipe.device, "error": measured}
     plan = replace(eager, routes=[replace(route, model=ONNX_FILE), *eager.routes], report=report)
-    router = ModuleRouter(record_as_own(plan), request, lambda: staged.live)
-    router.adopt(runner)
-    return TunedModule(router, profile.interface)
+    return TunedModule(record_as_own(plan), request, profile.interface, lambda: staged.live, runner)

@@ -1,22 +1,27 @@
-"""`hotlap.export` to a .pte file, checked against eager mode with ExecuTorch's own runtime."""
+"""A module as an ONNX or .pte file, which is written only if it gives eager mode's answers."""
 
 import logging
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hotlap.api.export import ExportResult, export_tolerance, judge_within
 from hotlap.errors import CheckError, DeviceError, InputError
+from hotlap.measure.exports import export_tolerance, judge_within
 from hotlap.model.executorch.lowering import Lowering, lower
 from hotlap.model.executorch.program import read_program
 from hotlap.model.executorch.runtime import HostProgram
 from hotlap.model.pytorch.checking import judge_everything
-from hotlap.model.pytorch.conversion import fixed
+from hotlap.model.pytorch.conversion import convert, fixed
 from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.profile import ModuleProfile
 from hotlap.model.pytorch.tensors import to_array
+from hotlap.sources.exported import ExportResult
 from hotlap.system.files import replace_file
+
+if TYPE_CHECKING:
+    from hotlap.model.executorch.lowering import Lowering
+    from hotlap.model.pytorch.profile import ModuleProfile
 
 log = logging.getLogger("hotlap")
 
@@ -30,6 +35,27 @@ def with_fixed_shapes(profile: ModuleProfile) -> ModuleProfile:
     return narrowed
 
 
+def export_onnx(
+    profile: ModuleProfile, target: Path, opset: int, tolerance: float | None, notices: list[str], readers: int
+) -> ExportResult:
+    tolerance = export_tolerance(profile) if tolerance is None else tolerance
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
+        written = Path(scratch) / target.name
+        converted = convert(profile, written, judge_within(tolerance), opset)
+        for file in (written.with_name(f"{written.name}.data"), written):  # the weights first
+            if file.exists():
+                replace_file(file, target.with_name(file.name), readers)
+    interface, notices = converted.profile.interface, [*notices, *converted.profile.notices]
+    for notice in notices:
+        log.warning("%s", notice)
+    inputs = {port.name: list(port.shape) for port in interface.inputs}
+    outputs = list(interface.output_names)
+    return ExportResult(
+        target, converted.exporter, opset, converted.error, tolerance, inputs, outputs, converted.checked_sizes, notices
+    )
+
+
 def export_program(
     profile: ModuleProfile, target: Path, lowering: Lowering, tolerance: float | None, notices: list[str], readers: int
 ) -> ExportResult:
@@ -40,7 +66,7 @@ def export_program(
     with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         written = Path(scratch) / target.name
         delegation = lower(profile, lowering, written)
-        if lowering.backend == "enn" and delegation.delegated:
+        if lowering.device == "npu" and delegation.delegated:
             error = None
             notices.append(
                 "Its answers were not checked, as only the NPU can run it. Check them with: "

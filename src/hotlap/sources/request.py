@@ -1,15 +1,18 @@
-"""What the caller asked the search for, checked."""
+"""What the caller asked the search for, checked, and how it is told of the progress."""
 
 import math
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.measure.error import Metric, check_metric
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import check_batch
+
+if TYPE_CHECKING:
+    pass
 
 GOALS = ("latency", "throughput", "memory", "energy")
 DEFAULT_TOLERANCE = 0.01
@@ -43,3 +46,13 @@ class Request:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+class Progress:
+    """Told what the search is doing. This one ignores it."""
+
+    def stage(self, message: str) -> None: ...
+
+    def budget(self, seconds: float) -> None: ...
+
+    def trial(self, trial: dict[str, Any]) -> None: ...

@@ -1,74 +1,21 @@
-"""A loaded model in a worker, or in the caller's process if it was given as an object."""
+"""A candidate for `bench`, `compare` and `inspect`: in a worker, or in this process if it was given as an object."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hotlap.backends import get_backend
-from hotlap.backends.interface import Target
-from hotlap.backends.onnxruntime import UNOPTIMIZED
 from hotlap.backends.onnxruntime_session import plain_message
-from hotlap.backends.recipe import Recipe
-from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError
+from hotlap.executors.candidate import Candidate
 from hotlap.measure.load import Turn, closed_loop, open_loop
 from hotlap.measure.noise import Contention
 from hotlap.measure.timing import Call, peak_memory, wait_until_quiet
 from hotlap.measure.yardstick import time_yardstick
-from hotlap.model.signature import Feed, Signature, shapes_of
-from hotlap.plans.load import open_model
-from hotlap.plans.model import Model
-from hotlap.plans.route import Route
-from hotlap.report.placement import device_facts
-from hotlap.sources.staged import Handle
+from hotlap.model.signature import Feed, shapes_of
 from hotlap.system.runtimes import import_runtime
 from hotlap.system.worker import InProcess, Worker, WorkerError
-
-
-@dataclass(frozen=True)
-class Build:
-    """An ONNX file and how it is run."""
-
-    path: Path
-    recipe: Recipe
-
-
-def open_path(path: Any, samples: Any, request: DeviceRequest) -> Handle:
-    return handle_of(open_model(path, samples, request))
-
-
-def handle_of(model: Model) -> Handle:
-    plan = model._router.plan
-    details = {
-        "device": model.report["device"],
-        "device_facts": device_facts(model.report),
-        "recipe": plan.routes[0].recipe.name,
-        "notes": model.report.get("device_notes", []),
-        "output_names": plan.signature.output_names,
-        "routes": [(route, plan.folder / route.model) for route in plan.routes],
-    }
-    if plan.kind != "module":
-        return Handle(lambda feed: model.run(None, feed), lambda feed: (model.run, (None, feed)), details)
-    from hotlap.sources.module.source import call_of_tuned
-
-    return Handle(lambda feed: model.run(None, feed), call_of_tuned(model), details)
-
-
-def open_reference(path: Path, signature: Signature) -> Handle:
-    return open_build(Build(path, UNOPTIMIZED), signature, DeviceRequest("cpu"))
-
-
-def open_build(build: Build, signature: Signature, request: DeviceRequest, feed: Feed | None = None) -> Handle:
-    recipe, names = build.recipe, signature.output_names
-    target = Target(build.path, signature, shapes_of(feed) if feed and recipe.fixed_shapes else None, request)
-    run = get_backend(recipe.backend).build(target, recipe).run
-    routes = [(Route(recipe, build.path.name), build.path)]
-    details = {"device": recipe.device, "recipe": recipe.name, "output_names": names, "routes": routes}
-    return Handle(lambda feed: run(names, feed, None), lambda feed: (run, (names, feed, None)), details)
 
 
 class _Warnings(logging.Handler):
@@ -82,21 +29,21 @@ class _Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-class Hosted:
-    def __init__(self, opener: Callable[[], Handle], in_worker: bool) -> None:
+class TimedCandidate:
+    def __init__(self, opener: Callable[[], Candidate], in_worker: bool) -> None:
         self._warnings = _Warnings()
         if in_worker:
             logging.getLogger("hotlap").addHandler(self._warnings)
             for library in ("onnx", "onnxruntime"):  # so that the load time is the model's
                 import_runtime(library)
         start = time.perf_counter()
-        self._handle = opener()
+        self._candidate = opener()
         self._load_seconds = time.perf_counter() - start
         self._calls: list[Call] = []
         self._contention = Contention()
 
     def facts(self) -> dict[str, Any]:
-        details = self._handle.details
+        details = self._candidate.details
         notes = [*details.get("notes", []), *self._warnings.messages]
         costs = {"load_seconds": self._load_seconds, "peak_memory": peak_memory(), "contention": self._contention}
         return {**details, **costs, "notes": notes}
@@ -105,18 +52,18 @@ class Hosted:
         results = []
         for number, feed in enumerate(feeds, first_number):
             with _blaming(number):
-                results.append(self._handle.outputs(feed))
+                results.append(self._candidate.answer(feed))
         return results
 
     def values(self, names: list[str], feed: Feed) -> list[Any]:
         """Only these outputs, of a model that `open_build` opened."""
-        run, _ = self._handle.call(feed)
+        run, _ = self._candidate.call(feed)
         with _blaming(None):
             return run(names, feed, None)
 
     def warm_up(self, feeds: list[Feed], runs: int) -> tuple[float, float]:
         """Keep the calls. Returns the seconds of the very first, and of the quickest made here."""
-        self._calls = [self._handle.call(feed) for feed in feeds]
+        self._calls = [self._candidate.call(feed) for feed in feeds]
         # A new shape may build a route of its own, which is no part of the steady state.
         each_shape = {str(shapes_of(feed)): number for number, feed in enumerate(feeds)}
         unseen = [number for number in each_shape.values() if runs and len(each_shape) > 1]
@@ -139,7 +86,7 @@ class Hosted:
             turn = loop(self._calls[first:] + self._calls[:first], **settings)
             turn.busy_cores = (time.process_time() - worked) / (time.perf_counter() - began)
         turn.fastest_each = turn.fastest_each[-first:] + turn.fastest_each[:-first]  # back in the held order
-        if self._handle.details["device"] == "cpu":
+        if self._candidate.details["device"] == "cpu":
             turn.yardstick = time_yardstick(turn.busy_cores)
         if then_rest:
             wait_until_quiet()
@@ -149,7 +96,7 @@ class Hosted:
         """From a turn of its own, since polling a counter would disturb the timed ones."""
         from hotlap.hardware.energy import energy_meter
 
-        if (meter := energy_meter(self._handle.details["device"])) is None:
+        if (meter := energy_meter(self._candidate.details["device"])) is None:
             return None
         with meter.measure() as reading:
             turn = self.turn(0, settings, then_rest=False)
@@ -179,14 +126,14 @@ class _CallFailed(InputError):
     pass
 
 
-class Running:
-    """The caller's side of a `Hosted`: its methods by name, failing with hotlap's own errors."""
+class CandidateProcess:
+    """The caller's side of a `TimedCandidate`: its methods by name, failing with hotlap's own errors."""
 
-    def __init__(self, name: str, opener: Callable[[], Handle], in_process: bool, generated: bool = False) -> None:
+    def __init__(self, name: str, opener: Callable[[], Candidate], in_process: bool, generated: bool = False) -> None:
         self._name, self._generated = name, generated
         self._worker = InProcess() if in_process else Worker()
         with self._translating():
-            self._worker.host(Hosted, opener, not in_process)
+            self._worker.host(TimedCandidate, opener, not in_process)
 
     def call(self, method: str, *arguments: Any) -> Any:
         with self._translating():
@@ -204,7 +151,7 @@ class Running:
                 raise error.cause from None
             raise DeviceError(f"Running {self._name} failed: {error}") from error
 
-    def __enter__(self) -> "Running":
+    def __enter__(self) -> "CandidateProcess":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,0 +1,85 @@
+"""An ONNX file, or an hf:// address of one, as a source."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hotlap.backends.providers.backend import require
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError
+from hotlap.executors.opening import open_unoptimized
+from hotlap.model.generate import generate_samples
+from hotlap.model.samples import MAX_EXAMPLES, Samples
+from hotlap.model.signature import Feed, Signature
+from hotlap.model.stored import is_self_contained
+from hotlap.plans.model import Model
+from hotlap.sources.request import Progress, Request
+from hotlap.sources.source import InputRequest, Opener, Source
+from hotlap.sources.staged import StagedOnnx, StagedSource
+from hotlap.system.settings import StrPath
+
+if TYPE_CHECKING:
+    from hotlap.model.onnx_file import OnnxFile
+
+
+class OnnxSource(Source):
+    kind = "onnx"
+
+    def __init__(self, model: StrPath) -> None:
+        self.name = os.fspath(model)
+        self._given = Path(model).expanduser().absolute()
+
+    @cached_property
+    def graph(self) -> "OnnxFile":
+        from hotlap.model.onnx_file import read_onnx
+
+        return read_onnx(self.name)
+
+    @property
+    def signature(self) -> Signature:
+        return self.graph.signature
+
+    @property
+    def path(self) -> Path:
+        return self._given if self._given.is_file() else self.graph.path
+
+    def files(self) -> dict[str, Path]:
+        if is_self_contained(self._given):
+            return super().files()
+        return dict(zip((self.graph.path.name, *self.graph.weight_files), self.graph.files, strict=True))
+
+    def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
+        from hotlap.plans.untuned import open_untuned
+
+        return open_untuned(self.graph, request, inputs.samples)
+
+    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
+        if as_reference and request.choice.is_plain_cpu:
+            return partial(open_unoptimized, self.path, self.signature)
+        return super().opener(request, feeds)
+
+    def require_tunable(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def stage(
+        self, inputs: InputRequest, request: Request, progress: Progress, started: float
+    ) -> Iterator[tuple[StagedSource, Samples]]:
+        require(request.device.choice)
+        yield StagedOnnx(self.graph), self.calls_to_tune_on(inputs)
+
+    def calls_to_tune_on(self, inputs: InputRequest) -> Samples:
+        if inputs.samples is None:
+            return generate_samples(self.signature, self.table_sizes, shapes=inputs.shapes, batch=inputs.batch)
+        calls = self.read_calls(replace(inputs, most=MAX_EXAMPLES))
+        if overridden := {spec.name for spec in self.signature.defaults} & {
+            name for feed in calls.feeds for name in feed
+        }:
+            raise InputError(
+                f"'{min(overridden)}' is a weight of the model, which tuning fixes. Leave it out of the samples."
+            )
+        return calls
