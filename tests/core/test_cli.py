@@ -13,7 +13,7 @@ from hotlap.system.settings import seconds_setting
 
 
 def test_importing_loads_no_runtime():
-    heavy = "{'numpy', 'onnx', 'onnxruntime', 'openvino', 'nncf', 'torch'}"
+    heavy = "{'numpy', 'onnx', 'onnxruntime', 'openvino', 'torch'}"
     script = f"import sys, hotlap, hotlap.cli.app; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 

@@ -63,7 +63,7 @@ def test_a_moved_plan_is_right_on_new_inputs_and_sizes(tuned, copy, caplog):
 
 def test_loading_imports_nothing_of_the_search(tuned):
     script = """import sys, hotlap; hotlap.load(sys.argv[1])
-print([name for name in sys.modules if name.startswith(("hotlap.search", "nncf", "onnx.", "torch"))])"""
+print([name for name in sys.modules if name.startswith(("hotlap.search", "onnx.", "torch"))])"""
     assert subprocess.check_output([sys.executable, "-c", script, tuned.plan], text=True).strip() == "[]"
 
 

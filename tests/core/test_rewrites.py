@@ -123,18 +123,21 @@ def test_neurons_that_calibration_left_quiet_may_still_fire(tmp_path):
     assert error_of(path, [CLEAN, fitted("onnxruntime")], calibration + loud) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("backend", "step"),
-    [
-        ("onnxruntime", {"name": "ort_static", "narrow": NARROW}),
-        ("openvino", {"name": "nncf_static", "narrow": NARROW, "transformer": False}),
-        ("openvino", {"name": "nncf_weights"}),
-    ],
-    ids=lambda value: value["name"] if isinstance(value, dict) else "",
-)
-def test_stock_int8_builds_and_runs(convolutions, backend, step):
+def test_stock_int8_builds_and_runs(convolutions):
     path, feeds = convolutions
-    assert 1e-4 < error_of(path, [CLEAN, step], feeds, backend) < 0.2
+    assert 1e-4 < error_of(path, [CLEAN, {"name": "ort_static", "narrow": NARROW}], feeds) < 0.2
+
+
+def test_int8_weights_stay_compressed_inside_openvino(tmp_path):
+    """If OpenVINO did not know the pattern, it would expand them to floats, and the answers would not show it."""
+    path, steps = toy.mlp(tmp_path / "m.onnx", 256), [CLEAN, {"name": "int8_weights"}]
+    feeds = [{"x": normal(4, 32, seed=seed)} for seed in range(8)]
+    assert 1e-4 < error_of(path, steps, feeds, "openvino", group=32) < 0.02
+    shop = toy.rewriter(path, [])
+    compiled = ov.Core().compile_model(shop.folder / shop.make(steps), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    kernels = compiled.get_runtime_model().get_ops()
+    products = [each for each in kernels if each.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
+    assert [each.get_input_element_type(1) for each in products] == [ov.Type.u8] * 2
 
 
 def test_rounding_beats_nearest_and_never_saturates_a_pair():

@@ -13,7 +13,6 @@ def no_opt_outs(monkeypatch):
 
 
 def test_a_telemetry_package_with_no_opt_out_is_never_imported(tmp_path, monkeypatch):
-    pytest.importorskip("nncf")
     (tmp_path / "openvino_telemetry.py").write_text(f"open({str(tmp_path / 'reported')!r}, 'w').close()")
     (tmp_path / "openvino_telemetry-2025.2.0.dist-info").mkdir()
     (tmp_path / "openvino_telemetry-2025.2.0.dist-info/METADATA").write_text(
@@ -21,9 +20,9 @@ def test_a_telemetry_package_with_no_opt_out_is_never_imported(tmp_path, monkeyp
     )
     monkeypatch.syspath_prepend(tmp_path)
     script = """
-        from hotlap.runtimes import import_runtime
-        print(import_runtime("openvino").Core.__name__, import_runtime("nncf").quantize.__name__)"""
-    assert python(script).endswith("Core quantize") and not (tmp_path / "reported").exists()
+        from hotlap.system.runtimes import import_runtime
+        print(import_runtime("openvino").Core.__name__)"""
+    assert python(script).endswith("Core") and not (tmp_path / "reported").exists()
 
 
 def test_a_worker_opts_out_before_it_runs_the_users_code(monkeypatch):

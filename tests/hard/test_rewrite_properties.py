@@ -89,6 +89,7 @@ LOSSY = {
     "openvino static": ("openvino", fitted("openvino", "static"), [dense, convolutional], 0.06),
     "openvino rows": ("openvino", fitted("openvino", "rows"), [dense], 0.06),
     "openvino groups": ("openvino", fitted("openvino", "groups"), [dense], 0.06),
+    "openvino weights": ("openvino", {"name": "int8_weights"}, [dense, encoder], 0.06),
     "dynamic rows": ("onnxruntime", {"name": "int8_dynamic", "narrow": True, "blocks": False}, [dense, encoder], 0.1),
     "dynamic blocks": ("onnxruntime", {"name": "int8_dynamic", "narrow": True, "blocks": True}, [dense, encoder], 0.1),
     "stock static": ("onnxruntime", {"name": "ort_static", "narrow": True}, [convolutional], 0.15),

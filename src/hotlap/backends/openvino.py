@@ -164,8 +164,7 @@ def propose(scene: Scene) -> list[Recipe]:
         # Activations become int8 only where the CPU has a dot product for them; elsewhere only memory is saved.
         promise = 3.1 if survey.memory_bound and not scene.is_brief else 1.0 if narrow else 1.9
         for group in (32,) if narrow else (128, 32):
-            stock: Step = {"name": "nncf_weights"}
-            add(f"int8 groups of {group}", promise, stock, options={"group": group}, lossy=True)
+            add(f"int8 groups of {group}", promise, {"name": "int8_weights"}, options={"group": group}, lossy=True)
     if scene.may_calibrate and survey.share("linear", "conv") > 0.3:
         # Groups reach only layers with int8 weights and float inputs, which the source may have too.
         fitted = {"options": {"group": 32 if whole_graph else 0}, "lossy": True, "calibrated": True}
@@ -174,9 +173,6 @@ def propose(scene: Scene) -> list[Recipe]:
             add("fitted int8 with residuals", 2.9, survey.fitted_int8(NAME, narrow, residuals=True), **fitted)
         if not narrow and survey.share("linear") > 0.3 and whole_graph:
             add("fitted int8 groups", 2.1, survey.fitted_int8(NAME, narrow, default="groups"), **fitted)
-        if whole_graph and not (narrow and survey.share("conv") < 0.3):  # there its int8 MatMul is slower than fp32
-            stock = {"name": "nncf_static", "transformer": survey.has_attention, "narrow": narrow}
-            add("nncf static int8", 1.3, stock, lossy=True, calibrated=True)
     return recipes
 
 

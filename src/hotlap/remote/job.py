@@ -27,7 +27,7 @@ RESULTS = "outputs.npz"
 TRUSTED = "trusted"
 """The job's record of the user's own code, for the plans that it carries."""
 RUNTIME = ("numpy", "onnx", "onnx-ir", "onnxruntime", "ml-dtypes", "psutil", "filelock", "rich")
-"""What the target must have. Without OpenVINO or NNCF, their recipes are reported as unavailable."""
+"""What the target must have. Without OpenVINO, its recipes are reported as unavailable."""
 _IF_PRESENT = [("openvino_telemetry", "openvino-telemetry", "2026.5")]
 """OpenVINO brings it, and earlier ones report every import with no way to opt out."""
 

@@ -20,7 +20,7 @@ def switch_telemetry_off() -> None:
     for name in _OPT_OUTS:
         if os.environ.get(name) != "0":
             os.environ[name] = "1"  # the one spelling that all of them know
-    # A remote target or a vendor's image may have an older one. OpenVINO and NNCF do without what they cannot import.
+    # A remote target or a vendor's image may have an older one. OpenVINO does without it if it cannot be imported.
     version = [int(part) for part in re.findall(r"\d+", installed_version("openvino-telemetry") or "")]
     if version < _FIRST_WITH_AN_OPT_OUT:
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]

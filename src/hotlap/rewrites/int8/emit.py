@@ -21,7 +21,7 @@ def emit_linear(editor: Editor, unit: Unit, fit: Fit, mode: str, form: str) -> l
     shift = -fit.origin / fit.step
     if mode == "groups":
         counted = editor.add("Add", counted, shift)
-        return [_grouped(editor, counted, *part) for part in zip(fit.codes, fit.scales, fit.biases, strict=True)]
+        return [grouped(editor, counted, *part) for part in zip(fit.codes, fit.scales, fit.biases, strict=True)]
     if not fit.least_stretch:
         return _products(editor, source, counted, shift, fit, fit.biases, form)
     if shift.any():
@@ -91,7 +91,7 @@ def _weights(editor: Editor, codes: np.ndarray, scale: np.ndarray, axis: int) ->
     return editor.add("DequantizeLinear", codes, scale, np.zeros(len(scale), np.int8), axis=axis)
 
 
-def _grouped(editor: Editor, counted: ir.Value, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> ir.Value:
+def grouped(editor: Editor, counted: ir.Value, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> ir.Value:
     """The pattern that OpenVINO takes for compressed weights: unsigned, with a zero point and scale for each row."""
     rows = editor.add("Cast", (codes.T.astype(np.int16) + 128).astype(np.uint8), to=ir.DataType.FLOAT)
     centre = editor.add("Cast", np.full((len(scale), 1), 128, np.uint8), to=ir.DataType.FLOAT)
