@@ -2,10 +2,12 @@ import csv
 import io
 import json
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import toy
 from analysis import graphs
 from onnx import TensorProto
 
@@ -17,6 +19,8 @@ from hotlap.hardware.detect import detect
 from hotlap.measure.regression import Best
 from hotlap.sources.kinds import open_source
 from hotlap.sources.source import InputRequest
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def slowed(path, seconds):
@@ -164,11 +168,14 @@ def baseline(cli, model, tmp_path, quickly):
     return write
 
 
-def test_a_baseline_that_has_only_undisturbed_ms(cli, model, baseline):
-    assert min(baseline.report.pop("undisturbed_ms")) >= 0.9 * baseline.report.pop("undisturbed")["best_ms"]
-    done = cli("bench", model, "--baseline", baseline(undisturbed_ms=[3e6, 1e6, 2e6]), "--json")
-    assert done.status == 0 and done.json["baseline"]["before_ms"] == 1e6
-    assert done.json["baseline"]["after_ms"] == min(done.json["undisturbed_ms"])
+def test_the_first_releases_benchmark_is_a_baseline(cli, tmp_path, quickly, monkeypatch):
+    for patience in ("_PATIENCE", "_PATIENCE_WITH_OTHER_WORK"):  # this machine may be slower than that one
+        monkeypatch.setattr(f"hotlap.analysis.baseline.{patience}", 0)
+    model, stored = toy.mlp(tmp_path / "model.onnx"), json.loads((FIXTURES / "benchmark-1.json").read_bytes())
+    here = cli("bench", model, "--json").json
+    (tmp_path / "b.json").write_text(json.dumps(stored | {key: here[key] for key in ("machine", "device_name")}))
+    done = cli("bench", model, "--baseline", tmp_path / "b.json", "--json")
+    assert done.status in (0, 1) and done.json["baseline"]["before_ms"] == stored["undisturbed"]["best_ms"]
 
 
 def test_a_baseline(cli, model, baseline):
@@ -253,6 +260,7 @@ def test_a_baseline_that_cannot_be_compared(cli, model, baseline, tmp_path):
         ({"results": [{**baseline.report, "model": name} for name in "ab"]}, "It has a, b"),
         ({"threads": 4}, "same --batch, --threads and --rate"),
         ({"undisturbed": {"best_ms": "1"}}, "not the output of hotlap bench"),
+        ({"undisturbed": None}, "not the output of hotlap bench"),
         ({"schema_version": 2}, "newer hotlap"),
     ]:
         done = cli("bench", model, "--baseline", baseline(**changes))

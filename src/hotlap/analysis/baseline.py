@@ -85,7 +85,7 @@ class Baseline:
     def _check_inputs(self, earlier: dict[str, Any], result: dict[str, Any]) -> None:
         then, now = _inputs(earlier), _inputs(result)
         mark = result["undisturbed"]["inputs"]
-        if then != now or earlier.get("undisturbed", {}).get("inputs", mark) != mark:
+        if then != now or earlier["undisturbed"].get("inputs", mark) != mark:
             how = f"{then}, here {now}" if then != now else "other values, or other sizes among them"
             raise InputError(
                 f"{self.name} was measured on other inputs ({how}). Give the samples and flags that made it, "
@@ -149,12 +149,8 @@ def read_baseline(file: StrPath) -> Baseline:
 
 
 def _is_result(result: Any) -> bool:
-    if not isinstance(result, dict):
-        return False
-    if "undisturbed" in result:
-        return isinstance(result["undisturbed"], dict) and _is_time(result["undisturbed"].get("best_ms"))
-    times = result.get("undisturbed_ms")
-    return isinstance(times, list) and bool(times) and all(map(_is_time, times))
+    best = result.get("undisturbed") if isinstance(result, dict) else None
+    return isinstance(best, dict) and _is_time(best.get("best_ms"))
 
 
 def _is_time(value: Any) -> bool:
@@ -185,10 +181,6 @@ def _restored(result: dict[str, Any]) -> Best:
     )
 
 
-def _by_percentile(result: dict[str, Any]) -> Best:
-    return Best(min(result["undisturbed_ms"]))
-
-
 def hold_to(
     earlier: dict[str, Any],
     result: dict[str, Any],
@@ -196,10 +188,9 @@ def hold_to(
     time_again: Callable[[], dict[str, Any]] | None = None,
 ) -> None:
     """Add the verdict to `result`. A slow model is timed again: a regression lasts, and a busy spell does not."""
-    best_of = _restored if "undisturbed" in earlier else _by_percentile  # like with like
     runs, started = [result], time.monotonic()
     while True:
-        change = change_since(best_of(earlier), Best.among(map(best_of, runs)), threshold)
+        change = change_since(_restored(earlier), Best.among(map(_restored, runs)), threshold)
         # More timings cannot mend a baseline that was slowed itself.
         patience = _PATIENCE_WITH_OTHER_WORK if change.inconclusive and change.slowdown > threshold else _PATIENCE
         enough = len(runs) >= _LEAST_RUNS and (change.beyond_doubt or time.monotonic() - started > patience)

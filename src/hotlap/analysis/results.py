@@ -73,7 +73,6 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "noisy": (noise["spread"] or 0) >= NOISY_SPREAD or (noise["other_load"] or 0) >= NOISY_CONTENTION,
         "noise": noise,
         "processes": lane.processes,
-        "undisturbed_ms": _undisturbed_ms(lane, load),
         "undisturbed": {**stored(_best_of(lane, load)), "inputs": inputs_mark(lane.calls, load.integer_range)},
         "rounds_ms": [median * 1e3 for median in medians],
         "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
@@ -92,16 +91,6 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         result["max_rate_per_s"] = found and found.rate
         result["rates_tried"] = [{"rate_per_s": t.rate, "held": t.held} for t in lane.rate_trials]
     return result
-
-
-def _undisturbed_ms(lane: Lane, load: Workload) -> list[float]:
-    """For each third of the run, which is usually a process, a time that other work on the machine hardly moves.
-
-    Other work only slows a call, so that is the 10th percentile. Where calls wait for each other, it is the median.
-    """
-    if load.rate:
-        return [median * 1e3 for median in lane.medians]
-    return [part.quantile(0.1 if load.threads == 1 else 0.5) * 1e3 for part in _thirds(lane)]
 
 
 def _thirds(lane: Lane) -> list[Latencies]:

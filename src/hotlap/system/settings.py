@@ -29,7 +29,7 @@ def seconds_setting(name: str) -> float | None:
 
 def cache_root(cache_dir: StrPath | None = None) -> Path:
     """The cache folder. It may not exist yet: write in it after `make_cache_folder`."""
-    if chosen := cache_dir or setting("cache") or setting("cache_dir"):
+    if chosen := cache_dir or setting("cache"):
         try:
             return Path(chosen).expanduser().absolute()
         except RuntimeError:
