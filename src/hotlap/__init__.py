@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hotlap.errors import HotlapError
+from hotlap.errors import DeviceError, HotlapError, InputError
 from hotlap.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -14,12 +14,18 @@ if TYPE_CHECKING:
     from hotlap.api.inspect import inspect
     from hotlap.api.load import load
     from hotlap.api.tune import tune
+    from hotlap.backends.providers.survey import Device
     from hotlap.plans.model import Model
+    from hotlap.sources.exported import ExportResult
 
 __all__ = [
     "Benchmark",
     "Comparison",
+    "Device",
+    "DeviceError",
+    "ExportResult",
     "HotlapError",
+    "InputError",
     "Model",
     "bench",
     "compare",
@@ -31,9 +37,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import hotlap` loads no runtime.
+# Not by lazy_loader, which every remote target and every server of plans would then have to install.
 _HOMES = {
     "Benchmark": "hotlap.api.bench",
     "Comparison": "hotlap.api.compare",
+    "Device": "hotlap.backends.providers.survey",
+    "ExportResult": "hotlap.sources.exported",
     "bench": "hotlap.api.bench",
     "compare": "hotlap.api.compare",
     "inspect": "hotlap.api.inspect",

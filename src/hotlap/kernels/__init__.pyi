@@ -1,0 +1,9 @@
+from .candidates import Candidates as Candidates
+from .ck.names import parse_kernel_name as parse_kernel_name
+from .dispatch import linear as linear
+from .evaluation import evaluate as evaluate
+from .predictor import Predictor as Predictor
+from .sweep import collect as collect
+from .training import train as train
+from .tuner import autotune as autotune
+from .values import ExtrapolationWarning as ExtrapolationWarning
