@@ -1,12 +1,11 @@
-"""Use an install of hotlap that has no extras, as its first user would. Run it with that environment's Python."""
+"""Use an install of hotlap that has no extras, as its first user would. Give it a folder to work in."""
 
 import json
 import os
 import subprocess
+import sys
 import sysconfig
-import tempfile
-from contextlib import chdir
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import onnx
 import hotlap
 
 MODULE = "net.py:Net"
+MOST_MEGABYTES = 280  # without bytecode, which takes it to 350
 
 
 def command(line: str) -> dict:
@@ -43,6 +43,18 @@ def check_the_main_job() -> None:
     expected = np.maximum(x @ weight, 0)
     for y in (np.load("outputs.npz")["y"], hotlap.load("model.lap").run(None, {"x": x})[0]):
         assert np.linalg.norm(y - expected) <= 0.05 * np.linalg.norm(expected)
+
+
+def save_a_plan_that_needs_more_to_serve() -> None:
+    graph = "widen (bfloat16[n] x) => (float[n] y) { y = Cast<to=1>(x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {graph}'), "bfloat16.onnx")
+    hotlap.load("bfloat16.onnx", device="cpu").save("bfloat16.lap")
+
+
+def check_the_size() -> None:
+    added = [each for each in metadata.distributions() if each.name not in ("numpy", "onnxruntime")]
+    megabytes = sum(file.size or 0 for each in added for file in each.files) / 1e6
+    assert megabytes < MOST_MEGABYTES, f"A bare install adds {megabytes:.0f} MB."
 
 
 def check_the_package_data() -> None:
@@ -77,9 +89,11 @@ def check_that_extras_are_named() -> None:
 
 if __name__ == "__main__":
     assert Path(hotlap.__file__).is_relative_to(sysconfig.get_path("purelib")), hotlap.__file__
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["HOTLAP_CACHE"] = str(Path(folder, "cache"))
-        check_the_package_data()
-        check_the_main_job()
-        check_that_extras_are_named()
+    os.chdir(sys.argv[1])
+    os.environ["HOTLAP_CACHE"] = str(Path("cache").absolute())
+    check_the_size()
+    check_the_package_data()
+    check_the_main_job()
+    check_that_extras_are_named()
+    save_a_plan_that_needs_more_to_serve()
     print("A bare install works.")

@@ -1,9 +1,11 @@
 """Files as each release wrote them. They are never made again: every later release must read them."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
+import toy
 from manual.pages import ROOT
 
 import hotlap
@@ -20,6 +22,16 @@ def test_a_plan_from_a_module():
     model = hotlap.load(FIXTURES / "module" / "version-1.lap")
     result = model(torch.tensor([[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]]))
     assert result.tolist() == [[8.5], [-2.5], [6.5]]  # 2·x₀ + 3·x₁ + 0.5
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("weights", "int8 groups of 32"), ("static", "nncf static int8")])
+def test_a_plan_that_nncf_quantised(name, recipe, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nncf", None)
+    monkeypatch.setattr("platform.system", lambda: "Another")  # so that it checks itself first
+    plan, feed = FIXTURES / "nncf" / f"{name}.lap", {"x": toy.normal(1, 32)}
+    model = hotlap.load(plan)
+    assert 1e-4 < toy.error(toy.reference(plan / "source" / "model.onnx", [feed]), [model.run(None, feed)]) < 0.05
+    assert model.calls[f"openvino {recipe}"] == 1 and "nncf 3" not in model.report["notes"][-1]
 
 
 @pytest.mark.parametrize("path", sorted((FIXTURES / "pickles").iterdir()), ids=lambda path: path.name)

@@ -78,9 +78,7 @@ def session_run(session: Any, signature: Signature) -> Run:
 
 def _run_through_ort_values(session: Any, signature: Signature) -> Run:
     """For bfloat16, float8 and 4-bit tensors, which the plain call does not convert from or to NumPy."""
-    import onnx
-
-    ort = import_runtime("onnxruntime")
+    ort, onnx = import_runtime("onnxruntime"), import_runtime("onnx")
     packed_outputs = {spec.name for spec in signature.outputs if not is_native(spec.dtype)}
 
     def is_packed(value: Any) -> bool:

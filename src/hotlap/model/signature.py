@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
+from hotlap.system.runtimes import import_runtime
 
 Feed = dict[str, Any]
 """One call's inputs by name: arrays, or lists and dicts for ONNX sequences and maps."""
@@ -23,8 +24,7 @@ _ML_DTYPES_PREFIXES = ("bfloat16", "float8", "float6", "float4", "int4", "uint4"
 def numpy_dtype(element: str) -> np.dtype:
     """The NumPy type of an ONNX element type, spelt as ONNX Runtime spells it."""
     if element.startswith(_ML_DTYPES_PREFIXES):
-        import ml_dtypes
-
+        ml_dtypes = import_runtime("ml_dtypes")
         name = element.replace("e", "_e", 1) if element.startswith("float") else element
         spellings = [name + ending for ending in ("", "fn", "fnu")]
         return np.dtype(next(getattr(ml_dtypes, each) for each in spellings if hasattr(ml_dtypes, each)))

@@ -128,7 +128,7 @@ class Opening:
             return []
         used = {package for backend in backends for package in backend.packages}
         then, now = (
-            {**machine, **{name: machine.get("runtimes", {}).get(name) for name in used}}
+            {**machine, **{name: machine.get("runtimes", {}).get(name) or "not installed" for name in used}}
             for machine in (self.stored.machine, this_machine())
         )
         return (
