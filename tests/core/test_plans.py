@@ -72,6 +72,12 @@ def test_a_plan_holds_no_sample(tuned):
     assert not any(sample in file.read_bytes() for file in tuned.plan.rglob("*") if file.is_file())
 
 
+def test_a_plan_holds_each_weight_once(tuned):
+    weights = toy.normal(256, 1024, scale=0.05)
+    content = b"".join(file.read_bytes() for file in tuned.plan.rglob("*") if file.is_file())
+    assert (content.count(weights.tobytes()), content.count(weights.T.tobytes())) == (1, 0)
+
+
 def test_asking_again_is_cached_and_another_tolerance_reuses_the_trials(tuned):
     again = toy.cli_json(*tuned.arguments, "--tolerance", 0.05)
     assert again["cached"] and again["speedup"] == tuned.report["speedup"]
@@ -143,8 +149,10 @@ def test_line_endings_and_a_byte_order_mark_are_no_damage(tuned, copy):
 
 def test_damaged_weights_and_files_outside_are_refused(copy):
     plan = read_plan(copy)
-    graph = copy / plan.routes[0].model
-    next(weights for weights in graph.parent.iterdir() if weights != graph).write_bytes(b"0")
+    graph = plan.routes[0].model
+    own = (name for name in plan.files if graph.partition("/")[0] in name and name != graph)
+    weights = copy / next(own, plan.routes[-1].model)
+    weights.write_bytes((~np.fromfile(weights, np.uint8)).tobytes())
     with pytest.raises(InputError, match="has changed"):
         hotlap.load(copy)
     replace(plan, files={**plan.files, "../other.onnx": ""}).write_manifest()

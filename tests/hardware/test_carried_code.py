@@ -92,6 +92,27 @@ def test_compiled_nodes_never_reach_a_provider(machine, vendor_runtime, model, t
     assert not runtime.calls
 
 
+def test_code_that_is_made_of_pieces_is_not_taken_for_ones_own(machine, vendor_runtime, model, tmp_path, caplog):
+    machine(RTX)
+    runtime = vendor_runtime("CUDA")
+    plan, proto = hotlap.load(model, device="cuda").save(tmp_path / "cuda.lap"), onnx.load(model)
+    proto.graph.node.append(onnx.helper.make_node("EPContext", [], ["z"], embed_mode=0, ep_cache_context="code.bin"))
+    (plan / "compiled").mkdir()
+    onnx.save(proto, plan / "compiled" / "model.onnx")
+    trust.record(file_digest(plan / "compiled" / "model.onnx"))
+    (plan / "theirs").write_bytes(b"code")
+
+    def edit(document):
+        document["files"].update(folder_digests(plan, "compiled"), theirs=file_digest(plan / "theirs"))
+        pieces = [{"file": "theirs", "offset": 0, "length": 4}]
+        document["shared"]["compiled/code.bin"] = {"digest": document["files"]["theirs"], "pieces": pieces}
+        document["routes"][0]["model"] = "compiled/model.onnx"
+
+    rewrite_manifest(plan, edit)
+    runtime.calls.clear()
+    assert hotlap.load(plan).report["device"] == "cpu" and "--allow-code" in caplog.text and not runtime.calls
+
+
 def test_a_digest_cannot_name_another_file(model):
     trust.record(file_digest(model))
     assert trust.is_recorded(file_digest(model))

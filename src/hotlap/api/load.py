@@ -1,7 +1,7 @@
 """`hotlap.load`: a plan as it was tuned, or a model as it is. It never searches."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotlap.backends.request import device_request
 from hotlap.errors import InputError, import_extra
@@ -10,9 +10,6 @@ from hotlap.plans.model import Model
 from hotlap.sources.kinds import open_source
 from hotlap.sources.source import InputRequest
 from hotlap.system.settings import StrPath
-
-if TYPE_CHECKING:
-    pass
 
 
 def load(

@@ -36,10 +36,8 @@ class _StoredRoute:
     @property
     def digests(self) -> dict[str, str]:
         home = self.route.model.removesuffix(self.main_file)
-        beside = self.plan.files_beside(self.route.model)
-        return {
-            name.removeprefix(home) if name.startswith(home) else f"/{name}": self.plan.files[name] for name in beside
-        }
+        beside = self.plan.digests_beside(self.route.model).items()
+        return {name.removeprefix(home) if name.startswith(home) else f"/{name}": digest for name, digest in beside}
 
     def read(self, function: Callable[[Path], Any]) -> Any:
         plan, name = self.plan, self.route.model

@@ -11,7 +11,7 @@ from hotlap.errors import InputError
 
 _HUB_REPOSITORY = re.compile("(models|datasets|spaces)--")
 
-# The fields of onnx.proto that lead to a file's name, as (number, type). * marks a repeated one.
+# The fields of onnx.proto that lead to a file's name or a tensor's bytes, as (number, type). * marks a repeated one.
 _WAYS_TO_A_FILE = {
     "Model": {"graph": (7, "Graph"), "functions": (25, "*Function")},
     "Function": {"nodes": (7, "*Node"), "attributes": (11, "*Attribute")},
@@ -22,7 +22,10 @@ _WAYS_TO_A_FILE = {
         **{"tensors": (10, "*Tensor"), "graphs": (11, "*Graph"), "sparse": (22, "Sparse"), "sparses": (23, "*Sparse")},
     },
     "Sparse": {"values": (1, "Tensor"), "indices": (2, "Tensor")},
-    "Tensor": {"external_data": (13, "*Entry"), "data_location": (14, "INT32")},
+    "Tensor": {
+        **{"dims": (1, "*INT64"), "float_data": (4, "BYTES"), "raw_data": (9, "BYTES")},
+        **{"external_data": (13, "*Entry"), "data_location": (14, "INT32")},
+    },
     "Entry": {"key": (1, "BYTES"), "value": (2, "BYTES")},
 }
 
@@ -68,13 +71,22 @@ def _external_files(path: Path) -> list[str]:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if content.find(b"location") < 0 and content.find(b"ep_cache_context") < 0:
                 return []
-            from google.protobuf.message import DecodeError
+            names = [name for message in _messages_of(content[:]) for name in _names_in(message)]
+    return [name.decode(errors="replace") for name in dict.fromkeys(names)]
 
-            try:
-                model = _model_class().FromString(content[:])
-            except DecodeError:  # not ONNX, so no runtime will read it as that
-                return []
-    return [name.decode(errors="replace") for name in dict.fromkeys(_names_in(model))]
+
+def tensors_in(content: bytes) -> Iterator[Any]:
+    """Those of an ONNX file, in the order in which protobuf writes them."""
+    return (message for message in _messages_of(content) if message.DESCRIPTOR.name == "Tensor")
+
+
+def _messages_of(content: bytes) -> Iterator[Any]:
+    from google.protobuf.message import DecodeError
+
+    try:
+        return _messages_in(_model_class().FromString(content))
+    except DecodeError:  # not ONNX, so no runtime will read it as that
+        return iter(())
 
 
 def _names_in(message: Any) -> Iterator[bytes]:
@@ -83,13 +95,17 @@ def _names_in(message: Any) -> Iterator[bytes]:
         yield from (
             entry.value for entry in message.external_data if entry.key == b"location" and message.data_location
         )
-        return
     if kind == "Node" and any(each.name == b"embed_mode" and not each.number for each in message.attributes):
         yield from (each.text for each in message.attributes if each.name == b"ep_cache_context" and each.text)
-    for field, value in message.ListFields():
+
+
+def _messages_in(message: Any) -> Iterator[Any]:
+    yield message
+    kind = message.DESCRIPTOR.name
+    for field, value in message.ListFields() if kind != "Tensor" else ():  # listing would copy a tensor's bytes
         if field.message_type:
             for item in value if _WAYS_TO_A_FILE[kind][field.name][1].startswith("*") else [value]:
-                yield from _names_in(item)
+                yield from _messages_in(item)
 
 
 @functools.cache
@@ -102,7 +118,7 @@ def _model_class() -> Any:
         entry = schema.message_type.add(name=message)
         for name, (number, kind) in fields.items():
             label = types.LABEL_REPEATED if kind.startswith("*") else types.LABEL_OPTIONAL
-            if scalar := getattr(types, f"TYPE_{kind}", None):
+            if scalar := getattr(types, f"TYPE_{kind.removeprefix('*')}", None):
                 entry.field.add(name=name, number=number, label=label, type=scalar)
             else:
                 entry.field.add(name=name, number=number, label=label, type_name=kind.removeprefix("*"))

@@ -1,16 +1,13 @@
 """The one way to open a plan, of any kind."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, import_extra
 from hotlap.plans.model import Model
 from hotlap.plans.opening import Opening
 from hotlap.plans.plan import Plan
-
-if TYPE_CHECKING:
-    pass
 
 
 def open_plan(

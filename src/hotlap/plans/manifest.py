@@ -47,12 +47,14 @@ _ROUTE = {
     "checks": bool,
 }
 _ADDED_TO_ROUTES_IN_2 = {"shortest": {}, "with_zeros": [], "batch_axes": {}, "switches": {}, "checks": False}
+_PIECE = {"file": str, "offset": int, "length": int, "transpose?": [int]}
 _PLAN = {
     "format_version": int,
     "kind": str,
     "signature": dict.fromkeys(("inputs", "outputs", "defaults"), _VALUES),
     "routes": [_ROUTE],
     "files": {"*": str},
+    "shared": {"*": {"digest": str, "pieces": [_PIECE]}},
     "machine": {"runtimes?": dict},
     "probes": {"errors?": [(*_NUMBER, None)], "tolerance?": _NUMBER, "real_error?": _NUMBER, "kinds?": {"*": str}},
     "report": {"device?": str, "notes?": [str]},
@@ -127,6 +129,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / MANIFEST} was edited or damaged, so its checks no longer hold. Tune again.")
     if version == 1 and isinstance(routes := document.get("routes"), list):
         document["routes"] = [{**_ADDED_TO_ROUTES_IN_2, **each} if isinstance(each, dict) else each for each in routes]
+    document.setdefault("shared", {})
     fault = _fault(document, _PLAN, "")
     if not fault and document["kind"] == "module" and document["extra"].get("version") not in (MODULE_VERSION, None):
         raise InputError(f"{folder} was written by a newer hotlap. Upgrade hotlap.")

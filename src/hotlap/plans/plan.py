@@ -3,19 +3,23 @@
 import os
 import platform
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hotlap.errors import InputError, brief
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.signature import Signature
-from hotlap.plans import confinement, manifest
+from hotlap.plans import confinement, manifest, shared_weights
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.privacy import without_samples
 from hotlap.plans.route import Route
+from hotlap.plans.shared_weights import SharedFile
 from hotlap.system.files import file_digest, flush_to_disk, replacing_folder
 from hotlap.system.permissions import ANYONE, readers_of
 from hotlap.system.pinned import PinnedFiles
@@ -24,7 +28,7 @@ from hotlap.version import __version__
 
 T = TypeVar("T")
 
-_PLAIN_PARTS = ("kind", "files", "machine", "probes", "report", "extra")
+_PLAIN_PARTS = ("kind", "files", "shared", "machine", "probes", "report", "extra")
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -54,12 +58,14 @@ class Plan:
     """A call takes the first that accepts it. The last is the source at its own precision, and accepts all."""
     kind: str = "onnx"
     files: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 of each file, by its path in the folder."""
+    """The SHA-256 of each stored file, by its path in the folder."""
     machine: dict[str, Any] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
     report: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     """What a kind other than "onnx" needs."""
+    shared: dict[str, SharedFile] = field(default_factory=dict)
+    """The weights files that are not in the folder, and that `use` puts together from pieces of the stored ones."""
     readers: int = field(default=ANYONE, compare=False, repr=False)
     """Who may read its source, and so its copies, as mode bits."""
     held: PinnedFiles = field(default_factory=PinnedFiles, compare=False, repr=False)
@@ -77,29 +83,51 @@ class Plan:
         return self
 
     def files_beside(self, name: str) -> list[str]:
-        return [other for other in self.files if other.partition("/")[0] == name.partition("/")[0]]
+        return _beside(name, self.files)
+
+    def digests_beside(self, name: str) -> dict[str, str]:
+        """Of all that `use` could put before a runtime with this file."""
+        every = self.files | {other: whole["digest"] for other, whole in self.shared.items()}
+        return {other: every[other] for other in _beside(name, every)}
 
     def use(self, name: str, function: Callable[[Path], T], *, lasting: bool = False) -> T:
         """Call `function` with a file's path, once it and the files in its folder are known to be as they were written.
 
-        Unless `lasting`, the path may be gone after the call.
+        This is the only way to a route's weights. The path may be gone after the call or, if `lasting`, with the plan.
         """
-        group = self.files_beside(name)
+        group, shared = self.files_beside(name), _beside(name, self.shared)
 
         def checked(folder: Path) -> T:
             self._check(folder, group)
             is_graph = name in group and (name.endswith(".onnx") or any(name == route.model for route in self.routes))
             weights = confinement.files_named_by(folder / name, name) if is_graph else []
-            if strays := [file for file in weights if file not in group]:
+            if strays := [file for file in weights if file not in group and file not in shared]:
                 raise DamagedPlan(f"The plan {self.folder} names a file that is not its own: {strays[0]!r}, in {name}.")
             # Runtimes map weights from their file, so a write into it would change a live model's answers, except on
             # Windows, which forbids the write. They also refuse weights that are behind a link.
             exposed = self.stored is not None and sys.platform != "win32"
-            if weights and (exposed or any((folder / file).is_symlink() for file in weights)):
-                return self.held.use_copies(folder, [name, *weights], lambda to: function(to / name), lasting=lasting)
+            pieced = {file for file in weights if file in shared}
+            if pieced or (weights and (exposed or any((folder / file).is_symlink() for file in weights))):
+                copied = [file for file in (name, *weights) if file not in pieced]
+                add = partial(self._join, folder, pieced) if pieced else None
+                return self.held.use_copies(folder, copied, lambda to: function(to / name), lasting=lasting, add=add)
             return function(folder / name)
 
-        return self.held.use(self.folder, group, checked, lasting=lasting)
+        return self.held.use(self.folder, sorted({*group, *self._holders(shared)}), checked, lasting=lasting)
+
+    def _holders(self, shared: Iterable[str]) -> list[str]:
+        return sorted({piece["file"] for name in shared for piece in self.shared[name]["pieces"]})
+
+    def _join(self, folder: Path, names: Iterable[str], destination: Path) -> None:
+        """The result's digest covers every byte that is used, so the stored files' are read only to name a fault."""
+        for name in names:
+            try:
+                digest = shared_weights.join(folder, self.shared[name]["pieces"], destination / name)
+                if digest != self.shared[name]["digest"]:
+                    raise _damaged(self.folder, name, "is not what its pieces make")
+            except (OSError, DamagedPlan):
+                self._check(folder, self._holders([name]))
+                raise
 
     def checked_path(self, name: str) -> Path:
         return self.use(name, Path, lasting=True)
@@ -125,10 +153,13 @@ class Plan:
         parts |= {part: getattr(self, part) for part in _PLAIN_PARTS}
         manifest.write_manifest(self.folder, without_samples(parts))
 
-    def copy_to(self, destination: Path, *, link: bool = False) -> "Plan":
-        """Write the plan elsewhere, atomically. `link` shares the files' storage, which only the cache may do."""
+    def copy_to(self, destination: Path, *, link: bool = False, weights_once: bool = False) -> "Plan":
+        """Write the plan elsewhere, atomically. `link` shares the files' storage, which only the cache may do.
+
+        `weights_once` looks for weights that the plan repeats, and leaves them out.
+        """
         if self.stored:
-            return self.stored.copy_to(destination, link=link)
+            return self.stored.copy_to(destination, link=link, weights_once=weights_once)
         destination = check_destination(destination)
         if destination == self.folder.resolve() and self.held.are_in(self.folder, self.files):
             return self
@@ -146,9 +177,16 @@ class Plan:
             self.held.use(self.folder, list(self.files), fill)
             if not link:
                 self._check(scratch, self.files)
-            copy = replace(self, folder=scratch, held=PinnedFiles()).hold()
+            files, shared = self.files, self.shared
+            if weights_once and not shared:
+                files, shared = shared_weights.share(scratch, files)
+            copy = replace(self, folder=scratch, files=files, shared=shared, held=PinnedFiles()).hold()
             copy.write_manifest()
         return replace(copy, folder=destination)
+
+
+def _beside(name: str, others: Iterable[str]) -> list[str]:
+    return [other for other in others if other.partition("/")[0] == name.partition("/")[0]]
 
 
 def _damaged(folder: Path, name: str, state: str) -> DamagedPlan:
@@ -222,11 +260,18 @@ def _read_plan(folder: Path) -> Plan:
     for name in (*(route.model for route in plan.routes), *stand_ins):
         if name not in plan.files:
             raise confinement.not_its_own(folder, name)
-    for name in plan.files:
+    for name in (*plan.files, *plan.shared):
         confinement.check_name(folder, name)
-        if not os.path.isfile(folder / name):  # noqa: PTH113 - Path.is_file raises for a name that is too long
-            raise _damaged(folder, name, "is missing")
+    if fault := shared_weights.fault(plan.shared, {name: _size(folder, name) for name in plan.files}):
+        raise manifest.invalid(folder, fault)
     return plan.hold()
+
+
+def _size(folder: Path, name: str) -> int:
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := (folder / name).stat()).st_mode):
+            return status.st_size
+    raise _damaged(folder, name, "is missing")
 
 
 def check_destination(path: Path) -> Path:

@@ -25,7 +25,8 @@ def assemble(state: SearchState, routes: list[Route], last: Recipe, folder: Path
     draft = state.draft([*routes, Route(last, state.source.source_model)])
     folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
     files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
-    return replace(draft, files=files, machine=state.executor.machine()).copy_to(folder, link=True)
+    whole = replace(draft, files=files, machine=state.executor.machine())
+    return whole.copy_to(folder, link=True, weights_once=True)
 
 
 def with_probes(state: SearchState, plan: Plan, real_error: float) -> Plan:

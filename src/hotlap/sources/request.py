@@ -3,16 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.measure.error import Metric, check_metric
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import check_batch
-
-if TYPE_CHECKING:
-    pass
 
 GOALS = ("latency", "throughput", "memory", "energy")
 DEFAULT_TOLERANCE = 0.01

@@ -119,7 +119,7 @@ class Source:
         )
         if backend_of(route.recipe).takes != "onnx" or not path.is_file():
             raise InputError(f"{self.name} runs '{route.recipe.name}', which has no ONNX graph to look into.")
-        return Build(path, route.recipe)
+        return Build(self.plan.checked_path(route.model) if self.plan else path, route.recipe)
 
     @property
     def input_names(self) -> list[str]:

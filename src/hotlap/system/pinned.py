@@ -1,5 +1,6 @@
 """Files kept open, so that a live Model can still read them after their folder is removed or replaced."""
 
+import errno
 import os
 import shutil
 import sys
@@ -10,7 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap.system.files import remove, replacing_file
+from hotlap.errors import InputError
+from hotlap.system.files import NO_ROOM, DiskFull, remove, replacing_file
 
 T = TypeVar("T")
 
@@ -21,6 +23,14 @@ _CHUNK = 1 << 20
 
 def _identity(stat: os.stat_result) -> tuple[int, ...]:
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _unwritable(error: OSError) -> Exception:
+    message = (
+        f"A plan's weights are put together in the temporary folder, and that failed: {error.strerror}. "
+        "Free some space, or set TMPDIR to a folder that has room and can be written to."
+    )
+    return DiskFull(errno.ENOSPC, message) if error.errno in NO_ROOM else InputError(message)
 
 
 class PinnedFiles:
@@ -73,8 +83,19 @@ class PinnedFiles:
             if not lasting:
                 discard()
 
-    def use_copies(self, folder: Path, names: Sequence[str], function: Callable[[Path], T], *, lasting: bool) -> T:
-        """Call `function` with a private folder of plain copies or, where there is no room for one, with `folder`."""
+    def use_copies(
+        self,
+        folder: Path,
+        names: Sequence[str],
+        function: Callable[[Path], T],
+        *,
+        lasting: bool,
+        add: Callable[[Path], None] | None = None,
+    ) -> T:
+        """Call `function` with a private folder of plain copies or, where there is no room for one, with `folder`.
+
+        `add` writes files there that `folder` lacks, and then a lack of room is an error.
+        """
         with ExitStack() as cleanup:
             try:
                 copy = Path(tempfile.mkdtemp(prefix="hotlap-"))
@@ -82,7 +103,11 @@ class PinnedFiles:
                 for name in names:
                     (copy / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(folder / name, copy / name)
-            except OSError:
+                if add:
+                    add(copy)
+            except OSError as error:
+                if add:
+                    raise _unwritable(error) from error
                 cleanup.close()
                 copy = folder
             if lasting or sys.platform == "win32":  # Windows cannot remove a file that a runtime has mapped

@@ -9,6 +9,7 @@ import numpy as np
 
 from hotlap.backends.interface import Target
 from hotlap.backends.registry import backend_of
+from hotlap.plans.confinement import files_named_by
 from hotlap.plans.export.arithmetic_limits import TOLD_APART, require_full_int8, require_precision
 from hotlap.plans.export.graph_limits import limit_shapes, limit_values
 from hotlap.plans.export.refusals import Inexpressible, Refusals
@@ -85,11 +86,10 @@ def _write_onnx(plan: Plan, route: Route, folder: Path, settings: Settings) -> s
     model = graphs.skeleton(main)
     graph = Refusals.for_onnx(model, plan.signature)
     _add_limits(graph, plan, route, "onnxruntime")
-    for name in map(PurePosixPath, plan.files):
-        if name.is_relative_to(home) and name.suffix != ".pt2":
-            copy = folder / name.relative_to(home)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(main.parent / name.relative_to(home), copy)
+    for name in map(PurePosixPath, [route.model, *files_named_by(main, route.model)]):
+        copy = folder / name.relative_to(home)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(main.parent / name.relative_to(home), copy)
     if graph:
         graph.join_onnx(model)
         (folder / main.name).write_bytes(model.SerializeToString())
