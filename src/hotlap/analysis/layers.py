@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from hotlap.analysis.process import CandidateProcess, open_build
+from hotlap.analysis.process import CandidateProcess
 from hotlap.backends.request import DeviceRequest
-from hotlap.executors.opening import Build
+from hotlap.executors.opening import Build, open_build
 from hotlap.measure.error import OutputError, measure_accuracy
 from hotlap.model.dataflow import all_nodes
 from hotlap.model.onnx_file import read_graph, read_onnx

@@ -57,7 +57,7 @@ class TimedCandidate:
 
     def values(self, names: list[str], feed: Feed) -> list[Any]:
         """Only these outputs, of a model that `open_build` opened."""
-        run, _ = self._candidate.call(feed)
+        run: Callable[..., list[Any]] = self._candidate.call(feed)[0]
         with _blaming(None):
             return run(names, feed, None)
 

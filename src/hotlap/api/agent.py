@@ -41,6 +41,7 @@ def perform(job: dict[str, Any]) -> None:
     names = {str(Path(path).absolute()): name for path, name in sorted(job["names"].items(), reverse=True)}
     os.environ["HOTLAP_TRUST_DIR"] = str(Path(TRUSTED).absolute())
     logging.getLogger("hotlap").addHandler(_Relay(names))
+    result: dict[str, Any]
     try:
         result = {"document": _TASKS[job["task"]](**job["arguments"])}
     except Exception as error:

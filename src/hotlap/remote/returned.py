@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.plans.router import Router
-
-if TYPE_CHECKING:
-    pass
 
 
 class ReturnedModel(Model):

@@ -289,19 +289,19 @@ class StagedModule(StagedSource):
 
 
 def _traits(exported: ExportedModule, request: Request) -> list[Traits]:
-    cache, layers = exported.cache, list(exported.live.module.modules())
-    interface = cache.interface
+    profile, layers = exported.profile, list(exported.live.module.modules())
+    interface = profile.interface
     shared = Traits(
         device="cpu",
         buckets=_buckets(exported),
-        may_lose_precision=not cache.random_outputs,
+        may_lose_precision=not profile.random_outputs,
         tolerance=1.0 if request.metric else DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance,
         float32=floating_dtype(exported.live.module) in (None, torch.float32),
         has_conv=any(isinstance(layer, torch.nn.Conv2d) for layer in layers),
         has_wide_linear=any(map(fp8.suits_fp8, layers)),
         has_recurrence=any(isinstance(layer, torch.nn.RNNBase) for layer in layers),
         traceable=bool(exported.stand_ins),
-        replayable=not cache.random_outputs and not any(port.on_host for port in interface.inputs),
+        replayable=not profile.random_outputs and not any(port.on_host for port in interface.inputs),
     )
     traits = []
     if exported.device == "cpu" and request.device.allows_cpu:
@@ -313,7 +313,7 @@ def _traits(exported: ExportedModule, request: Request) -> list[Traits]:
 
 def _buckets(exported: ExportedModule) -> list[Bucket]:
     """The shapes worth a compilation or a graph of their own; none unless they cover most calls."""
-    counts = Counter(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in exported.cache.inputs)
+    counts = Counter(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in exported.profile.inputs)
     common = [pair for pair in counts.most_common(_MOST_BUCKETS) if pair[1] >= _LEAST_BUCKET_SHARE * counts.total()]
     if sum(count for _, count in common) < counts.total() / 2:
         return []
