@@ -1,6 +1,9 @@
 """Files as each release wrote them. They are never made again: every later release must read them."""
 
+import json
+import os
 import pickle
+import shutil
 import sys
 
 import numpy as np
@@ -12,6 +15,7 @@ import hotlap
 from hotlap.analysis.baseline import read_baseline
 from hotlap.kernels import Predictor
 from hotlap.kernels.tables.read import read_timings
+from hotlap.plans.export.folder import export_plan
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -24,13 +28,51 @@ def test_a_plan_from_a_module():
     assert result.tolist() == [[8.5], [-2.5], [6.5]]  # 2·x₀ + 3·x₁ + 0.5
 
 
+def test_a_plan_that_pytorch_won():
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Conv2d(2, 1, 1).eval()
+    module.load_state_dict({"weight": torch.tensor([2.0, 3.0]).reshape(1, 2, 1, 1), "bias": torch.tensor([0.5])})
+    model = hotlap.load(FIXTURES / "module" / "version-1-pytorch.lap", module=module)
+    assert model(torch.ones(1, 2, 2, 2)).flatten().tolist() == [5.5] * 4
+    assert model.calls["torch eager, channels last"] == 1
+
+
+def test_a_plan_that_executorch_won():
+    pytest.importorskip("executorch")
+    model = hotlap.load(FIXTURES / "executorch-1.lap")
+    assert model(np.float32([[1, 2]])).tolist() == [[8.5]] and model.calls == {"executorch portable fp32": 1}
+
+
+def test_a_plan_that_a_provider_won(tmp_path):
+    pytest.importorskip("onnxruntime_ep_webgpu")
+    np.savez(tmp_path / "x.npz", x=np.float32([[1, 2], [0, -1]]))
+    files = ("--samples", tmp_path / "x.npz", "-o", tmp_path / "y.npz")
+    environment = {**os.environ, "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+    toy.cli_json("run", FIXTURES / "provider-1.lap", "--provider", "webgpu", *files, env=environment)
+    assert np.load(tmp_path / "y.npz")["y"].tolist() == [[8.5], [-2.5]]
+
+
+def test_exported_settings_keep_their_keys_and_their_folder_can_be_replaced(tmp_path):
+    folder = shutil.copytree(FIXTURES / "export-1", tmp_path / "app")
+    then = json.loads((folder / "settings.json").read_bytes())
+    export_plan(FIXTURES / "nncf" / "weights.lap", folder)
+    now = json.loads((folder / "settings.json").read_bytes())
+    assert then["checked_for"].items() <= now["checked_for"].items()
+    assert then["properties"].keys() == now["properties"].keys()
+    assert all(now[key] == value for key, value in then.items() if key not in ("checked_for", "properties"))
+
+
 @pytest.mark.parametrize(("name", "recipe"), [("weights", "int8 groups of 32"), ("static", "nncf static int8")])
 def test_a_plan_that_nncf_quantised(name, recipe, monkeypatch):
     monkeypatch.setitem(sys.modules, "nncf", None)
     monkeypatch.setattr("platform.system", lambda: "Another")  # so that it checks itself first
     plan, feed = FIXTURES / "nncf" / f"{name}.lap", {"x": toy.normal(1, 32)}
     model = hotlap.load(plan)
-    assert 1e-4 < toy.error(toy.reference(plan / "source" / "model.onnx", [feed]), [model.run(None, feed)]) < 0.05
+    assert (
+        1e-4
+        < toy.error(toy.reference(plan / "source" / "model.onnx", [feed]), [model.run(None, feed)])
+        < model.report["tolerance"]
+    )
     assert model.calls[f"openvino {recipe}"] == 1 and "nncf 3" not in model.report["notes"][-1]
 
 

@@ -1,0 +1,162 @@
+"""The search's decisions, replayed on a fake clock. Answers are real, and every time comes from the test's script."""
+
+import itertools
+
+import pytest
+import toy
+
+from hotlap.backends.onnxruntime import BASELINE
+from hotlap.backends.recipe import Recipe
+from hotlap.executors.candidate import Candidate
+from hotlap.executors.executor import InProcessExecutor
+from hotlap.model.onnx_file import read_onnx
+from hotlap.model.samples import read_samples
+from hotlap.plans.plan import Plan, read_plan
+from hotlap.search.run import search
+from hotlap.sources.request import Progress, Request
+from hotlap.sources.staged import StagedOnnx
+from hotlap.system.worker import WorkerError
+
+SECONDS_TO_OPEN = 1.0
+MEGABYTE = 1 << 20
+
+
+class Replay(InProcessExecutor):
+    """`script` has each recipe's milliseconds: a number, an error, or one of them for each process in turn."""
+
+    def __init__(self, script, megabytes):
+        self.clock, self.opened, self._megabytes = 0.0, [], megabytes
+        lists = {name: value if isinstance(value, list) else [value] for name, value in script.items()}
+        self._script = {name: itertools.chain(each, itertools.repeat(each[-1])) for name, each in lists.items()}
+
+    def now(self):
+        return self.clock
+
+    def start(self, factory, *arguments, timeout=None, for_the_source=False):
+        self.clock += SECONDS_TO_OPEN
+        worker = super().start(factory, *arguments)
+        if isinstance(candidate := worker._hosted, Candidate) and factory.__name__ != "open_reference":
+            plan = read_plan(arguments[0]) if factory.__name__ == "open_saved" else arguments[0]
+            self._play(candidate, plan.routes[0].recipe.name if isinstance(plan, Plan) else BASELINE.name)
+        return worker
+
+    def _play(self, candidate, name):
+        self.opened.append(name)
+        if isinstance(milliseconds := next(self._script[name]), BaseException):
+            raise milliseconds
+
+        def turn(indices, seconds, callers):
+            self.clock += seconds
+            return milliseconds / 1e3
+
+        candidate.turn, candidate.hold = turn, lambda feeds: None
+        candidate.facts = lambda: (self._megabytes.get(name, 100) * MEGABYTE, {})
+
+
+class Scripted(StagedOnnx):
+    """It proposes the script's recipes, the first as the most promising. "a, b" is a variation of "a"."""
+
+    def __init__(self, path, script, megabytes):
+        super().__init__(read_onnx(path))
+        self.executor, self._names = Replay({BASELINE.name: 10, **script}, megabytes), list(script)
+
+    def propose(self, scene):
+        names = [name for name in self._names if ", " not in name and name != BASELINE.name]
+        return [
+            Recipe(name, BASELINE.backend, options={name: True}, lossy=name.startswith("lossy"), promise=99 - at)
+            for at, name in enumerate(names)
+        ]
+
+    def vary(self, recipe, scene):
+        changes = [name.rpartition(", ") for name in self._names]
+        return [recipe.varied(label, {label: True}) for start, _, label in changes if start == recipe.name]
+
+
+@pytest.fixture
+def replay(tmp_path):
+    path = toy.mlp(tmp_path / "m.onnx")
+
+    def replay(script, megabytes=(), **request):
+        source = Scripted(path, script, dict(megabytes))
+        samples = read_samples(toy.calls({"x": toy.normal(24, 32)}), source.signature)
+        tuned = search(source, samples, Request(**{"tolerance": 0.05, **request}), Progress(), started=0.0)
+        report = tuned.plan.report
+        return report | {
+            "cached": tuned.cached,
+            "won": report["winner"]["recipe"],
+            "rows": {trial["recipe"]: trial for trial in report["trials"]},
+            "opened": source.executor.opened,
+            "clock": source.executor.clock,
+        }
+
+    return replay
+
+
+def test_the_fastest_wins_with_its_ratio(replay):
+    report = replay({"a": 8, "b": 4, "c": 20})
+    assert (report["won"], report["speedup"], report["complete"]) == ("b", pytest.approx(2.5), True)
+    assert list(dict.fromkeys(report["opened"])) == [BASELINE.name, "a", "b", "c"]
+
+
+def test_the_baseline_wins_a_tie(replay):
+    report = replay({"a": 9.9})
+    assert report["baseline_won"] and report["speedup"] == 1
+
+
+def test_the_speedup_is_the_confirmations_and_not_the_lucky_trials(replay):
+    report = replay({"a": [2, 5]})
+    assert (report["won"], report["speedup"]) == ("a", pytest.approx(2))
+
+
+def test_a_gain_that_does_not_come_again_is_no_gain(replay):
+    report = replay({"a": [2, 10]})
+    assert report["baseline_won"] and "no better than the baseline" in report["rows"]["a"]["reason"]
+
+
+def test_close_finalists_race_again(replay):
+    assert replay({"a": [5, 6], "b": [5.2, 5]})["won"] == "b"
+
+
+def test_full_precision_wins_a_tie_with_a_lower_one(replay):
+    assert replay({"lossy": 5, "exact": 5})["won"] == "exact"
+
+
+def test_a_change_that_wins_is_varied_again_and_one_that_loses_is_not(replay):
+    report = replay({"a": 8, "a, worse": 9, "a, worse, more": 1, "a, better": 6, "a, better, more": 4})
+    assert report["won"] == "a, better, more" and "a, worse, more" not in report["rows"]
+
+
+@pytest.mark.parametrize("budget", [30, 45, 60])
+def test_the_budget_is_kept_and_still_buys_the_most_promising_recipe(replay, budget):
+    report = replay({"first": 5, **{f"later {n}": 9 for n in range(40)}}, budget=budget)
+    assert report["won"] == "first" and not report["complete"] and 0.5 * budget < report["clock"] < 1.15 * budget
+    assert report["rows"]["later 39"]["reason"] == "the budget ran out"
+
+
+def test_a_search_that_was_cut_short_resumes_and_then_is_cached(replay):
+    script = {**{f"slow {n}": 9 for n in range(20)}, "last": 5}
+    first, second = replay(script, budget=30), replay(script, budget=300)
+    assert first["won"] != "last" and second["won"] == "last" and second["complete"] and not second["cached"]
+    assert "slow 0" not in second["opened"]
+    assert replay(script)["opened"] == []
+
+
+def test_a_crash_costs_one_trial_which_the_next_search_tries_again(replay):
+    first = replay({"a": WorkerError("its process died"), "b": 8})
+    assert (first["won"], first["rows"]["a"]["status"]) == ("b", "failed")
+    assert replay({"a": 4, "b": 8})["won"] == "a"
+
+
+def test_a_winner_that_crashes_in_its_confirmation_gives_way_to_the_next(replay):
+    report = replay({"a": [2, WorkerError("its process died")], "b": 5})
+    assert report["won"] == "b" and "in the confirmation" in report["rows"]["a"]["reason"]
+
+
+def test_an_interrupt_confirms_the_best_so_far(replay):
+    report = replay({"a": 5, "b": KeyboardInterrupt(), "c": 1})
+    assert (report["won"], report["complete"], report["rows"]["c"]["reason"]) == ("a", False, "interrupted")
+
+
+def test_the_memory_goal_takes_the_smallest_that_is_no_slower(replay):
+    report = replay({"fast": 2, "small": 10, "tiny and slow": 12}, {"small": 60, "tiny and slow": 20}, goal="memory")
+    assert (report["won"], report["winner"]["memory_bytes"]) == ("small", 60 * MEGABYTE)
