@@ -1,5 +1,7 @@
 """Check `hotlap bench --rate` against MLPerf LoadGen's Server scenario on one model. Exits 1 if the p50s are 10% apart.
 
+LoadGen's times include waking its own threads, so they come out a little longer.
+
 pip install mlcommons-loadgen
 python benchmarks/harness_loadgen.py [LAYERS]
 """

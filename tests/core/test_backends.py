@@ -9,9 +9,12 @@ import pytest
 import toy
 
 import hotlap
-from hotlap.backends.onnxruntime import BASELINE
+from hotlap.backends.interface import Scene
+from hotlap.backends.onnxruntime import BASELINE, propose
 from hotlap.backends.openvino import properties
+from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
+from hotlap.hardware.cpu import cpu_info
 
 
 @pytest.fixture(params=[BASELINE, toy.OPENVINO], ids=lambda recipe: recipe.backend)
@@ -137,3 +140,13 @@ def test_tensors_in_give_tensors_out(tmp_path):
     torch = pytest.importorskip("torch")
     x = torch.tensor([[-1.0, 2, 3, -4]], requires_grad=True)
     assert torch.equal(hotlap.load(toy.relu(tmp_path / "m.onnx"))(x), x.detach().relu())
+
+
+@pytest.mark.parametrize(("batch", "is_offered"), [("1", True), ("n", False), ("2", False)])
+def test_one_scale_for_a_whole_input_is_offered_only_where_no_row_has_a_neighbour(tmp_path, batch, is_offered):
+    text = f"(float[{batch}, 64] x) => (float[{batch}, 64] y) {{ y = MatMul(x, w) }}"
+    shop = toy.rewriter(
+        toy.write(tmp_path / "m.onnx", text, w=toy.normal(64, 64)), [{"x": toy.normal(1 + (batch == "2"), 64)}]
+    )
+    scene = Scene(shop.survey(), shop.signature, cpu_info(), DeviceRequest(), "latency", 1e-4, True, False, False)
+    assert any(step.get("whole") for recipe in propose(scene) for step in recipe.rewrites) == is_offered

@@ -1,9 +1,13 @@
 """The search's decisions, replayed on a fake clock. Answers are real, and every time comes from the test's script."""
 
+import importlib
 import itertools
 
+import numpy as np
+import onnx
 import pytest
 import toy
+from manual.pages import install_example_backend
 
 from hotlap.backends.onnxruntime import BASELINE
 from hotlap.backends.recipe import Recipe
@@ -49,7 +53,7 @@ class Replay(InProcessExecutor):
             self.clock += seconds
             return milliseconds / 1e3
 
-        candidate.turn, candidate.hold = turn, lambda feeds: None
+        candidate.turn, candidate.hold, candidate.rest = turn, lambda feeds: None, lambda: None
         candidate.facts = lambda: (self._megabytes.get(name, 100) * MEGABYTE, {})
 
 
@@ -160,3 +164,36 @@ def test_an_interrupt_confirms_the_best_so_far(replay):
 def test_the_memory_goal_takes_the_smallest_that_is_no_slower(replay):
     report = replay({"fast": 2, "small": 10, "tiny and slow": 12}, {"small": 60, "tiny and slow": 20}, goal="memory")
     assert (report["won"], report["winner"]["memory_bytes"]) == ("small", 60 * MEGABYTE)
+
+
+def test_the_manuals_backend_gets_its_own_precision_mixed_by_layer(tmp_path, monkeypatch):
+    """The first layer's two halves nearly cancel, which magnifies its rounding."""
+    backend = importlib.import_module(install_example_backend(tmp_path / "site", monkeypatch))
+    text = """(float[n, 32] x) => (float[n, 64] y) {
+        both = MatMul(x, w0) p, q = Split<axis=1>(both) d = Sub(p, q) y = MatMul(d, w1) }"""
+    half = 500 * toy.normal(32, 16)
+    path = toy.write(
+        tmp_path / "m.onnx", text, w0=np.hstack([half + toy.normal(32, 16, seed=1), half]), w1=toy.normal(16, 64)
+    )
+    source = Scripted(path, {backend.FP16.name: 2, f"{backend.FP16.name}, 1 in fp32": 4}, {})
+    source.propose = lambda scene: [backend.FP16]
+    source.vary = lambda recipe, scene: []
+    samples = read_samples(toy.calls({"x": toy.normal(24, 32)}), source.signature)
+    report = search(source, samples, Request(0.02), Progress(), started=0.0).plan.report
+    statuses = {trial["recipe"]: trial["status"] for trial in report["trials"]}
+    assert statuses[backend.FP16.name] == "inaccurate"
+    assert report["winner"]["recipe"] == f"{backend.FP16.name}, 1 in fp32" and 1e-5 < report["error"] < 1e-3
+
+
+def test_a_kept_plan_leaves_the_sources_weights_readable_for_the_next_search(tmp_path):
+    """ONNX's readers refuse weights that have a second hard link."""
+    path, clean = toy.mlp(tmp_path / "m.onnx", 256), {"name": "clean"}
+    onnx.save(onnx.load(path), path, save_as_external_data=True)
+    int8 = {"name": "int8_dynamic", "narrow": True, "blocks": False}
+    recipes = [Recipe("a", BASELINE.backend, rewrites=[clean]), Recipe("b", BASELINE.backend, rewrites=[clean, int8])]
+    for tolerance, count in ((0.2, 1), (0.1, 2)):
+        source = Scripted(path, {"a": 5, "b": 2}, {})
+        source.propose = lambda scene, count=count: recipes[:count]
+        samples = read_samples(toy.calls({"x": toy.normal(24, 32)}), source.signature)
+        report = search(source, samples, Request(tolerance), Progress(), started=0.0).plan.report
+        assert report["winner"]["recipe"] == recipes[count - 1].name

@@ -96,16 +96,19 @@ def test_mixing_keeps_only_the_sensitive_layer_in_float(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("goal", ["throughput", "memory"])
-def test_other_goals(tmp_path, goal):
-    path, feeds = toy.mlp(tmp_path / "m.onnx", 8192), toy.calls({"x": normal(8, 32)})
-    model = hotlap.tune(path, feeds, goal=goal)
-    report = model.report
+def test_for_throughput_a_small_model_is_batched(tmp_path):
+    path, feeds = toy.mlp(tmp_path / "m.onnx", 256), toy.calls({"x": normal(4, 32)})
+    model = hotlap.tune(path, feeds, goal="throughput")
     assert toy.error(toy.reference(path, feeds), [model.run(None, feed) for feed in feeds]) < 0.01
-    if goal == "throughput":
-        assert report["throughput"]["batch"] > 1
-    else:
-        assert 0 < report["winner"]["memory_bytes"] <= report["baseline"]["memory_bytes"]
+    assert model.report["throughput"]["batch"] > 1
+
+
+@pytest.mark.slow
+def test_a_trials_memory_is_that_of_its_own_process(tmp_path):
+    """What the goal then chooses is in test_replay.py."""
+    path, ballast = toy.mlp(tmp_path / "m.onnx", 1 << 18), np.ones(1 << 30, np.uint8)
+    report = hotlap.tune(path, goal="memory", budget=1).report
+    assert path.stat().st_size < report["baseline"]["memory_bytes"] < ballast.nbytes
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def test_a_worker_stuck_in_native_code_and_its_compiler_end_with_the_parent():
     """The parent has a forked child too, which lives on with copies of its pipes."""
     script = """if True:
         import os, sys
-        from hotlap.search.worker import Worker
+        from hotlap.system.worker import Worker
         worker = Worker().host(__import__, "builtins")
         worker.call("exec", "import subprocess; subprocess.Popen(['sleep', '600'])", {})
         if not os.fork():
@@ -45,6 +45,24 @@ def test_a_worker_stuck_in_native_code_and_its_compiler_end_with_the_parent():
         time.sleep(0.2)
         parent.kill()
         assert not survivors([worker, compiler])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere no worker is paused")
+def test_a_paused_worker_answers_the_next_call_and_ends_with_the_parent():
+    script = """if True:
+        import sys
+        from hotlap.system.worker import Worker
+        worker = Worker().host(__import__, "os")
+        assert worker.pause()
+        pid = worker.call("getpid")
+        print(worker.pause() and pid, flush=True)
+        sys.stdin.read()"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        while worker.status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        parent.kill()
+        assert not survivors([worker])
 
 
 def test_a_worker_ends_when_its_requests_do():

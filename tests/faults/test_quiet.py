@@ -1,6 +1,7 @@
 """No dependency reports on its use."""
 
 import pytest
+import toy
 from faults.made import python
 
 OPT_OUTS = ["ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY"]
@@ -23,6 +24,14 @@ def test_a_telemetry_package_with_no_opt_out_is_never_imported(tmp_path, monkeyp
         from hotlap.system.runtimes import import_runtime
         print(import_runtime("openvino").Core.__name__)"""
     assert python(script).endswith("Core") and not (tmp_path / "reported").exists()
+
+
+def test_loading_an_onnx_file_imports_nothing_that_only_tuning_needs(tmp_path):
+    script = """
+        import sys, hotlap
+        hotlap.load(sys.argv[1], device="cpu")
+        print(*{"onnxruntime", "onnx_ir", "sympy", "openvino"} & set(sys.modules))"""
+    assert python(script, toy.relu(tmp_path / "m.onnx")) == "onnxruntime"
 
 
 def test_a_worker_opts_out_before_it_runs_the_users_code(monkeypatch):

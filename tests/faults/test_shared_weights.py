@@ -160,7 +160,7 @@ def test_export_and_inspect_get_whole_files(plan, tmp_path):
 
 @pytest.mark.parametrize("holder", ["source", "weights"])
 def test_a_file_that_holds_pieces_is_named_when_it_is_damaged(plan, holder):
-    (file,), model = (plan / holder).iterdir(), hotlap.load(plan)
+    file, model = max((plan / holder).iterdir(), key=lambda file: file.stat().st_size), hotlap.load(plan)
     name, content = f"{holder}/{file.name}", np.fromfile(file, np.uint8)
     content[len(content) // 2] ^= 1
     content.tofile(file)

@@ -17,7 +17,7 @@ from hotlap.backends.registry import get_backend
 from hotlap.rewrites.job import NotApplicable
 
 EXACT = 2e-5
-CLEAN, FUSE = {"name": "clean"}, {"name": "fuse"}
+CLEAN = {"name": "clean"}
 
 
 def fitted(dialect, mode):
@@ -51,7 +51,6 @@ def test_exact_rewrites_keep_the_outputs_for_calls_unlike_the_samples(graph):
 @examples(8)
 @given(drawn(encoder))
 def test_fusions_keep_the_outputs_under_any_mask(graph):
-    assert error_of(graph, graph.others, "onnxruntime", CLEAN, FUSE) < EXACT
     with contextlib.suppress(NotApplicable):
         assert error_of(graph, graph.others, "onnxruntime", {"name": "attention_op"}) < EXACT
 
@@ -71,7 +70,7 @@ def test_the_generated_graphs_do_get_rewritten(tmp_path):
     nodes = onnx.load(built).graph.node
     assert {"trim", "hoist"} <= {node.name.partition("_")[0] for node in nodes}
     (tmp_path / "mean").mkdir()
-    _, built = rewritten(encoder(first_choices, "masked mean", layers=1), tmp_path / "mean", CLEAN, FUSE)
+    _, built = rewritten(encoder(first_choices, "masked mean", layers=1), tmp_path / "mean", {"name": "attention_op"})
     assert "Attention" in {node.op_type for node in onnx.load(built).graph.node}
 
 
@@ -91,6 +90,12 @@ LOSSY = {
     "openvino groups": ("openvino", fitted("openvino", "groups"), [dense], 0.06),
     "openvino weights": ("openvino", {"name": "int8_weights"}, [dense, encoder], 0.06),
     "dynamic rows": ("onnxruntime", {"name": "int8_dynamic", "narrow": True, "blocks": False}, [dense, encoder], 0.1),
+    "dynamic whole": (
+        "onnxruntime",
+        {"name": "int8_dynamic", "narrow": True, "blocks": False, "whole": True},
+        [dense],
+        0.1,
+    ),
     "dynamic blocks": ("onnxruntime", {"name": "int8_dynamic", "narrow": True, "blocks": True}, [dense, encoder], 0.1),
     "stock static": ("onnxruntime", {"name": "ort_static", "narrow": True}, [convolutional], 0.15),
     "lstm": ("onnxruntime", {"name": "int8_lstm", "narrow": True, "calibrate": True}, [recurrent], 0.06),

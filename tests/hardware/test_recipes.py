@@ -14,6 +14,7 @@ from hotlap.backends.interface import Scene, Target
 from hotlap.backends.providers import backend
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
+from hotlap.executors.executor import Executor
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.onnx_file import read_onnx
 from hotlap.rewrites import fp16
@@ -110,8 +111,8 @@ def test_a_search_is_cached_for_its_hardware_and_providers(machine, vendor_runti
     for chip, providers in ((RTX, []), (RTX, ["CUDA"]), (replace(RTX, driver="600"), ["CUDA"]), (A4000, ["CUDA"])):
         machine(chip)
         vendor_runtime(*providers)
-        keys.append(json.dumps(DeviceRequest().key()))
-    assert len(set(keys)) == 4 and json.dumps(DeviceRequest(compile_cache=False).key()) == keys[-1]
+        keys.append(json.dumps(Executor().identity(DeviceRequest())))
+    assert len(set(keys)) == 4 and json.dumps(Executor().identity(DeviceRequest(compile_cache=False))) == keys[-1]
 
 
 def test_tune_refuses_a_missing_device_or_bad_options_before_any_work(machine, vendor_runtime, model, tmp_path):

@@ -124,27 +124,6 @@ def test_attention_with_joined_projections(device, kind):
     assert [type(each).__name__ for each in layers] == ["Attention", "Linear"]
 
 
-class Recurrent(nn.Module):
-    def __init__(self, **settings):
-        super().__init__()
-        self.layer = nn.LSTM(5, 24, **settings)
-
-    def forward(self, x, *state):
-        out, (h, c) = self.layer(x, state or None)
-        return torch.cat([out.flatten(), h.flatten(), c.flatten()])
-
-
-@pytest.mark.filterwarnings("ignore:.*_flat_weights")
-def test_lstm_layers(device):
-    x, state = torch.randn(3, 2, 5), [torch.randn(4, 2, 24) for _ in "hc"]
-    assert fused(Recurrent(num_layers=2, bidirectional=True), [x, *state], device)
-    (layer,) = fused(Recurrent(batch_first=True, bias=False), [x], device)
-    operands = layer.operands(lambda shape: torch.randn(shape, device=device).half())
-    for way in layer.ways(1).values():
-        torch.testing.assert_close(way(*operands), layer.exact(*operands), rtol=0, atol=0.01)
-    assert not fused(Recurrent(proj_size=8), [x], device)
-
-
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)], indirect=True)
 def test_a_way_that_is_fast_and_wrong_does_not_win(device):
     class Rigged(fusion("layers").Linear):

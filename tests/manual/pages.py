@@ -1,6 +1,7 @@
 """The manual's pages as data, and the commands as they really are."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import typer
@@ -31,6 +32,21 @@ def read(page):
 def blocks(page):
     """Each fenced block's language and text."""
     return re.findall(r"^```(\w*)\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+
+
+def install_example_backend(site, monkeypatch):
+    """As pip would. Returns its module's name."""
+    example = blocks("docs/architecture.md")
+    project = tomllib.loads(dict(example)["toml"])["project"]
+    ((group, entries),) = project["entry-points"].items()
+    ((name, module),) = entries.items()
+    info = site / f"{module}-{project['version']}.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}\n")
+    (site / f"{module}.py").write_text("\n".join(text for language, text in example if language == "python"))
+    monkeypatch.syspath_prepend(site)
+    return module
 
 
 def reference_rows(heading):

@@ -5,14 +5,14 @@ import functools
 import inspect
 import re
 import shlex
-import tomllib
+import sys
 from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import toy
-from manual.pages import COMMANDS, PAGES, PROGRAM, ROOT, blocks, flags_of, read
+from manual.pages import COMMANDS, PAGES, PROGRAM, ROOT, blocks, flags_of, install_example_backend, read
 from typer.testing import CliRunner
 
 import hotlap
@@ -105,7 +105,9 @@ def follow(tmp_path, monkeypatch):
                 Path(file).write_text(done.stdout, encoding="utf-8")
         return names
 
-    return follow
+    yield follow
+    for name in ("net", "nets"):
+        sys.modules.pop(name, None)
 
 
 def test_every_page_with_examples_is_followed():
@@ -170,16 +172,7 @@ def test_the_ranking_shown_is_the_shipped_models():
 
 @pytest.mark.slow
 def test_the_example_backend_is_found_and_raced(tmp_path, monkeypatch):
-    example = dict(blocks("docs/architecture.md"))
-    project = tomllib.loads(example["toml"])["project"]
-    ((group, entries),) = project["entry-points"].items()
-    ((name, module),) = entries.items()
-    info = tmp_path / "site" / f"{module}-{project['version']}.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
-    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}\n")
-    (info.parent / f"{module}.py").write_text(example["python"])
-    monkeypatch.syspath_prepend(info.parent)
+    install_example_backend(tmp_path / "site", monkeypatch)
     trials = hotlap.tune(toy.mlp(tmp_path / "model.onnx")).report["trials"]
     (trial,) = (trial for trial in trials if trial["recipe"] == "numpy evaluator")
     assert trial["status"] == "ok" and trial["error"] < 1e-5 and trial["latency_ms"] > 0

@@ -304,4 +304,4 @@ def test_fall_backs_are_tried_only_when_what_they_stand_in_for_fails():
     assert tried({"fp16": 5, "fp16, aot inductor": 9, "fp32": 3}) == ["fp16", fused, "fp16, aot inductor", "fp32"]
     assert {"tf32", "fp16 autocast", "bf16", "fp32, aot inductor"} <= set(tried({"fp32": 3}))
     assert {"tf32", "fp32, aot inductor"} <= set(tried({"fp16": 3, fused: 3.1, "fp32": 3}))
-    assert [name for name in tried({"fp16": 1.3}, has_recurrence=True) if "inductor" in name] == [fused]
+    assert not [name for name in tried({"fp16": 1.3}, has_recurrence=True) if "inductor" in name]

@@ -188,7 +188,7 @@ def test_anothers_machine_code_gives_way_to_the_export(foreign_package, tmp_path
         assert model.calls["ort default"] == 1 and model.report["speedup"] is None
         assert read_plan(model.save(tmp_path / "copy.lap")).routes == read_plan(plan).routes
     assert "machine code" in caplog.text and "allow_code=True" in caplog.text
-    with pytest.raises(RuntimeError):
+    with pytest.raises(InputError, match="cannot be built"):  # so it was opened
         hotlap.load(plan, allow_code=True)
 
 
@@ -202,7 +202,7 @@ def test_nor_do_bench_compare_and_inspect_load_it(foreign_package):
     ]
     for use in uses:
         assert "--allow-code" in " ".join(use())
-        with pytest.raises(DeviceError, match="failed"):
+        with pytest.raises(InputError, match="cannot be built"):
             use(allow_code=True)
 
 

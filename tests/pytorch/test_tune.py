@@ -181,7 +181,7 @@ class Pointwise(nn.Module):
 def test_a_compiled_winner_loads_without_its_module_or_a_compiler(tmp_path, monkeypatch, caplog):
     module, x = Pointwise().eval(), torch.randn(1, 8)
     fast = hotlap.tune(module, [torch.randn(1, 8) for _ in range(20)], budget=600)
-    assert fast.report["winner"]["recipe"] == "torch aot inductor"  # sixty operations against one
+    assert fast.report["winner"]["recipe"].endswith("aot inductor")  # sixty operations against one
     plan = read_plan(fast.save(tmp_path / "fused.lap"))
     script = (
         "import hotlap, sys, torch; model = hotlap.load(sys.argv[1]); print(model(torch.ones(1, 8))[0, 0].item());"

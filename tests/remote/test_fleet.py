@@ -126,7 +126,7 @@ def test_a_lost_node_costs_only_its_job_which_is_retried(fleet, tmp_path):
 def test_a_tune_whose_host_is_killed_leaves_no_samples_on_its_node(fleet, tmp_path):
     process, _, _ = start_tune(fleet, tmp_path, HEAD, {"a": 5})
     servers.wait_for(fleet.tunes, "a tune", 120)
-    assert list(fleet.folder.glob("*/evidence.bin"))
+    assert list(fleet.folder.glob("*/reference.bin"))
     psutil.Process(process.pid).children()[0].kill()
     assert process.wait()
     fleet.assert_clean()

@@ -50,7 +50,7 @@ def test_run_gives_the_answers_and_uploads_large_files_once(ssh, without_hotlap,
 def test_hotlaps_own_code_is_reused_only_as_it_was_sent(ssh):
     keywords = {"trials": False, **ssh.keywords, "remote_python": sys.executable}
     expected = library.devices(**keywords)[0].name
-    (agent,) = ssh.folder.glob("*/code-*/hotlap/remote/agent.py")
+    (agent,) = ssh.folder.glob("*/code-*/hotlap/api/agent.py")
     agent.write_text("1/0".ljust(agent.stat().st_size))
     assert library.devices(**keywords)[0].name == expected
 

@@ -155,8 +155,8 @@ class Backend:
     """The name of the file that `compile` makes for this recipe, which is then what `build` is given."""
     compile: Callable[[Target, Recipe, list[Feed], Path], dict[str, Any]] = lambda target, recipe, samples, folder: {}
     """Writes that file and any others into the folder, which the plan keeps. Returns facts for the report."""
-    mixable_rewrites: Collection[str] = ()
-    """Those of its rewrites that take a precision mode for each layer."""
+    mixable_rewrites: Mapping[str, str] = field(default_factory=dict)
+    """Its rewrites that take `modes`, a precision for each layer, each with the one whose `forms` show the errors."""
     mode_costs: Callable[[LayerGroup, Step], ModeCosts] = lambda group, step: {}
     """The modes that such a rewrite has for these layers, short of fp32."""
     is_faithful: bool = False

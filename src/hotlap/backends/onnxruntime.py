@@ -33,7 +33,8 @@ NAME = "onnxruntime"
 BASELINE = Recipe("ort default", NAME)
 UNOPTIMIZED = Recipe("ort, optimisation off", NAME, options={"optimize": False}, promise=0)
 
-is_faithful, packages, mixable_rewrites = True, ["onnxruntime"], ["int8", "ort_static"]
+is_faithful, packages = True, ["onnxruntime"]
+mixable_rewrites = {"int8": "int8", "ort_static": "int8"}  # its layers suffer much as ours do
 option_types = {"threads?": int, **dict.fromkeys(("optimize?", "arena?", "spin?", "prepack?"), bool)}
 
 
@@ -82,8 +83,6 @@ def propose(scene: Scene) -> list[Recipe]:
 
     if fusing:
         add("ort, transformer fusions", fusing, 5)
-    elif survey.has_attention and {"name": "attention"} not in tidy:  # ONNX Runtime's tool knows some other forms
-        add("ort, transformer fusions", [{"name": "fuse"}], 1.1)
     add(f"ort, {survey.exact_label}", [], 5 if len(tidy) > 1 and not fusing else 1.05)
     if not scene.may_lose_precision:
         return recipes

@@ -32,7 +32,7 @@ from hotlap.system.runtimes import import_runtime, installed_version
 NAME = "openvino"
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
 
-packages, mixable_rewrites = ["openvino"], ["int8", "half"]
+packages, mixable_rewrites = ["openvino"], {"int8": "int8", "half": "half"}
 option_types = {"precision?": str, **dict.fromkeys(("threads?", "streams?", "group?"), int)}
 
 
@@ -177,6 +177,7 @@ def propose(scene: Scene) -> list[Recipe]:
 
 
 def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
+    """Pinning threads, joining attention's three products and switching its fusion off gain nothing with AVX2."""
     variations = thread_variations(recipe, scene)
     may_lower = recipe.lossy and not scene.survey.has_protected_floats and "precision" not in recipe.options
     if may_lower and "bf16" in scene.cpu.half_precisions:

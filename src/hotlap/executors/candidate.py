@@ -76,12 +76,12 @@ class Candidate:
         }
         for function, arguments in (self._calls[at] for at in first_of_each_shape.values()):
             function(*arguments)
-        wait_until_quiet()
 
     def turn(self, indices: list[int], seconds: float, callers: int) -> float:
-        cost = take_turn([self._calls[index % len(self._calls)] for index in indices], seconds, callers)
+        return take_turn([self._calls[index % len(self._calls)] for index in indices], seconds, callers)
+
+    def rest(self) -> None:
         wait_until_quiet()
-        return cost
 
     def energy_turn(self, indices: list[int], seconds: float, device: str) -> tuple[float, float | None]:
         """Seconds and joules for one call."""
@@ -92,7 +92,6 @@ class Candidate:
             return self.turn(indices, seconds, 1), None
         with meter.measure() as reading:
             cost = take_turn([self._calls[index % len(self._calls)] for index in indices], seconds)
-        wait_until_quiet()
         return cost, reading.joules and reading.joules / reading.seconds * cost
 
     def facts(self) -> tuple[int | None, dict[str, Any]]:

@@ -58,3 +58,10 @@ def race(lanes: list[Lane], number: int, latency: float, calls: int, *, energy: 
             some = indices[: max(1, width // recipe.batch)]
             cost = lane.worker.call("turn", some, seconds, recipe.callers, timeout=limit)
         lane.seconds.append(cost / recipe.batch)
+        quieten(lane.worker)
+
+
+def quieten(worker: Worker) -> None:
+    """A thread pool spins on for longer than a short turn lasts, and would take cores from the next one."""
+    if not worker.pause():
+        worker.call("rest")

@@ -45,7 +45,7 @@ def _identify(folder: Path, root: Path) -> Chip | None:
         return None
     name = read_text(folder / "product_name") or (_amd_name(root, device, revision) if vendor == "amd" else "")
     kind = gpu_kind(vendor, device, name)
-    memory = read_number(folder / "mem_info_vram_total")
+    memory = read_number(folder / "mem_info_vram_total")  # only AMD's driver gives it
     if memory is not None and kind == "igpu":
         memory += read_number(folder / "mem_info_gtt_total") or 0  # its "VRAM" is only the firmware's carve-out
     name = name or f"{VENDOR_NAMES[vendor]} GPU ({vendor_id:04x}:{device:04x})"

@@ -25,6 +25,7 @@ class GemmConfig(NamedTuple):
 
 @triton.jit(do_not_specialize=["m"])
 def gemm_kernel(a, b, bias, c, m, n, k, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr, SPLIT: tl.constexpr):  # type: ignore[no-untyped-def]
+    # It has neither TMA loads nor a persistent schedule.
     # Blocks go down bands of eight tile rows, so that neighbours share their tiles of B in L2.
     tiles_m, tiles_n = tl.cdiv(m, TM), tl.cdiv(n, TN)
     band, within = tl.program_id(0) // (8 * tiles_n), tl.program_id(0) % (8 * tiles_n)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,7 +26,9 @@ from hotlap.model.generate import generate_samples
 from hotlap.model.onnx_file import OnnxFile
 from hotlap.model.samples import feed_digest, read_samples
 from hotlap.model.signature import Feed, quoted
-from hotlap.plans.rounding import Fed, Rounding, nearest
+
+if TYPE_CHECKING:
+    from hotlap.plans.rounding import Rounding
 
 ALLOWED_ERROR, ALLOWED_ERROR_IN_LOWER_PRECISION = 0.01, 0.05
 # How near two numbers must be for a device to choose the other.
@@ -100,6 +102,8 @@ class DeviceCheck:
         return DeviceError(f"its answers could not be checked: {cause}. To use it, {advice}")
 
     def _error(self, run: Run, feeds: list[Feed], allowed: float, inputs: str) -> float:
+        from hotlap.plans.rounding import Fed, nearest
+
         """The worst output's error. Raises DeviceError if rounding cannot explain it."""
         names, facts, (feeds, expected) = self.source.signature.output_names, self.source.facts, self._reference(feeds)
         try:
@@ -166,7 +170,9 @@ class DeviceCheck:
             return error
 
     @cached_property
-    def _rounding(self) -> Rounding:
+    def _rounding(self) -> "Rounding":
+        from hotlap.plans.rounding import Rounding
+
         return Rounding(self.source)
 
 

@@ -20,7 +20,7 @@ from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.privacy import without_samples
 from hotlap.plans.route import Route
 from hotlap.plans.shared_weights import SharedFile
-from hotlap.system.files import file_digest, flush_to_disk, replacing_folder
+from hotlap.system.files import file_digest, flush_to_disk, link_or_copy, replacing_folder
 from hotlap.system.permissions import ANYONE, readers_of
 from hotlap.system.pinned import PinnedFiles
 from hotlap.system.runtimes import installed_version
@@ -156,7 +156,7 @@ class Plan:
     def copy_to(self, destination: Path, *, link: bool = False, weights_once: bool = False) -> "Plan":
         """Write the plan elsewhere, atomically. `link` shares the files' storage, which only the cache may do.
 
-        `weights_once` looks for weights that the plan repeats, and leaves them out.
+        `weights_once` is for a new plan, whose draft stays in use. It leaves out the weights that the plan repeats.
         """
         if self.stored:
             return self.stored.copy_to(destination, link=link, weights_once=weights_once)
@@ -166,13 +166,13 @@ class Plan:
         with replacing_folder(destination, self.readers) as scratch:
 
             def fill(origin: Path) -> None:
-                linked = set(self.files) - _weights_of_subgraphs(origin, self.files) if link else set()
+                apart = _external_weights(origin, self.files) if weights_once else set()
                 for name in self.files:
                     if not (origin / name).is_file():
                         raise _damaged(self.folder, name, "is missing")
                     (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                     (scratch / name).unlink(missing_ok=True)
-                    (_link if name in linked else _copy)(origin / name, scratch / name)
+                    (link_or_copy if link and name not in apart else _copy)(origin / name, scratch / name)
 
             self.held.use(self.folder, list(self.files), fill)
             if not link:
@@ -193,30 +193,15 @@ def _damaged(folder: Path, name: str, state: str) -> DamagedPlan:
     return DamagedPlan(f"The plan {folder} is damaged: {name} {state}. Copy it again, or tune again.")
 
 
-def _weights_of_subgraphs(folder: Path, names: Iterable[str]) -> set[str]:
-    """ONNX Runtime refuses a file with a second hard link if a subgraph has weights in it."""
-    found = set()
-    for name in names:
-        is_graph = name.endswith(".onnx") and (folder / name).is_file()
-        if is_graph and (weights := confinement.files_named_by(folder / name, name)):
-            from hotlap.model.dataflow import subgraphs
-            from hotlap.model.onnx_file import read_graph
-
-            if any(graph for node in read_graph(folder / name).graph.node for graph in subgraphs(node)):
-                found.update(weights)
-    return found
+def _external_weights(folder: Path, names: Iterable[str]) -> set[str]:
+    """ONNX's own readers refuse such a file while it has a second hard link, and so at times does ONNX Runtime."""
+    graphs = [name for name in names if name.endswith(".onnx") and (folder / name).is_file()]
+    return {weights for name in graphs for weights in confinement.files_named_by(folder / name, name)}
 
 
 def _copy(origin: Path, target: Path) -> None:
     shutil.copyfile(origin, target)
     flush_to_disk(target)  # before it replaces a plan that a power cut would have left whole
-
-
-def _link(origin: Path, target: Path) -> None:
-    try:
-        os.link(origin, target)
-    except OSError:
-        shutil.copyfile(origin, target)
 
 
 def is_plan(path: Path) -> bool:

@@ -20,7 +20,6 @@ from hotlap.plans.carried_code import record_as_own
 from hotlap.plans.device_check import place
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, this_machine
-from hotlap.plans.precheck import input_bounds
 from hotlap.plans.route import Route
 from hotlap.plans.router import Router
 from hotlap.system.files import folder_digests
@@ -80,6 +79,8 @@ def open_untuned(graph: OnnxFile, request: DeviceRequest, samples: Any = None) -
     name = graph.path.name
     routes, provider = [Route(recipe, name)], recipe.options.get("provider", CPU.name)
     if provider != CPU.name:  # it answers a bad index with zeros, so the CPU gets such a call, and refuses it
+        from hotlap.plans.precheck import input_bounds
+
         routes = [replace(routes[0], bounds=input_bounds(graph, provider)), Route(BASELINE, name)]
     router = _FileRouter(_plan(graph.files, graph.signature, routes, "onnx"), request, graph.weight_files)
     router.adopt(runner)

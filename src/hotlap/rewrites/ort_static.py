@@ -1,10 +1,11 @@
 """ONNX Runtime's own static int8: weights per channel, and unsigned activations with calibrated ranges."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from hotlap.model.signature import Feed
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job
+from hotlap.rewrites.layers import find_layers, units_of
 from hotlap.system.runtimes import import_runtime
 
 _MOST_SAMPLES = 32
@@ -18,8 +19,10 @@ class _Reader:
         return next(self._feeds, None)
 
 
-def apply(job: Job, narrow: bool, keep: Sequence[str] = ()) -> None:
-    """`keep` names the layers that stay in float."""
+def apply(job: Job, narrow: bool, modes: Collection[str] = ()) -> None:
+    """`modes` names the units that stay in float."""
+    units = units_of(find_layers(graphs.load(job.model), graphs.never_int8(job.model))) if modes else []
+    keep = sorted(layer.name for unit in units if unit.name in modes for layer in unit.layers)
     quantization = import_runtime("onnxruntime.quantization")
     quantization.quantize_static(
         job.model,
@@ -32,4 +35,4 @@ def apply(job: Job, narrow: bool, keep: Sequence[str] = ()) -> None:
         use_external_data_format=True,
     )
     if keep:
-        job.remarks["layers"] = {"fp32": list(keep)}
+        job.remarks["layers"] = {"fp32": keep}

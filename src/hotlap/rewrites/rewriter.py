@@ -1,6 +1,6 @@
 """Applying chains of rewrites, each link made once."""
 
-import importlib
+import importlib.util
 import itertools
 from collections import defaultdict
 from pathlib import Path
@@ -34,7 +34,8 @@ _EXACT = {
 
 
 def rewrite_named(name: str) -> ModuleType:
-    return importlib.import_module(name if "." in name else f"hotlap.rewrites.{name}")
+    is_built_in = "." not in name and importlib.util.find_spec(f"hotlap.rewrites.{name}")
+    return importlib.import_module(f"hotlap.rewrites.{name}" if is_built_in else name)
 
 
 class Rewriter:
@@ -98,7 +99,6 @@ class Rewriter:
             work["nested"] += sum(x.work(1) for x in find_layers(model, protected, branch) if x.kind in _NESTED)
         if not any(work.values()) and any(node.op_type in LAYERS for node in model.graph.all_nodes()):
             notes.append("Int8 was not tried: it needs float weights, outside any loop, that decide no shape.")
-        softmax_outputs = {node.outputs[0] for node in model.graph if node.op_type == "Softmax"}
         facts = read_facts(graphs.skeleton(path))
         return GraphSummary(
             exact_rewrites=steps,
@@ -107,7 +107,6 @@ class Rewriter:
             slight_units=slight,
             memory_bound=memory_bound,
             has_residual_convolutions=any(unit.feeds_a_sum for unit in units),
-            has_attention=bool(softmax_outputs - set(model.graph.outputs)) and work["linear"] > 0,
             has_plain_attention={"name": "attention"} in steps and self._applies(steps, "attention_op", notes),
             has_protected_floats=facts.has_protected_floats,
             needs_checks=bool(hazards.found or unreached),

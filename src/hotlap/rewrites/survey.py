@@ -17,7 +17,6 @@ class GraphSummary:
     memory_bound: bool = False
     """Most of that time goes to fetching weights, as in a decoder's step."""
     has_residual_convolutions: bool = False
-    has_attention: bool = False
     has_plain_attention: bool = False
     """The `attention_op` rewrite applies."""
     has_protected_floats: bool = False

@@ -41,12 +41,18 @@ def mix_precisions(state: SearchState, tolerance: float) -> None:
 
 def _outclasses(one: Trial, other: Trial) -> bool:
     """Of two recipes in one family, the one as fast and more exact will also give the better mixes."""
-    family = [(trial.recipe.backend, _split(trial.recipe)[1]["name"]) for trial in (one, other)]
-    as_fast = one.speed * _WORTH_TRYING >= other.speed
-    # ONNX Runtime's static int8 also rounds what lies between the layers, which no mix takes back.
-    (backend, step), (other_backend, other_step) = family
-    comparable = family[0] == family[1] or ((step, other_step) == ("int8", "ort_static") and backend != other_backend)
-    return comparable and as_fast and one.needed_tolerance < other.needed_tolerance
+    (step, measured_as), (other_step, other_measured_as) = map(_step_names, (one.recipe, other.recipe))
+    if one.recipe.backend == other.recipe.backend:
+        comparable = step == other_step
+    else:  # a rewrite with no forms of its own also rounds what lies between the layers, which no mix takes back
+        comparable = step == measured_as == other_measured_as != other_step
+    return comparable and one.speed * _WORTH_TRYING >= other.speed and one.needed_tolerance < other.needed_tolerance
+
+
+def _step_names(recipe: Recipe) -> tuple[str, str]:
+    """Of its mixable rewrite, and of the one that measures that one's errors."""
+    name = _split(recipe)[1]["name"]
+    return name, backend_of(recipe).mixable_rewrites[name]
 
 
 def _is_root(recipe: Recipe) -> bool:
@@ -119,10 +125,7 @@ def _next_mix(mixes: list[Mix], tried: dict[int, Trial], tolerance: float) -> in
 def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
     before, step, after = _split(root)
     layers = {unit.name: unit.layers for unit in units}
-    if step["name"] == "ort_static":
-        step = {**step, "keep": sorted(layer for name in mix.modes for layer in layers[name])}
-    else:
-        step = {**step, "modes": mix.modes}
+    step = {**step, "modes": mix.modes}
     counts = Counter(mode for name, mode in mix.modes.items() for _ in layers.get(name, ()))
     words = {**{mode: f"in {mode}" for mode in sorted(counts.keys() - _MODE_WORDS.keys())}, **_MODE_WORDS}
     label = " + ".join(f"{counts[mode]} {words[mode]}" for mode in words if counts[mode])
@@ -132,9 +135,8 @@ def _mixed_recipe(root: Recipe, mix: Mix, units: list[Any]) -> Recipe:
 def _sensitivities(state: SearchState, recipe: Recipe) -> list[Any]:
     """Measured once for a cache entry, so that every tolerance climbs the same ladder and meets the same trials."""
     before, step, _ = _split(recipe)
-    probed = {key: value for key, value in step.items() if key in ("name", "narrow", "residuals", "precision")}
-    if probed["name"] == "ort_static":  # its layers suffer much as ours do
-        probed["name"] = "int8"
+    probed = {key: value for key, value in step.items() if key not in ("modes", "default", "dialect")}
+    probed["name"] = _step_names(recipe)[1]
     name = f"sensitivity-{json_digest([before, probed, state.cache.split_size])[:12]}.json"
     if (stored := state.cache.recall(name)) is None:
         state.progress.stage("Measuring each layer's share of the error")

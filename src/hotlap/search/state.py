@@ -11,7 +11,7 @@ from typing import Any
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.registry import backend_of
 from hotlap.errors import DeviceError, HotlapError
-from hotlap.executors.race import Lane, race
+from hotlap.executors.race import Lane, quieten, race
 from hotlap.measure.ratio import Ratio
 from hotlap.model.signature import Feed
 from hotlap.plans.plan import Plan
@@ -226,6 +226,7 @@ class SearchState:
         # Each new shape costs a call to warm up, and a slow model's rounds reach only a few.
         held = (feeds or self.split.timed)[: max(_LEAST_TIMED, int(1 / self.latency))]
         worker.call("hold", under_load(held, recipe), timeout=self.time_left())
+        quieten(worker)
         return Lane(worker, recipe)
 
     def race(self, lanes: list[Lane], rounds: int, first_round: int = 0) -> None:

@@ -30,14 +30,14 @@ class OnnxSource(Source):
     kind = "onnx"
 
     def __init__(self, model: StrPath) -> None:
-        self.name = os.fspath(model)
+        self.name = self._address = os.fspath(model)
         self._given = Path(model).expanduser().absolute()
 
     @cached_property
     def graph(self) -> "OnnxFile":
         from hotlap.model.onnx_file import read_onnx
 
-        return read_onnx(self.name)
+        return read_onnx(self._address)
 
     @property
     def signature(self) -> Signature:

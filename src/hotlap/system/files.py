@@ -124,6 +124,13 @@ def _exchange(first: Path, second: Path) -> bool:
     return False
 
 
+def link_or_copy(origin: Path, target: Path) -> None:
+    try:
+        os.link(origin, target)
+    except OSError:
+        shutil.copyfile(origin, target)
+
+
 def flush_to_disk(path: Path) -> None:
     with path.open("r+b") as written:
         os.fsync(written.fileno())

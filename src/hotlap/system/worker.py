@@ -50,7 +50,7 @@ class Worker:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             pass_fds=[self._lifeline.far_end] if sys.platform == "linux" else [],
         )
-        self._lifeline.tie(self._process.pid)
+        self._is_tied = self._lifeline.tie(self._process.pid)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
 
     @property
@@ -69,6 +69,8 @@ class Worker:
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         if not self.alive:
             raise WorkerError("its process had ended")
+        if sys.platform == "linux":
+            self._process.send_signal(signal.SIGCONT)
         request = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
         threading.Thread(target=self._exchange, args=(request,), daemon=True).start()
         try:
@@ -79,6 +81,12 @@ class Worker:
         if outcome == "raised":
             raise WorkerError(*value)
         return value
+
+    def pause(self) -> bool:
+        """Stop its threads until the next call. Only where it would still end with this process."""
+        if sys.platform == "linux" and self._is_tied:
+            self._process.send_signal(signal.SIGSTOP)
+        return self._is_tied
 
     def _exchange(self, request: bytes) -> None:
         assert self._process.stdin and self._process.stdout
@@ -161,7 +169,7 @@ class Lifeline:
         self.cut = weakref.finalize(self, _close_all, near_end, self.far_end)
         _lifelines.add(self)
 
-    def tie(self, group: int) -> None:
+    def tie(self, group: int) -> bool:
         if sys.platform == "linux":
             import fcntl
 
@@ -169,6 +177,8 @@ class Lifeline:
                 fcntl.fcntl(self.far_end, fcntl.F_SETOWN, -group)
                 fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
                 fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
+                return True
+        return False
 
 
 def _close_all(*descriptors: int) -> None:
@@ -199,6 +209,9 @@ class InProcess:
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         return self._guarded(getattr(self._hosted, method), arguments)
+
+    def pause(self) -> bool:
+        return False
 
     @staticmethod
     def _guarded(function: Any, arguments: tuple[Any, ...]) -> Any:

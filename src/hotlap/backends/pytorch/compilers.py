@@ -120,8 +120,6 @@ def _fuse(module: torch.fx.GraphModule) -> None:
     lowerings.register()
     if not sites.fuse(module, contest.Contest().winner):
         raise DeviceError("no layer has a fused kernel that is faster")
-    if sites.has_recurrence(module):
-        raise DeviceError("a recurrent layer has no fused kernel that is faster, and Inductor would unroll it")
 
 
 def load_package(path: Path, device: torch.device, for_graphs: bool) -> Function:

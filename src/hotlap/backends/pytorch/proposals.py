@@ -76,7 +76,7 @@ def _on_gpu(traits: Traits) -> Iterator[tuple[Options, float]]:
         yield replace(plain, precision="tf32"), 2.5
     fp16 = replace(plain, precision="fp16", channels_last=traits.has_conv)
     yield fp16, 5.0
-    if (compiled := _compiled(fp16, traits)).compiler == "aot" and traits.has_fusion:
+    if (compiled := _compiled(fp16, traits)).compiler == "aot" and traits.has_fusion and not traits.has_recurrence:
         yield replace(compiled, fused=True), 4.8
     yield compiled, 5.0 * compiling
     yield replace(fp16, autocast=True), 2.2

@@ -23,7 +23,7 @@ def needless(options: Options, passed: Sequence[Passed], has_recurrence: bool) -
     recorded = [each for each in passed if each.options.graphs]
     if not recorded:
         return None
-    if options.compiler and has_recurrence and not options.fused:
+    if options.compiler and has_recurrence:
         return "Inductor unrolls recurrent layers, and loses to cuDNN"
     best = max(recorded, key=lambda each: each.speed)
 

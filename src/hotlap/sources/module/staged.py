@@ -54,7 +54,7 @@ from hotlap.sources.module.staging import ExportedModule, stage
 from hotlap.sources.request import DEFAULT_TOLERANCE, Progress, Request
 from hotlap.sources.source import InputRequest
 from hotlap.sources.staged import SOURCE_FOLDER, StagedSource
-from hotlap.system.files import replacing_folder
+from hotlap.system.files import link_or_copy, replacing_folder
 
 if TYPE_CHECKING:
     from hotlap.rewrites.rewriter import Rewriter
@@ -134,10 +134,9 @@ class StagedModule(StagedSource):
         def link_from(origin: Path) -> None:
             with replacing_folder(folder / SOURCE_FOLDER) as scratch:
                 for name in exported.files:
-                    try:
-                        os.link(origin / name, scratch / Path(name).name)
-                    except OSError:
-                        shutil.copyfile(origin / name, scratch / Path(name).name)
+                    # ONNX's readers refuse external weights that have a second link.
+                    place = link_or_copy if name.endswith((".onnx", ".pt2")) else shutil.copyfile
+                    place(origin / name, scratch / Path(name).name)
 
         exported.held.use(exported.folder, list(exported.files), link_from)
         notes = [*exported.notes, *([f"No ONNX recipe was tried. {exported.no_onnx}"] if exported.no_onnx else [])]

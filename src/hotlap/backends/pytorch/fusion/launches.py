@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotlap.backends.pytorch.fusion.triton_kernels import attention_kernel, convolution_kernel, lstm_kernel
+from hotlap.backends.pytorch.fusion.triton_kernels import attention_kernel, convolution_kernel
 
 Pair = tuple[int, int]
 
@@ -85,28 +85,3 @@ def attention(
         num_stages=tile.stages,
     )
     return out.transpose(1, 2) if rows_first else out
-
-
-def lstm(
-    parts: int, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor, *weights: torch.Tensor, batch_first: bool
-) -> tuple[torch.Tensor, ...]:
-    """`weights` has three for each layer, with the directions joined: the input's, the state's, and the bias."""
-    sides, (batch, hidden), steps = 3 * len(h) // len(weights), h.shape[1:], x.shape[batch_first]
-    width = max(32, 1 << (hidden - 1).bit_length())
-    last_h, last_c = [], []
-    for layer in range(len(weights) // 3):
-        from_input, from_state, bias = weights[3 * layer : 3 * layer + 3]
-        gates = torch.nn.functional.linear(x, from_input, bias).contiguous()
-        first = [state[layer * sides : (layer + 1) * sides].contiguous() for state in (h, c)]
-        x = x.new_empty((*x.shape[:2], sides * hidden))
-        last_h.append(x.new_empty((sides, batch, hidden)))
-        last_c.append(x.new_empty((sides, batch, hidden)))
-        _launcher(lstm_kernel, x)[(batch, sides)](
-            *(gates, from_state.contiguous(), *first, x, last_h[-1], last_c[-1], steps),
-            *((1, steps) if batch_first else (batch, 1)),
-            HIDDEN=hidden,
-            WIDTH=width,
-            PARTS=parts,
-            num_warps=width // (2 * parts),
-        )
-    return x, torch.cat(last_h), torch.cat(last_c)

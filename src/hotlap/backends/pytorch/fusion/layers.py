@@ -141,33 +141,3 @@ class Attention:
     def ways(self, units: int) -> dict[str, Way]:
         settings = {"causal": self.causal, "scale": self.scale, "rows_first": self.rows_first}
         return _named(launches.attention, _ATTENTION_TILES, **settings)
-
-
-@dataclass(frozen=True)
-class Lstm:
-    input: Shape
-    hidden: int
-    layers: int
-    sides: int
-    batch_first: bool
-    weight_at: ClassVar[int | None] = None
-
-    def operands(self, draw: Draw) -> list[Any]:
-        state, gates = (self.layers * self.sides, self.input[not self.batch_first], self.hidden), 4 * self.sides
-        found = [draw(self.input), draw(state), draw(state)]
-        for width in [self.input[2], *[self.sides * self.hidden] * (self.layers - 1)]:
-            found += [draw((gates * self.hidden, size)) / math.sqrt(size) for size in (width, self.hidden)]
-            found.append(draw((gates * self.hidden,)))
-        return found
-
-    def exact(self, x: Any, h: Any, c: Any, *weights: Any) -> Any:
-        apart = []
-        for layer in range(self.layers):
-            for *matrices, bias in zip(*(each.chunk(self.sides) for each in weights[3 * layer :][:3]), strict=True):
-                apart += [*matrices, bias, torch.zeros_like(bias)]
-        return torch.lstm(x, (h, c), apart, True, self.layers, 0.0, False, self.sides == 2, self.batch_first)
-
-    stock = exact
-
-    def ways(self, units: int) -> dict[str, Way]:
-        return {f"triton {parts}": partial(launches.lstm, parts, batch_first=self.batch_first) for parts in (4, 8)}

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from hotlap.backends.pytorch.fusion.layers import Attention, Convolution, Layer, Linear, Lstm, Way
+from hotlap.backends.pytorch.fusion.layers import Attention, Convolution, Layer, Linear, Way
 from hotlap.backends.pytorch.fusion.nodes import (
     add_weight,
     arguments,
@@ -23,7 +23,6 @@ from hotlap.backends.pytorch.fusion.nodes import (
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _MOST_ELEMENTS = 1 << 27  # offsets are 32-bit, with room for padding and for strides over a wider tensor
 _HEAD_WIDTHS = (16, 32, 64, 128)
-_MOST_HIDDEN = 128  # the weights of more do not fit one multiprocessor
 
 
 class _Site(NamedTuple):
@@ -152,25 +151,7 @@ def _attention(module: GraphModule, node: Node) -> _Site | None:
     return _Site(layer, [node], [given["query"], given["key"], given["value"], mask])
 
 
-def _lstm(module: GraphModule, node: Node) -> _Site | None:
-    given = arguments(node)
-    found, (h, c) = weights(module, *given["params"]), given["hx"]
-    sides, layers, each = 1 + given["bidirectional"], given["num_layers"], 4 if given["has_biases"] else 2
-    if not found or len(found) != sides * layers * each or given["train"] or shape(h)[2] > _MOST_HIDDEN:
-        return None  # more weights mean a projection
-    operands = [given["input"], h, c]
-    for first in range(0, len(found), sides * each):
-        from_input, from_state, *biases = (torch.cat(found[first + at :: each][:sides]) for at in range(each))
-        operands += [from_input, from_state, sum(biases, from_input.new_zeros(len(from_input)))]
-    return _Site(Lstm(shape(given["input"]), shape(h)[2], layers, sides, given["batch_first"]), [node], operands)
-
-
-def has_recurrence(module: GraphModule) -> bool:
-    return any(name_of(node).startswith(("lstm.", "gru.", "rnn_")) for node in module.graph.nodes)
-
-
 _FINDERS = {
-    "lstm.input": _lstm,
     "conv2d.default": _convolution,
     "linear.default": _linear,
     "scaled_dot_product_attention.default": _attention,
