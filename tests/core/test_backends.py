@@ -142,11 +142,13 @@ def test_tensors_in_give_tensors_out(tmp_path):
     assert torch.equal(hotlap.load(toy.relu(tmp_path / "m.onnx"))(x), x.detach().relu())
 
 
-@pytest.mark.parametrize(("batch", "is_offered"), [("1", True), ("n", False), ("2", False)])
-def test_one_scale_for_a_whole_input_is_offered_only_where_no_row_has_a_neighbour(tmp_path, batch, is_offered):
-    text = f"(float[{batch}, 64] x) => (float[{batch}, 64] y) {{ y = MatMul(x, w) }}"
-    shop = toy.rewriter(
-        toy.write(tmp_path / "m.onnx", text, w=toy.normal(64, 64)), [{"x": toy.normal(1 + (batch == "2"), 64)}]
-    )
+@pytest.mark.parametrize(
+    ("rows", "biases", "is_offered"), [(1, 1, True), ("n", 1, False), (2, 1, False), (1, "n", False)]
+)
+def test_one_scale_for_a_whole_input_is_offered_only_where_no_row_has_a_neighbour(tmp_path, rows, biases, is_offered):
+    text = f"""(float[{rows}, 64] x, float[{biases}] b) => (float[m, 64] y) {{
+        column = Unsqueeze(b, last) h = Add(x, column) y = MatMul(h, w) }}"""
+    path = toy.write(tmp_path / "m.onnx", text, w=toy.normal(64, 64), last=[-1])
+    shop = toy.rewriter(path, [{"x": toy.normal(1 + (rows == 2), 64), "b": toy.normal(1)}])
     scene = Scene(shop.survey(), shop.signature, cpu_info(), DeviceRequest(), "latency", 1e-4, True, False, False)
     assert any(step.get("whole") for recipe in propose(scene) for step in recipe.rewrites) == is_offered

@@ -19,6 +19,7 @@ from hotlap.cli.app import app
 from hotlap.errors import DeviceError, InputError
 from hotlap.plans.plan import read_plan
 from hotlap.plans.route import Route
+from hotlap.system import trust
 from hotlap.system.files import folder_digests
 
 torch = pytest.importorskip("torch")
@@ -212,6 +213,17 @@ def test_code_that_the_manifest_does_not_list_is_refused(foreign_package, unlist
         document["files"].pop(unlisted, None)
         document["extra"]["stand_ins"] += [unlisted] * unlisted.startswith("source")
 
+    rewrite_manifest(foreign_package[1], edit)
+    with pytest.raises(InputError, match="not its own"):
+        hotlap.load(foreign_package[1])
+
+
+def test_nor_can_code_borrow_a_trusted_digest_as_shared_weights(foreign_package):
+    def edit(document):
+        del document["files"]["aot/bucket-0.pt2"]
+        document["shared"]["aot/bucket-0.pt2"] = {"digest": "0" * 64, "pieces": []}
+
+    trust.record("0" * 64)
     rewrite_manifest(foreign_package[1], edit)
     with pytest.raises(InputError, match="not its own"):
         hotlap.load(foreign_package[1])

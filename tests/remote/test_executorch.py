@@ -13,6 +13,8 @@ from remote.conftest import AWKWARD
 
 import hotlap as library
 from hotlap.errors import CheckError, DeviceError, InputError
+from hotlap.model.executorch.runtime import HostProgram
+from hotlap.plans.export.folder import export_plan
 from hotlap.remote.runner import DeviceRunner
 from hotlap.remote.runner_logs import Timings
 
@@ -281,20 +283,48 @@ def test_tune_races_the_lowerings_on_the_device(adb, runtime, tmp_path):
     adb.assert_clean()
 
 
-@pytest.mark.slow
-def test_an_int8_program_hands_on_the_calls_that_it_cannot_take(adb, runtime, tmp_path, monkeypatch):
-    def timings(self, program, *_):  # so that int8 wins on any machine
-        return Timings(1.0 if "int8" in program.path.name else 9.0, [], None, None, False)
+@pytest.fixture
+def scripted(monkeypatch, runtime, adb, tmp_path):
+    """Tunes with programs that run in this process, and whose times make int8 win and the portable one lose."""
+
+    def outputs(self, program, feeds):
+        run, scale = HostProgram(program).run, 1 if program.delegates else tune.portable_scale
+        return [[scale * each for each in run(program.signature.output_names, feed, None)] for feed in feeds]
+
+    def timings(self, program, *_):
+        return Timings(1.0 if "int8" in program.path.name else 5.0 if program.delegates else 9.0, [], None, None, False)
+
+    def tune(samples, **more):
+        return library.tune(tune.module, samples, tolerance=0.1, **tune.where, **more)
 
     torch.manual_seed(0)
-    module = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 8)).eval()
-    samples, runner = list(torch.randn(18, 1, 32)), runtime.runner(tmp_path / "executor_runner")
+    tune.module = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 8)).eval()
+    tune.where, tune.portable_scale = {"runner": runtime.runner(tmp_path / "executor_runner"), **adb.keywords}, 1
+    monkeypatch.setattr(DeviceRunner, "outputs", outputs)
     monkeypatch.setattr(DeviceRunner, "timings", timings)
-    plan = library.tune(module, samples, tolerance=0.1, runner=runner, **adb.keywords).save(tmp_path / "m.lap")
+    return tune
+
+
+@pytest.mark.parametrize("portable_scale", [1, 2], ids=["portable is right", "portable is wrong"])
+def test_an_int8_program_hands_calls_on_to_the_fastest_exact_one(scripted, tmp_path, portable_scale):
+    scripted.portable_scale, samples = portable_scale, list(torch.randn(18, 1, 32))
+    plan = scripted(samples).save(tmp_path / "m.lap")
     for x, least, most in ((samples[0], 1e-3, 0.1), (samples[0] * 10, 0, 1e-5)):
-        for where in ({}, {"runner": runner, **adb.keywords}):
-            assert least <= library.compare(module, plan, x, **where).error < most
-    assert hotlap("export", plan, "-o", tmp_path / "app")["recipe"].endswith("fp32")
+        assert least <= library.compare(scripted.module, plan, x, **scripted.where).error < most
+        here, expected = library.load(plan)(x.numpy()), scripted.module(x).detach().numpy()
+        assert least <= np.linalg.norm(here - expected) / np.linalg.norm(expected) < most
+    assert export_plan(plan, tmp_path / "app").recipe == "executorch xnnpack fp32"
+
+
+def test_nothing_lossy_wins_on_generated_inputs_and_a_new_toolchain_is_a_new_search(scripted, monkeypatch):
+    def tuned():
+        return scripted(None, shapes={"input": (1, 32)}, chipset="E9955").report
+
+    assert tuned()["winner"]["recipe"] == "executorch xnnpack fp32" and tuned()["cached"]
+    monkeypatch.setattr("hotlap.model.executorch.lowering.Lowering.require", lambda self: None)
+    assert not tuned()["cached"]
+    with pytest.raises(DeviceError, match="needs real samples"):
+        scripted(None, shapes={"input": (1, 32)}, chipset="E9955", device="npu")
 
 
 def test_tune_keeps_nothing_from_a_device_that_answers_wrongly(devicefarm, runtime, tmp_path):

@@ -1,5 +1,6 @@
 """ExecuTorch as a backend: a module is lowered to a .pte program in several ways, for a runner on a device."""
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from hotlap.model.executorch.runtime import HostProgram
 from hotlap.model.signature import Feed
 from hotlap.model.unlike import with_round_extremes
 from hotlap.rewrites.job import NotApplicable
+from hotlap.system.runtimes import installed_version
 
 if TYPE_CHECKING:
     from hotlap.model.executorch.lowering import Lowering
@@ -30,6 +32,8 @@ class RunnerTraits:
 
     chipset: str | None
     has_xnnpack: bool
+    is_checkable: bool = True
+    """The samples are real, and no output is random."""
 
 
 def build(target: Target, recipe: Recipe) -> Runner:
@@ -72,6 +76,16 @@ def require(recipe: Recipe, traits: RunnerTraits) -> None:
         raise DeviceError(str(error)) from error
 
 
+def toolchain(traits: RunnerTraits) -> dict[str, Any]:
+    """What decides, on this machine, which programs are made."""
+    usable = []
+    for recipe in recipes(traits):
+        with contextlib.suppress(DeviceError):
+            require(recipe, traits)
+            usable.append(recipe.name)
+    return {"usable": usable, **{name: installed_version(name) for name in ("executorch", "torch", "torchao")}}
+
+
 def propose(scene: Scene) -> list[Recipe]:
     return recipes(scene.module)
 
@@ -85,7 +99,8 @@ def refusal(recipe: Recipe, scene: Scene) -> str | None:
     asked = scene.request.device
     if asked not in ("auto", recipe.device):
         return f"the {asked} was asked for"
-    if recipe.lossy and not scene.may_lose_precision and asked != "npu":  # which has no full precision
+    # The NPU has no full precision, so when it is asked for, the samples need not be enough to hold some out.
+    if recipe.lossy and not (scene.module.is_checkable and (scene.may_lose_precision or asked == "npu")):
         return "lower precision needs real samples to hold out, and outputs that are not random"
     return "too few samples to calibrate on" if recipe.calibrated and not scene.may_calibrate else None
 

@@ -95,7 +95,7 @@ def propose(scene: Scene) -> list[Recipe]:
         rows: Step = {"name": "int8_dynamic", "narrow": narrow, "blocks": False}
         int8("dynamic int8", rows, 1.5 if fitted else 2.4, calibrated=False)
         # Scaling each row takes six more operators a layer, which shows in a short call.
-        if (few_rows or scene.is_brief) and _takes_one_row(scene):
+        if (few_rows or scene.is_brief) and _takes_one_row(scene) and not scene.is_strict:
             int8("dynamic int8, one scale", {**rows, "whole": True}, 2.45, calibrated=False)
     if survey.share("lstm") > 0.1:
         lstm: Step = {"name": "int8_lstm", "narrow": narrow, "calibrate": scene.may_calibrate}
@@ -113,7 +113,7 @@ def propose(scene: Scene) -> list[Recipe]:
 
 def _takes_one_row(scene: Scene) -> bool:
     """Whether the batch is fixed at one, so that no row can spoil another's scale."""
-    batched = [spec for spec in scene.signature.inputs if spec.shape is None or len(spec.shape) > 1]
+    batched = [spec for spec in scene.signature.inputs if spec.shape is None or spec.shape]
     return bool(batched) and all(spec.shape and spec.shape[batch_axis(spec)] == 1 for spec in batched)
 
 

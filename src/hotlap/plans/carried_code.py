@@ -36,8 +36,10 @@ class _StoredRoute:
     @property
     def digests(self) -> dict[str, str]:
         home = self.route.model.removesuffix(self.main_file)
-        beside = self.plan.digests_beside(self.route.model).items()
-        return {name.removeprefix(home) if name.startswith(home) else f"/{name}": digest for name, digest in beside}
+        plan, beside = self.plan, self.plan.files_beside(self.route.model)
+        stored = {name.removeprefix(home) if name.startswith(home) else f"/{name}": plan.files[name] for name in beside}
+        # One that is made of pieces is checked only as a graph's weights, so it must never pass for a file by name.
+        return stored | {f"//{name}": plan.shared[name]["digest"] for name in plan.shared_beside(self.route.model)}
 
     def read(self, function: Callable[[Path], Any]) -> Any:
         plan, name = self.plan, self.route.model

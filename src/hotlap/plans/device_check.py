@@ -102,9 +102,9 @@ class DeviceCheck:
         return DeviceError(f"its answers could not be checked: {cause}. To use it, {advice}")
 
     def _error(self, run: Run, feeds: list[Feed], allowed: float, inputs: str) -> float:
+        """The worst output's error. Raises DeviceError if rounding cannot explain it."""
         from hotlap.plans.rounding import Fed, nearest
 
-        """The worst output's error. Raises DeviceError if rounding cannot explain it."""
         names, facts, (feeds, expected) = self.source.signature.output_names, self.source.facts, self._reference(feeds)
         try:
             actual = [run(names, feed, None) for feed in feeds]

@@ -85,17 +85,15 @@ class Plan:
     def files_beside(self, name: str) -> list[str]:
         return _beside(name, self.files)
 
-    def digests_beside(self, name: str) -> dict[str, str]:
-        """Of all that `use` could put before a runtime with this file."""
-        every = self.files | {other: whole["digest"] for other, whole in self.shared.items()}
-        return {other: every[other] for other in _beside(name, every)}
+    def shared_beside(self, name: str) -> list[str]:
+        return _beside(name, self.shared)
 
     def use(self, name: str, function: Callable[[Path], T], *, lasting: bool = False) -> T:
         """Call `function` with a file's path, once it and the files in its folder are known to be as they were written.
 
         This is the only way to a route's weights. The path may be gone after the call or, if `lasting`, with the plan.
         """
-        group, shared = self.files_beside(name), _beside(name, self.shared)
+        group, shared = self.files_beside(name), self.shared_beside(name)
 
         def checked(folder: Path) -> T:
             self._check(folder, group)

@@ -51,6 +51,7 @@ def tune_with_runner(
     executorch.lowering_of(recipes[-1 if request.device.device == "npu" else 0]).require()
     module = ProfiledModule.of(source.opened, inputs, seconds=1.0)  # the search checks the samples itself
     module = replace(module, profile=with_fixed_shapes(module.profile))
+    traits = replace(traits, is_checkable=module.samples.layout != "generated" and not module.profile.random_outputs)
     with open_workspace(remote) as workspace:
         progress.stage(f"Starting on {workspace.address}")
         staged = _StagedProgram(module, traits, RunnerExecutor(workspace, remote))
@@ -67,7 +68,10 @@ class RunnerExecutor(InProcessExecutor):
     def __init__(self, workspace: Workspace, remote: Remote) -> None:
         assert remote.runner
         self.runner, self.scratch = DeviceRunner(workspace, remote), workspace.scratch
-        self._machine, self._target = describe_machine(workspace), [workspace.address, file_digest(remote.runner)]
+        self._machine, self._target = (
+            describe_machine(workspace),
+            [workspace.address, file_digest(remote.runner), remote.runner_kind],
+        )
 
     def machine(self) -> dict[str, Any]:
         return self._machine
@@ -130,9 +134,9 @@ class _StagedProgram(StagedSource):
         super().__init__(executor)
         self._module, self.name, self.module_traits = module, module.name, traits
         self.baseline, self._program, self._delegation = self._first_that_runs()
-        self.last_resort, self.signature = self.baseline, self._program.signature
+        self.last_resort, self.signature = None, self._program.signature
         self.source_model = f"{SOURCE_FOLDER}/model.pte"
-        self.digest = json_digest([file_digest(self._program.path), traits.chipset])
+        self.digest = json_digest([file_digest(self._program.path), traits.chipset, executorch.toolchain(traits)])
         self.output_kinds = dict.fromkeys(module.profile.random_outputs, "unverifiable")
         self.plan_extra = {"finite_inputs": list(module.profile.finite_inputs)}
 

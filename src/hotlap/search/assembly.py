@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from hotlap.backends.recipe import Recipe
 from hotlap.backends.registry import backend_of
 from hotlap.errors import InputError
 from hotlap.model.generate import generate_samples
@@ -16,14 +15,13 @@ from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.search.builder import Prober
 from hotlap.search.state import OutOfTime, SearchState
-from hotlap.sources.staged import SOURCE_FOLDER
 from hotlap.system.files import file_digest, folder_digests
 from hotlap.system.worker import WorkerError
 
 
-def assemble(state: SearchState, routes: list[Route], last: Recipe, folder: Path) -> Plan:
-    draft = state.draft([*routes, Route(last, state.source.source_model)])
-    folders = {SOURCE_FOLDER, *(route.model.split("/")[0] for route in routes if route.model)}
+def assemble(state: SearchState, routes: list[Route], folder: Path) -> Plan:
+    draft = state.draft(routes)
+    folders = {route.model.split("/")[0] for route in routes if route.model}
     files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
     whole = replace(draft, files=files, machine=state.executor.machine())
     return whole.copy_to(folder, link=True, weights_once=True)

@@ -135,7 +135,7 @@ class Confirmation:
                 return self._confirm_baseline(replace(self._baseline, recipe=recipe))
             except Rejected as rejection:
                 self.rejections[self._baseline.recipe.key] = rejection
-                self._baseline_competes, state.fallback = False, state.source.last_resort
+                self._baseline_competes, state.fallback = False, state.source.last_resort or state.fallback
                 self._general, self._doubts = baseline_routes(state)
                 state.attempt(state.fallback)
                 return self.choose([t for t in state.passing() if not t.recipe.lossy])
@@ -189,9 +189,7 @@ class Confirmation:
     # Confirming
 
     def _assemble(self, routes: list[Route], trial: Trial) -> Plan:
-        *general, last = self._general
-        folder = self._state.cache.folder / f"plan-{trial.recipe.key}.partial"
-        return assemble(self._state, [*routes, *general], last.recipe, folder)
+        return assemble(self._state, routes, self._state.cache.folder / f"plan-{trial.recipe.key}.partial")
 
     def _confirm_baseline(self, trial: Trial) -> Verdict:
         """It runs on in the process that set the pace, which is the same call on the same file."""
@@ -204,7 +202,7 @@ class Confirmation:
         lane = state.lane(worker, trial.recipe, state.split.fresh.feeds[:_MOST_TIMED])
         state.race([lane], _ROUNDS if state.has_time(self._seconds_to_race() + 1) else 2)
         winner = replace(trial, accuracy=accuracy, latency=lane.latency, speedup=Ratio(1, 1, 1), energy=lane.energy)
-        plan = with_probes(state, self._assemble([], trial), accuracy.error)
+        plan = with_probes(state, self._assemble(self._general, trial), accuracy.error)
         return Verdict(
             plan, winner, True, lane.latency, self._doubts, dict.fromkeys(("winner", "baseline"), lane.seconds), 1, {}
         )
@@ -213,7 +211,7 @@ class Confirmation:
         state = self._state
         state.progress.stage(f"Confirming {trial.recipe.name}")
         limited = self._limited(trial)
-        routes = [limited.route, *self._second_route(trial, limited)]
+        routes = self._routes(trial, limited)
         state.close()
         plan = self._assemble(routes, trial)
         with self._open(plan) as worker:
@@ -246,6 +244,20 @@ class Confirmation:
         if (needed := error * (UNLIKE_MARGIN if trial.recipe.lossy else 1)) > allowed_on_unlike_inputs(state, route):
             raise Rejected("inaccurate", replace(trial, unlike=(kind, error)).explain_unlike(), needed)
         return limited
+
+    def _routes(self, winner: Trial, limited: Limited) -> list[Route]:
+        state = self._state
+        if state.source.last_resort:
+            return [limited.route, *self._second_route(winner, limited), *self._general]
+        if not winner.recipe.lossy:
+            return [state.route(winner.recipe)[0]]
+        exact = [t for t in state.trials.values() if not t.recipe.lossy and t.recipe.key not in self.rejections]
+        for trial in sorted((t for t in exact if t.passes(state.tolerance)), key=state.cost):
+            route = state.route(trial.recipe)[0]
+            with contextlib.suppress(Rejected), state.alone(route) as worker:
+                self._check(worker, lossy=False)
+                return [limited.route, route]
+        raise Rejected("skipped", "no exact recipe can take the calls that it cannot")
 
     def _second_route(self, winner: Trial, limited: Limited) -> list[Route]:
         """For the calls that a lossy winner hands on, the best full-precision recipe."""

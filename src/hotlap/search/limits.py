@@ -32,7 +32,7 @@ def baseline_routes(state: SearchState) -> tuple[list[Route], list[str]]:
     """What takes the calls that the winner does not, with notes. Even the baseline can be wrong at other sizes."""
     source = state.source
     route = Route(state.fallback, source.source_model)
-    if source.kind == "onnx" and state.fallback == source.baseline:
+    if source.kind == "onnx" and source.last_resort and state.fallback == source.baseline:
         narrowed, failures = state.sizes.narrow(
             route, lambda resized: _failure(state, state.baseline_lane().worker, route, resized), only_failures=True
         )

@@ -147,7 +147,7 @@ def _run(state: SearchState, earlier: Plan | None) -> Tuned:
     state.budget = state.request.budget or math.inf
     baseline = state.attempt(source.baseline)
     state.latency = baseline.latency or state.latency
-    if not baseline.passes(tolerance):
+    if not baseline.passes(tolerance) and source.last_resort:
         state.fallback = source.last_resort
         state.attempt(source.last_resort)
     state.budget = budget = state.request.budget or default_budget(state.check_seconds)

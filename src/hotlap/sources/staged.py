@@ -43,8 +43,9 @@ class StagedSource:
     """The source's main file, relative to the cache entry's folder and to a plan's."""
     baseline: Recipe
     """What the user runs today."""
-    last_resort: Recipe
-    """The reference's own recipe, for when even the baseline is wrong."""
+    last_resort: Recipe | None
+    """The reference's own recipe, for when even the baseline is wrong. None where the reference cannot serve: the
+    baseline is then only one lowering among others, and the best exact one takes what the winner does not."""
     forms: Sequence[str]
     """What a backend may take it as."""
     ready: Sequence[Recipe] = ()

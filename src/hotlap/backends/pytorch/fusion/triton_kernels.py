@@ -95,19 +95,3 @@ def attention_kernel(  # type: ignore[no-untyped-def]
     total /= tl.where(mass == 0, 1.0, mass)[:, None]  # a row that may see nothing gives zeros, as in torch
     out += batch * out_batch + head * out_head + rows[:, None] * out_row + features[None, :]
     tl.store(out, total.to(out.dtype.element_ty), real)
-
-
-@triton.jit
-def _tanh(x):  # type: ignore[no-untyped-def]
-    # Near zero the formula with exp cancels to nothing.
-    return tl.where(tl.abs(x) < 0.01, x, 2 * tl.sigmoid(2 * x) - 1)
-
-
-@triton.jit
-def _in_parts(pointers, wanted, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Rows of HIDDEN values, cut into parts. A row is then spread over fewer threads, which have less to exchange."""
-    parts = ()
-    for part in tl.static_range(PARTS):
-        along = part * (WIDTH // PARTS) + tl.arange(0, WIDTH // PARTS)[None, :]
-        parts += (tl.load(pointers + along, (along < HIDDEN) & wanted, 0.0),)  # type: ignore[assignment]
-    return parts
