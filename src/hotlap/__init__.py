@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hotlap.errors import DeviceError, HotlapError, InputError
+from hotlap.errors import CheckError, DeviceError, HotlapError, InputError
 from hotlap.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Benchmark",
+    "CheckError",
     "Comparison",
     "Device",
     "DeviceError",

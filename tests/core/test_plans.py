@@ -199,3 +199,33 @@ def test_plans_of_every_released_format_open(plan):
     expected = toy.reference(plan / "source" / "model.onnx", UNSEEN)
     assert "<hotlap.Model: ort fitted int8" in repr(model)
     assert toy.error(expected, [model.run(None, feed) for feed in UNSEEN]) < 0.05
+
+
+@pytest.mark.parametrize("length", [1, 32, 128])
+def test_a_mask_of_another_length_than_the_ids_gets_the_sources_answer_or_its_error(tuned, tmp_path, length):
+    """The winner cuts both to the mask's last token."""
+    feed = {"ids": np.arange(64)[None] % 50, "mask": (np.arange(length) < 14)[None].astype(np.int64)}
+    model, source = hotlap.load(tuned.plan), tuned.plan / "source" / "model.onnx"
+    assert {"name": "trim"} in read_plan(tuned.plan).routes[0].recipe.rewrites
+    if length == 1:  # it broadcasts
+        assert toy.error(toy.reference(source, [feed]), [model.run(None, feed)]) < 1e-5
+    else:
+        with pytest.raises(InputError, match="broadcast"):
+            model.run(None, feed)
+    export_plan(tuned.plan, tmp_path / "out")
+    assert "shapes ids [batch = 1 or more, tokens = " in "".join(
+        file.read_bytes().decode("latin-1") for file in (tmp_path / "out").glob("model.[xo]*")
+    )
+
+
+def test_so_does_one_in_a_released_plan():
+    with pytest.raises(InputError, match="broadcast"):
+        hotlap.load(FIXTURES / "version-1.lap")(np.ones((1, 64), np.int64), (np.arange(32) < 14)[None].astype(np.int64))
+
+
+def test_damage_to_a_route_that_is_built_later_shows_at_load(tmp_path):
+    plan = shutil.copytree(FIXTURES / "version-1.lap", tmp_path / "m.lap")
+    with (plan / "source" / "model.onnx").open("ab") as file:
+        file.write(b"0")
+    with pytest.raises(InputError, match=r"source/model\.onnx has changed"):
+        hotlap.load(plan)

@@ -59,6 +59,8 @@ def export(
         if any((Path(source) / "plan.json").is_file() for source in sources):
             if len(sources) > 1 or options:
                 raise InputError("A plan is exported by itself, as it was tuned: hotlap export PLAN -o FOLDER.")
+            if output.suffix.lower() in (".onnx", ".xml", ".pte") and not output.is_dir():
+                raise InputError(f"A plan is exported as several files, so -o takes a folder, not {output}.")
             outcome.document = _export_plan(Path(sources[0]), output, as_json)
             return
         results = _export_modules(

@@ -47,6 +47,10 @@ def limited_axes(route: Route | None, interface: Mapping[str, Any] | None) -> di
             axis.narrow(low=size)
         for axis, size in each_axis(route.longest):
             axis.narrow(high=size)
+        for label, group in route.same_size.items():
+            for name, positions in group.items():
+                for at, axis in enumerate(limited.get(name, ())):
+                    axis.name = label if at in positions else axis.name
     if interface:
         for axis, size in each_axis({port["name"]: port["shape"] for port in interface["inputs"]}):
             axis.name = size if isinstance(size, str) else None

@@ -41,12 +41,20 @@ _ROUTE = {
     "columns": {"*": [[_NUMBER]]},
     "with_nan": [str],
     "shortest": {"*": [(int, None)]},
+    "same_size": {"*": {"*": [int]}},
     "with_zeros": [str],
     "batch_axes": {"*": int},
     "switches": {"*": {"width": int, "seen": [str]}},
     "checks": bool,
 }
-_ADDED_TO_ROUTES_IN_2 = {"shortest": {}, "with_zeros": [], "batch_axes": {}, "switches": {}, "checks": False}
+_ADDED_TO_ROUTES_IN_2 = {
+    "shortest": {},
+    "same_size": {},
+    "with_zeros": [],
+    "batch_axes": {},
+    "switches": {},
+    "checks": False,
+}
 _PIECE = {"file": str, "offset": int, "length": int, "transpose?": [int]}
 _PLAN = {
     "format_version": int,
@@ -141,6 +149,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             axis = batch_axis(spec) or (0 if has_batch_axis(spec) else -1)
             if axis and spec.name in route["bounds"]:
                 route["batch_axes"] = {**route["batch_axes"], spec.name: axis}
+            # Trimming cuts every input along the tokens to one mask's length.
+            tokens = spec.shape[1] if spec.shape and len(spec.shape) > 1 else None
+            if isinstance(tokens, str) and {"name": "trim"} in route["recipe"]["rewrites"]:
+                tied = route["same_size"]
+                route["same_size"] = {**tied, tokens: {**tied.get(tokens, {}), spec.name: [1]}}
     return document
 
 

@@ -58,6 +58,7 @@ class Opening:
         self.drop_unusable()
         self._recheck()
         model = self._start()
+        self.stored.check_files_apart_from(self.first.model)
         for note in self.notes:
             (log_once if finds_device(self.stored.routes[0]) else log.warning)(note)
         return model

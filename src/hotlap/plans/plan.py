@@ -127,6 +127,11 @@ class Plan:
                 self._check(folder, self._holders([name]))
                 raise
 
+    def check_files_apart_from(self, name: str) -> None:
+        """So that damage to a route that is built later shows at load, and not in the middle of serving."""
+        others = [other for other in self.files if other not in self.files_beside(name)]
+        self.held.use(self.folder, others, partial(self._check, names=others))
+
     def checked_path(self, name: str) -> Path:
         return self.use(name, Path, lasting=True)
 

@@ -32,6 +32,8 @@ class Route:
     longest: dict[str, list[int | None]] = field(default_factory=dict)
     """For each input and axis, the largest size allowed, or None for any."""
     shortest: dict[str, list[int | None]] = field(default_factory=dict)
+    same_size: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    """For each axis name, the inputs' axes that must have one size, as in every sample. Rewrites rely on that."""
     with_zeros: list[str] = field(default_factory=list)
     """Inputs in which a row of zeros is allowed, whatever the least peak."""
     batch_axes: dict[str, int] = field(default_factory=dict)
@@ -47,6 +49,10 @@ class Route:
             if shape is None or len(shape) != len(axes):
                 return False
             if not all(size in allowed if allowed else size > 0 for size, allowed in zip(shape, axes, strict=True)):
+                return False
+        for group in self.same_size.values():
+            every = ((name, at, size) for name in group for at, size in enumerate(shapes.get(name, ())))
+            if len({size for name, at, size in every if at in group[name]}) > 1:
                 return False
         return all(
             limit is None or within(size, limit)

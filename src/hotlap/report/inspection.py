@@ -71,10 +71,10 @@ def _plan_facts(plan: dict[str, Any]) -> list[tuple[str, str]]:
     rewrites = f" (rewrites: {', '.join(plan['rewrites'])})" if plan["rewrites"] else ""
     rows = [("Recipe", f"{plan['recipe']} on {plan['device']}{rewrites}")]
     rows += _listed("Built for", [text.shapes(shapes, _MOST_ROWS) for shapes in plan["routes"][0]["shapes"]])
-    rows += _listed("Other inputs", [f"{route['recipe']} on {route['device']}" for route in plan["routes"][1:]])
+    rows += _listed("Falls back to", [f"{route['recipe']} on {route['device']}" for route in plan["routes"][1:]])
     if "winner" in evidence:
         search = f"{len(evidence['trials'])} trials in {evidence['seconds']:.0f} s, for {evidence['goal']}"
-        rows += _listed("SampleSplit", [verdict(evidence), f"{search}.", *details(evidence)])
+        rows += _listed("Evidence", [verdict(evidence), f"{search}.", *details(evidence)])
     return rows + _listed("Made on", [f"{heading}: {value}" for heading, value in machine_facts(plan["machine"])])
 
 

@@ -135,7 +135,11 @@ def _split(
     if not itself.outputs:
         raise InputError(
             f"Nothing that {source.name} returns can be checked: every output is random, or holds no finite value"
-            + (" on generated inputs. Give --samples." if split.generated else ". Export it in inference mode.")
+            + (
+                " on generated inputs. Give --samples."
+                if split.generated
+                else ". Check the samples for NaN, and export it in inference mode."
+            )
         )
     cache.record_sample_count(len(split.searchable) + len(split.held_out), split.is_cut_short)
     return split

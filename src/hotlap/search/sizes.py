@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -98,7 +99,20 @@ class Sizes:
                 least = min(size for size in passed if size > floor) if floor else None
                 most = None if is_open else max(size for size in passed if not ceiling or size < ceiling)
                 ranges.update(dict.fromkeys(places, (least, most, seen[-1])))
-        return self._limited(route, pinned, ranges), reasons
+        limited = self._limited(route, pinned, ranges)
+        return limited if only_failures else replace(limited, same_size=self._same_size()), reasons
+
+    def _same_size(self) -> dict[str, dict[str, list[int]]]:
+        """Linked axes change together in every check, so nothing shows what a route does when they differ."""
+        found: dict[str, dict[str, list[int]]] = {}
+        for axis, places in self._axes.items():
+            alike = defaultdict(list)
+            for name, at in places:
+                sizes = tuple(tuple(shapes.get(name, ())[at : at + 1]) for shapes, _ in self._split.shape_counts)
+                alike[sizes].append((name, at))
+            for number, group in enumerate(each for each in alike.values() if len(each) > 1):
+                found[axis + "'" * number] = {name: [at for other, at in group if other == name] for name, _ in group}
+        return found
 
     @staticmethod
     def _size_in(resized: Resized, place: tuple[str, int]) -> int:

@@ -38,7 +38,8 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
         )
     seconds, budget = state.executor.now() - state.started, state.budget
     if not state.complete:
-        notes.append("The search was cut short, so this is the best so far. Run the same command again to resume.")
+        advice = "Run the same command again" if state.has_news else "It got no further, so raise the budget"
+        notes.append(f"The search was cut short, so this is the best so far. {advice} to resume.")
     if state.executor.now() > state.last_moment + 1:
         notes.append(
             f"Took {seconds:.0f} s, over the budget of {budget:.3g} s: the source is always loaded and checked."

@@ -20,6 +20,7 @@ from hotlap.plans.model import Model
 from hotlap.sources.request import Progress, Request
 from hotlap.sources.source import InputRequest, Opener, Source
 from hotlap.sources.staged import StagedOnnx, StagedSource
+from hotlap.system.runtimes import import_runtime
 from hotlap.system.settings import StrPath
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class OnnxSource(Source):
 
     @cached_property
     def graph(self) -> "OnnxFile":
+        import_runtime("onnx")  # a server of plans may be without it
         from hotlap.model.onnx_file import read_onnx
 
         return read_onnx(self._address)

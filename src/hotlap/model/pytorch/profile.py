@@ -86,7 +86,7 @@ def profile_module(
     output_names: Sequence[str] | None = None,
     seconds: float = math.inf,
 ) -> ModuleProfile:
-    """ModuleProfile a private copy. Every call shapes the interface; the first few are run, and more for `seconds`."""
+    """Profile a private copy. Every call shapes the interface; the first few are run, and more for `seconds`."""
     notices: list[str] = []
     arguments, samples = _commonest_kind(module, calls, notices)
     names = _names(input_names, arguments.tensor_names(), "input", ())

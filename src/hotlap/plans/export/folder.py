@@ -73,6 +73,7 @@ def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> di
             "sizes": route.sizes,
             "shortest": route.shortest,
             "longest": route.longest,
+            "same_size": route.same_size,
             "value_bounds": bounds,
             "column_bounds": route.columns,
         },
