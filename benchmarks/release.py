@@ -18,6 +18,8 @@ from suite_stock import session
 import hotlap
 
 TOLERANCE, LEAST_SHARE, SPEEDUP_WITHIN = 0.05, 0.95, 0.15
+MOST_GROWTH = {"minilm": 1.5}
+"""A plan's size over its source's."""
 
 
 def earlier_plan(commit, folder):
@@ -32,6 +34,13 @@ def earlier_plan(commit, folder):
             subprocess.run([sys.executable, "-m", "compileall", "-q", Path(scratch, "src")], check=True)  # as pip does
             subprocess.run(command, env=os.environ | settings, capture_output=True, check=True)
     return plan
+
+
+def growth(plan):
+    def size(folder):
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+    return size(plan) / size(plan / "source")
 
 
 def measure(commit, name):
@@ -53,6 +62,10 @@ def measure(commit, name):
     share, real = timed["now"][0], timed["now"][0] / timed["default"][0]
     print(f"       at {commit}: {earlier.report['winner']['recipe']}, {1 / timed['default'][0]:.2f}×")
     print(f"       reported: error {report['error']:.2g}, on unlike inputs {report['unlike_error'] or 0:.2g}")
+    then, now = growth(earlier_plan(commit, folder)), growth(folder / "latest.lap")
+    print(f"       the plan is {now:.2f}× its source, and was {then:.2f}×")
+    if name in MOST_GROWTH:
+        check("size", f"{now:.2f}×", now < MOST_GROWTH[name], f"{MOST_GROWTH[name]}×")
     check("error on fresh inputs", f"{found:.2g}", found <= TOLERANCE, TOLERANCE)
     check(f"speed beside {commit}", f"{share:.2f}×", share >= LEAST_SHARE, f"{LEAST_SHARE}×")
     off = abs(report["speedup"] / real - 1)

@@ -21,7 +21,7 @@ def test_importing_loads_no_runtime():
 def test_the_public_names():
     verbs = {"bench", "compare", "devices", "export", "inspect", "load", "tune"}
     results = {"Benchmark", "Comparison", "Device", "ExportResult", "Model"}
-    assert set(hotlap.__all__) == verbs | results | {"DeviceError", "HotlapError", "InputError"}
+    assert set(hotlap.__all__) == verbs | results | {"CheckError", "DeviceError", "HotlapError", "InputError"}
     assert all(callable(getattr(hotlap, name)) for name in hotlap.__all__)
 
 

@@ -193,7 +193,7 @@ def test_an_export_runs_without_hotlap(tuned, copy, tmp_path, backend):
         export_plan(tuned.plan, tuned.folder)
 
 
-@pytest.mark.parametrize("plan", sorted(FIXTURES.glob("*.lap")), ids=lambda path: path.name)
+@pytest.mark.parametrize("plan", sorted(FIXTURES.glob("version-*.lap")), ids=lambda path: path.name)
 def test_plans_of_every_released_format_open(plan):
     model = hotlap.load(plan)
     expected = toy.reference(plan / "source" / "model.onnx", UNSEEN)

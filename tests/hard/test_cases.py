@@ -10,7 +10,10 @@ from onnx.reference import ReferenceEvaluator
 from toy import normal
 
 import hotlap
+from hotlap.backends.onnxruntime import BASELINE
 from hotlap.executors.candidate import Candidate
+from hotlap.executors.race import Lane, race
+from hotlap.system.worker import InProcess
 
 F = np.float32
 
@@ -57,7 +60,7 @@ def test_a_turn_ends_only_when_its_threads_have_stopped_spinning(tmp_path):
     candidate.hold([{"x": normal(64, 32)}])
 
     def busy_seconds_after_a_turn():
-        candidate.turn([0], 0.005, 1)
+        race([Lane(InProcess().host(lambda: candidate), BASELINE)], 0, 1e-3, 1)
         before = time.process_time()
         time.sleep(0.02)
         return time.process_time() - before

@@ -84,6 +84,7 @@ def test_flags_in_the_prose_exist(page):
 def follow(tmp_path, monkeypatch):
     """Runs a page in a folder of stand-ins, with searches and timings cut short. Gives the page's variables."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(hotlap, "tune", functools.partial(hotlap.tune, budget=1))
 
     def follow(page, **names):
@@ -106,7 +107,7 @@ def follow(tmp_path, monkeypatch):
         return names
 
     yield follow
-    for name in ("net", "nets"):
+    for name in ("net", "nets"):  # other tests have files of these names
         sys.modules.pop(name, None)
 
 

@@ -214,7 +214,8 @@ def _contradiction(document: dict[str, Any]) -> str | None:
             return fault
         limits = (
             *route["buckets"],
-            *(route[part] for part in _ROUTE.keys() - {"recipe", "model", "buckets", "checks"}),
+            *route["same_size"].values(),
+            *(route[part] for part in _ROUTE.keys() - {"recipe", "model", "buckets", "same_size", "checks"}),
         )
         if strangers := {name for limit in limits for name in limit} - inputs:
             return f"{where} limits '{min(strangers)}', which is no input"
