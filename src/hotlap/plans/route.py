@@ -80,6 +80,8 @@ class Route:
             array = feed.get(name)
             if array is None or not array.size:
                 continue
+            if array.itemsize == 2 and array.dtype.kind in "fV":  # NumPy compares half precision eight times slower
+                array = array.astype(np.float32)
             if name in self.with_nan:
                 low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
             else:  # a third of the cost of min and max on a small array, and they too stop at a NaN
@@ -133,7 +135,7 @@ def require_finite(names: Sequence[str], feed: Feed) -> None:
 def row_peaks(array: np.ndarray, batch_axis: int) -> np.ndarray:
     """The largest magnitude in each row of a batch, leaving out NaN. A vector is one row."""
     others = tuple(axis for axis in range(array.ndim) if axis != batch_axis or array.ndim == 1)
-    return np.atleast_1d(np.fmax(np.fmax.reduce(array, others), -np.fmin.reduce(array, others)))
+    return np.atleast_1d(np.fmax.reduce(np.abs(array), others))
 
 
 def settings_of(value: Any, width: int) -> set[Hashable]:

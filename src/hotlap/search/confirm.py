@@ -24,7 +24,7 @@ from hotlap.search.trial import NO_KIND, UNLIKE_MARGIN, Trial
 from hotlap.system.worker import Worker, WorkerError
 
 _LEAST_SECONDS_SAVED = 1e-6
-_SAFER = 0.75
+_SAFER, _LEAST_STEP, _LEAST_FIRST_STEP = 0.75, 0.9, 0.99
 _ROUNDS = 6  # the fewest whose extremes are a 95% interval
 _WRAPPER_MATTERS_BELOW = 1e-3
 _MOST_TIMED = 48
@@ -122,8 +122,9 @@ class Confirmation:
                 self.rejections[trial.recipe.key] = rejection
                 ties += rejection.status == "ok" and not trial.recipe.lossy
                 if rejection.status == "inaccurate" and trial.recipe.lossy:
-                    # As much safer as it missed by, where that is known and is not too small a step to tell.
-                    step = min(0.9, state.tolerance / rejection.needed) if rejection.needed else _SAFER
+                    # As much safer as it missed by, where that is known. Small steps must not use up the budget.
+                    least = _LEAST_FIRST_STEP if ceiling == math.inf else _LEAST_STEP
+                    step = min(least, state.tolerance / rejection.needed) if rejection.needed else _SAFER
                     ceiling = max(step, 0.5) * trial.needed_tolerance
                     ranked = self._add_safer(ceiling)
         if confirmed:
@@ -303,7 +304,8 @@ class Confirmation:
         # A classifier's error sits in its few borderline inputs, of which the trials may have met none.
         unfitted = judge(len(split.held_out + split.selection), True) if lossy else None
         if unfitted and (upper := unfitted.upper_error) > state.tolerance:
-            raise Rejected("inaccurate", f"the error varies so much by sample that it may be {upper:.2g} on others")
+            reason = f"the error varies so much by sample that it may be {upper:.2g} on others"
+            raise Rejected("inaccurate", reason, upper)
         return fresh, fast[: len(split.fresh)]
 
     def _time(self, plan: Plan, trial: Trial, first: Worker, fast: list[bool]) -> list[Lane]:
