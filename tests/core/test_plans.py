@@ -202,7 +202,7 @@ def test_plans_of_every_released_format_open(plan):
 
 
 @pytest.mark.parametrize("length", [1, 32, 128])
-def test_a_mask_of_another_length_than_the_ids_gets_the_sources_answer_or_its_error(tuned, tmp_path, length):
+def test_a_mask_of_another_length_than_the_ids_gets_the_sources_answer_or_its_error(tuned, length):
     """The winner cuts both to the mask's last token."""
     feed = {"ids": np.arange(64)[None] % 50, "mask": (np.arange(length) < 14)[None].astype(np.int64)}
     model, source = hotlap.load(tuned.plan), tuned.plan / "source" / "model.onnx"
@@ -212,15 +212,15 @@ def test_a_mask_of_another_length_than_the_ids_gets_the_sources_answer_or_its_er
     else:
         with pytest.raises(InputError, match="broadcast"):
             model.run(None, feed)
-    export_plan(tuned.plan, tmp_path / "out")
-    assert "shapes ids [batch = 1 or more, tokens = " in "".join(
-        file.read_bytes().decode("latin-1") for file in (tmp_path / "out").glob("model.[xo]*")
-    )
 
 
-def test_so_does_one_in_a_released_plan():
+def test_so_does_one_in_a_released_plan_and_its_export_raises(tmp_path):
+    feed = {"ids": np.ones((1, 64), np.int64), "mask": (np.arange(32) < 14)[None].astype(np.int64)}
     with pytest.raises(InputError, match="broadcast"):
-        hotlap.load(FIXTURES / "version-1.lap")(np.ones((1, 64), np.int64), (np.arange(32) < 14)[None].astype(np.int64))
+        hotlap.load(FIXTURES / "version-1.lap").run(None, feed)
+    export_plan(FIXTURES / "version-1.lap", tmp_path / "out")
+    with pytest.raises(Exception, match="checked only for the shapes"):
+        toy.reference(tmp_path / "out" / "model.onnx", [feed])
 
 
 def test_damage_to_a_route_that_is_built_later_shows_at_load(tmp_path):
