@@ -129,7 +129,7 @@ class Plan:
 
     def check_files_apart_from(self, name: str) -> None:
         """So that damage to a route that is built later shows at load, and not in the middle of serving."""
-        others = [other for other in self.files if other not in self.files_beside(name)]
+        others = sorted(self.files.keys() - set(self.files_beside(name)))
         self.held.use(self.folder, others, partial(self._check, names=others))
 
     def checked_path(self, name: str) -> Path:
@@ -181,7 +181,7 @@ class Plan:
             if not link:
                 self._check(scratch, self.files)
             files, shared = self.files, self.shared
-            if weights_once and not shared:
+            if weights_once:
                 files, shared = shared_weights.share(scratch, files)
             copy = replace(self, folder=scratch, files=files, shared=shared, held=PinnedFiles()).hold()
             copy.write_manifest()

@@ -68,10 +68,8 @@ class RunnerExecutor(InProcessExecutor):
     def __init__(self, workspace: Workspace, remote: Remote) -> None:
         assert remote.runner
         self.runner, self.scratch = DeviceRunner(workspace, remote), workspace.scratch
-        self._machine, self._target = (
-            describe_machine(workspace),
-            [workspace.address, file_digest(remote.runner), remote.runner_kind],
-        )
+        self._machine = describe_machine(workspace)
+        self._target = [workspace.address, file_digest(remote.runner), remote.runner_kind]
 
     def machine(self) -> dict[str, Any]:
         return self._machine

@@ -252,6 +252,7 @@ class Confirmation:
             return [limited.route, *self._second_route(winner, limited), *self._general]
         if not winner.recipe.lossy:
             return [state.route(winner.recipe)[0]]
+        # Not `state.passing()`, which leaves out the CPU when the NPU was asked for.
         exact = [t for t in state.trials.values() if not t.recipe.lossy and t.recipe.key not in self.rejections]
         for trial in sorted((t for t in exact if t.passes(state.tolerance)), key=state.cost):
             route = state.route(trial.recipe)[0]

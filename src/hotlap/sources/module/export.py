@@ -4,7 +4,7 @@ import logging
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotlap.errors import CheckError, DeviceError, InputError
 from hotlap.measure.exports import export_tolerance, judge_within
@@ -18,10 +18,6 @@ from hotlap.model.pytorch.profile import ModuleProfile
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.sources.exported import ExportResult
 from hotlap.system.files import replace_file
-
-if TYPE_CHECKING:
-    from hotlap.model.executorch.lowering import Lowering
-    from hotlap.model.pytorch.profile import ModuleProfile
 
 log = logging.getLogger("hotlap")
 
