@@ -318,3 +318,15 @@ def test_a_hugging_face_model(path):
     padded = call(3, 20)
     padded["attention_mask"][1, 7:] = 0  # the samples' masks hide nothing, which the model's code treats specially
     np.testing.assert_allclose(run(path, **padded)[0], model(**padded).last_hidden_state.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_nan_that_max_pooling_would_drop_is_refused(tmp_path, opset):
+    import onnxruntime
+
+    module, x = nn.Sequential(nn.Conv2d(1, 1, 1), nn.MaxPool2d(2)).eval(), torch.randn(2, 1, 4, 4)
+    session = onnxruntime.InferenceSession(export(module, x[:1], tmp_path / "m.onnx", opset=opset).path)
+    torch.testing.assert_close(torch.from_numpy(session.run(None, {"input": x.numpy()})[0]), module(x).detach())
+    x[1, 0, 0, 1] = float("nan")
+    with pytest.raises(Exception, match="hotlap_limit"):
+        session.run(None, {"input": x.numpy()})

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,9 @@ def limit_shapes(graph: Refusals, route: Route, interface: Mapping[str, Any] | N
     graph.refuse(f"this model was checked only for the shapes {describe(limited)}", *faults)
 
 
-def limit_values(graph: Refusals, route: Route) -> None:
+def limit_values(graph: Refusals, route: Route, finite_inputs: Sequence[str]) -> None:
+    largest = float(np.finfo(np.float32).max)
+    route = replace(route, bounds={name: [-largest, largest, 0.0] for name in finite_inputs} | route.bounds)
     for name in route.bounds:
         _bound(graph, route, graph.spec(name))
     for name, switch in route.switches.items():

@@ -1,11 +1,8 @@
 """One route as files for its runtime, which raise for a call outside the route's limits."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
-
-import numpy as np
 
 from hotlap.backends.interface import Target
 from hotlap.backends.registry import backend_of
@@ -23,9 +20,7 @@ Settings = dict[str, Any]
 
 def _add_limits(graph: Refusals, plan: Plan, route: Route, runtime: str) -> None:
     limit_shapes(graph, route, plan.extra.get("interface"))
-    largest = float(np.finfo(np.float32).max)
-    finite = {name: [-largest, largest, 0.0] for name in plan.finite_inputs}
-    limit_values(graph, replace(route, bounds=finite | route.bounds))
+    limit_values(graph, route, plan.finite_inputs)
     if any(step.get("narrow") is False for step in route.recipe.rewrites):
         require_full_int8(graph, runtime)
 

@@ -2,20 +2,27 @@
 
 import logging
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends.onnxruntime import UNOPTIMIZED
 from hotlap.errors import CheckError, DeviceError, InputError
 from hotlap.measure.exports import export_tolerance, judge_within
 from hotlap.model.executorch.lowering import Lowering, lower
 from hotlap.model.executorch.program import read_program
 from hotlap.model.executorch.runtime import HostProgram
+from hotlap.model.onnx_file import read_onnx
 from hotlap.model.pytorch.checking import judge_everything
 from hotlap.model.pytorch.conversion import convert, fixed
 from hotlap.model.pytorch.interface import Tensors
 from hotlap.model.pytorch.profile import ModuleProfile
 from hotlap.model.pytorch.tensors import to_array
+from hotlap.plans.export.graph_limits import limit_values
+from hotlap.plans.export.refusals import Refusals
+from hotlap.plans.route import Route
+from hotlap.rewrites import graphs
 from hotlap.sources.exported import ExportResult
 from hotlap.system.files import replace_file
 
@@ -39,6 +46,8 @@ def export_onnx(
     with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         written = Path(scratch) / target.name
         converted = convert(profile, written, judge_within(tolerance), opset)
+        if profile.finite_inputs:
+            _refuse_nan(written, profile.finite_inputs)
         for file in (written.with_name(f"{written.name}.data"), written):  # the weights first
             if file.exists():
                 replace_file(file, target.with_name(file.name), readers)
@@ -50,6 +59,15 @@ def export_onnx(
     return ExportResult(
         target, converted.exporter, opset, converted.error, tolerance, inputs, outputs, converted.checked_sizes, notices
     )
+
+
+def _refuse_nan(path: Path, positions: Sequence[int]) -> None:
+    """Max pooling in other runtimes drops a NaN, so the file raises for one, as a plan's export does."""
+    model, signature = graphs.skeleton(path), read_onnx(path).signature
+    refusals = Refusals.for_onnx(model, signature)
+    limit_values(refusals, Route(UNOPTIMIZED, path.name), [signature.input_names[at] for at in positions])
+    refusals.join_onnx(model)
+    path.write_bytes(model.SerializeToString())
 
 
 def export_program(
