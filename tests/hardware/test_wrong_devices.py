@@ -181,6 +181,16 @@ COMPUTED = {
     ),
     "a hash": ("h = Mul(ids, big) i = Mod(h, rows) e = Gather(w, i)", [[3]], [[50_001]]),
     "a NaN": ("f = Cast<to=1>(ids) l = Log(f) r = Relu(l) u = Unsqueeze(r, last) e = Mul(u, row)", [[3]], [[-1]]),
+    "an index after a layer": (
+        "f = Cast<to=1>(ids) m = MatMul(f, unit) i = Cast<to=7>(m) e = Gather(w, i)",
+        [[15]],
+        [[16]],
+    ),
+    "a NaN after a layer": (
+        "f = Cast<to=1>(ids) m = MatMul(f, unit) l = Log(m) r = Relu(l) u = Unsqueeze(r, last) e = Mul(u, row)",
+        [[3]],
+        [[-1]],
+    ),
 }
 
 
@@ -189,13 +199,13 @@ def test_openvino_gets_no_call_that_it_would_answer_differently(tmp_path, kind):
     body, plain, odd = COMPUTED[kind]
     constants = {"five": 5, "start": [0], "one": [1], "axis": 1, "big": 100_003, "rows": 13, "last": [2]}
     text = f"(int64[n, t] ids) => (float[n, s, 16] y) {{ {body} y = MatMul(e, w) }}"
-    path = toy.write(tmp_path / "m.onnx", text, w=WEIGHTS["w"], row=normal(16), **constants)
+    path = toy.write(tmp_path / "m.onnx", text, w=WEIGHTS["w"], row=normal(16), unit=np.eye(1, dtype="f"), **constants)
     feeds = [{"ids": np.array(ids)} for ids in (plain, odd)]
     loaded = hotlap.load(path, feeds[:1], provider="openvino-native", device="cpu")
     np.testing.assert_allclose(loaded.run(None, feeds[0])[0], toy.reference(path, feeds[:1])[0][0], atol=1e-4)
     assert list(loaded.calls.values()) == [1, 0]
     for model in (loaded, hotlap.load(loaded.save(tmp_path / "m.lap"))):
-        if kind in ("a hash", "a NaN"):
+        if kind.startswith(("a hash", "a NaN")):
             np.testing.assert_allclose(model.run(None, feeds[1])[0], toy.reference(path, feeds[1:])[0][0], atol=1e-4)
         else:
             with pytest.raises(InputError, match="out of data bounds"):

@@ -169,3 +169,15 @@ def test_on_a_gpu(monkeypatch):
         kernel[lambda meta, size=size: (triton.cdiv(size, meta["BLOCK"]),)](x, total, size)
         assert torch.equal(total, x + 1)
     assert len(kernel.configs_timings) == 1
+
+
+def whole_blocks_only(x, total, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size // BLOCK * BLOCK
+    tl.store(total + at, tl.load(total + at, inside) + tl.load(x + at, inside), inside)
+
+
+def test_a_fast_configuration_with_a_wrong_result_is_not_used(triton, caplog):
+    for timed in (4, 0):  # the second has the first's timings
+        assert Accumulator(triton, (8, 16, 32, 64), source=whole_blocks_only)(224) == (32, timed)
+    assert "[3]" in caplog.text

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+import hotlap
 from hotlap.api.export import export
 from hotlap.errors import CheckError, InputError
 from hotlap.system.runtimes import import_runtime
@@ -330,3 +331,31 @@ def test_a_nan_that_max_pooling_would_drop_is_refused(tmp_path, opset):
     x[1, 0, 0, 1] = float("nan")
     with pytest.raises(Exception, match="hotlap_limit"):
         session.run(None, {"input": x.numpy()})
+
+
+@pytest.mark.parametrize("suffix", ["onnx", pytest.param("pte", marks=pytest.mark.slow)])
+def test_max_pooling_keeps_what_the_module_makes_not_finite(tmp_path, suffix):
+    if suffix == "pte":
+        pytest.importorskip("executorch")
+    module, x = Function(lambda x: torch.max_pool2d((x + 9).log(), 2, 2)), torch.randn(1, 1, 4, 4)
+    exported = hotlap.load(export(module, x, tmp_path / f"m.{suffix}").path)
+    x[0, 0, 0, 1], x[0, 0, 2:, 2:] = -10, -9
+    torch.testing.assert_close(exported(x), module(x), equal_nan=True)
+    x[0, 0, 0, 1] = float("nan")
+    with pytest.raises(InputError):
+        exported(x)
+
+
+def test_a_pool_that_can_meet_no_nan_stays_as_it_is(path):
+    export(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.MaxPool2d(2)).eval(), torch.randn(1, 1, 4, 4), path)
+    assert [node.op_type for node in onnx.load(path).graph.node].count("MaxPool") == 1
+
+
+@pytest.mark.slow
+def test_a_program_fails_on_the_maximum_of_nothing(tmp_path):
+    pytest.importorskip("executorch")
+    module, x = Function(lambda x: x[x > 0].max()), torch.randn(1, 16)
+    exported = hotlap.load(export(module, x, tmp_path / "m.pte").path)
+    assert exported(x) == module(x)
+    with pytest.raises(InputError):
+        exported(-x.abs())

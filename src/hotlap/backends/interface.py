@@ -39,6 +39,8 @@ class Runner:
     run: Run
     details: dict[str, Any] = field(default_factory=dict)
     """Facts for the report, as JSON: placement, cache hits, the precision really used."""
+    checks: bool = False
+    """It also gives CHECKS_OUTPUT, whatever its route says."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,17 @@
 """`autotune`: triton.autotune that remembers its timings and learns which configurations to skip."""
 
-import contextlib
 import hashlib
 import inspect
 import math
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hotlap.errors import DeviceError, InputError, brief
 from hotlap.kernels.advisor import Advisor
+from hotlap.kernels.consensus import dissenters, kept_arguments
 from hotlap.kernels.predictor import open_model
 from hotlap.kernels.records import Record
 from hotlap.kernels.values import LARGEST_SIZE, TRITON_HINT, column_name, dtype_name
@@ -26,6 +25,7 @@ except ImportError as error:
     raise DeviceError(f"autotune needs Triton, which could not be imported ({brief(error)}). {TRITON_HINT}") from error
 
 _CANNOT_LAUNCH = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+_COMPARED = 3
 
 
 def autotune(
@@ -114,17 +114,27 @@ class LearningAutotuner(triton.runtime.Autotuner):
             times[at] = float(result[0] if isinstance(result, list | tuple) else result)
             fresh.append(at)
 
+        def launch(at: int) -> bool:
+            self.pre_hook({**named, **configs[at].all_kwargs()}, reset_only=True)
+            try:
+                self._launch(configs[at], named, args, kwargs)
+            except _CANNOT_LAUNCH:
+                return False
+            return True
+
         try:
-            with _put_back(named.values() if advice.to_time or (self._top and reserve) else ()):
+            with kept_arguments(named.values() if advice.to_time or self._top else ()) as kept:
                 for at in advice.to_time:
                     measure(at)
                 while self._top and reserve and not any(map(math.isfinite, times.values())):
                     measure(reserve.pop(0))
+                timed = sorted((at for at in times if math.isfinite(times[at])), key=lambda at: (times[at], at))
+                compared = timed[:_COMPARED] if fresh or self._top else []
+                wrong = dissenters(kept, launch, compared, len(configs), self.base_fn.__name__)
         finally:
             self.nargs = None
         # If everything failed, launching one anyway raises Triton's own account of why.
-        choices = sorted((at for at in times if math.isfinite(times[at])), key=lambda at: (times[at], at))
-        choices = choices + reserve or [0]
+        choices = [at for at in timed + reserve if at not in wrong] or [0]
         if any(math.isfinite(times[at]) for at in times) and fresh:
             timings = [(described[at], times[at] if math.isfinite(times[at]) else None) for at in fresh]
             advisor.add(Record(problem, timings, complete=len(times) == len(configs)))
@@ -168,30 +178,6 @@ class LearningAutotuner(triton.runtime.Autotuner):
                 cache_root(self._cache_dir) / "kernels" / name, self._top, self._explore, given
             )
         return self._advisors[device]
-
-
-@contextlib.contextmanager
-def _put_back(arguments: Iterable[Any]) -> Iterator[None]:
-    """Timing runs a kernel many times, and one that adds to its arguments would leave the sum of all those runs."""
-    kept = [(memory, memory.to("cpu", copy=True)) for memory in _memories(arguments)]  # the GPU may have no room
-    try:
-        yield
-    finally:
-        for memory, content in kept:
-            memory.copy_(content)
-
-
-def _memories(arguments: Iterable[Any]) -> Iterator[Any]:
-    """The bytes that each tensor spans. Autograd does not see writes to them, and any dtype or strides will do."""
-    torch = sys.modules.get("torch")
-    for argument in arguments if torch else ():
-        tensor = getattr(argument, "base", argument)  # Triton's descriptors and reinterpreted tensors wrap one
-        if isinstance(argument, tuple):
-            yield from _memories(argument)
-        elif torch and isinstance(tensor, torch.Tensor) and tensor.numel():
-            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            memory, width = torch.empty(0, dtype=torch.uint8, device=tensor.device), tensor.element_size()
-            yield memory.set_(tensor.untyped_storage(), tensor.storage_offset() * width, (span * width,))
 
 
 def _device_name() -> str:

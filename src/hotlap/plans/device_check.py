@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -223,8 +223,13 @@ def place(source: OnnxFile, samples: Any, request: DeviceRequest) -> tuple[Recip
             notes = ["The CPU cannot enforce a memory limit, so none was set."] if choice.memory else []
             run = onnxruntime.build(target, onnxruntime.BASELINE).run
             return onnxruntime.BASELINE, Runner(run, {"device": "cpu", "provider": CPU.name, "device_notes": notes})
+        from hotlap.plans.precheck import built_with_checks
+
+        build = partial(backend.open_on, pairing, choice=choice, probe=next(iter(check.feeds), None))
         try:
-            runner = backend.open_on(pairing, target, choice, next(iter(check.feeds), None))
+            runner = (
+                build(target) if pairing.provider is CPU else built_with_checks(target, pairing.provider.name, build)
+            )
         except DeviceError:
             check.blame_the_model()
             raise

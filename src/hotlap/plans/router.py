@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,8 +32,7 @@ class Router:
         self._runners: dict[tuple[int, int | None], Runner] = {}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._started = self._inherited = self._told_of_misses = False
-        self._precheck: Callable[[Feed], bool] | None = None
+        self._inherited = self._told_of_misses = False
         self.calls = [0] * len(plan.routes)
         """How many each route has answered."""
         self._cause = "it cannot take them"
@@ -46,19 +44,13 @@ class Router:
     def start(self) -> Runner:
         """Build the fast path now, so that a fault shows at load and the first call is quick."""
         route = self.plan.routes[0]
-        runner = self._runner(0, 0 if route.buckets else None)
-        # A search puts these checks into the graph, and an untuned model's graph is left as it is.
-        if not self._started and self.plan.report.get("tuned") is False and len(self.plan.routes) > 1:
-            self._started = True
-            if route.recipe.options.get("provider", "cpu") != "cpu":
-                from hotlap.plans.precheck import precheck_for
-
-                self._precheck = self.use_file(route.model, partial(precheck_for, route=route))
-        return runner
+        return self._runner(0, 0 if route.buckets else None)
 
     def looks_at_values(self, index: int) -> bool:
-        route = self.plan.routes[index]
-        return bool(route.guarded_inputs or route.checks or (index == 0 and self._precheck))
+        return bool(self.plan.routes[index].guarded_inputs) or self._has_checks(index)
+
+    def _has_checks(self, index: int) -> bool:
+        return self.plan.routes[index].checks or (index == 0 and self.start().checks)
 
     def adopt(self, runner: Runner) -> None:
         """Use a runner that is already built as the first route's."""
@@ -87,8 +79,7 @@ class Router:
         """The call for these shapes. It counts itself, and hands on the values that its route cannot vouch for."""
         index = self.route_for(shapes, first)
         route, run, count = self.plan.routes[index], self.bare_run(index, shapes), self.count
-        guarded, checks = bool(route.guarded_inputs), route.checks
-        precheck = None if index else self._precheck
+        guarded, checks = bool(route.guarded_inputs), self._has_checks(index)
         is_last = index == len(self.plan.routes) - 1
 
         def counted(names: list[str], feed: Feed, options: Any) -> list[Any]:
@@ -98,11 +89,10 @@ class Router:
 
         def within_limits(names: list[str], feed: Feed, options: Any) -> list[Any]:
             if not (guarded and self.refuses(index, feed)):
-                if not precheck or precheck(feed):
-                    outputs = run([*names, CHECKS_OUTPUT] if checks else names, feed, options)
-                    if not checks or outputs.pop():
-                        count(index)
-                        return outputs
+                outputs = run([*names, CHECKS_OUTPUT] if checks else names, feed, options)
+                if not checks or outputs.pop():
+                    count(index)
+                    return outputs
                 self._cause = "they reach an index, a value or a branch that it was not shown to handle"
             return self.choose(shapes, index + 1)(names, feed, options)
 
@@ -158,6 +148,12 @@ class Router:
 
         def build(path: Path) -> Runner:
             target = Target(path, signature, shapes, self.request, self.module, folder, self._inherited)
+            # A search puts the checks into its graphs, and an untuned plan holds the source's alone.
+            is_placed = self.plan.report.get("tuned") is False and route is not self.plan.routes[-1]
+            if is_placed and (provider := recipe.options.get("provider", "cpu")) != "cpu":
+                from hotlap.plans.precheck import built_with_checks
+
+                return built_with_checks(target, provider, lambda each: backend.build(each, recipe))
             return backend.build(target, recipe)
 
         try:

@@ -37,10 +37,15 @@ def read(path: Path, feeds: list[Feed]) -> tuple[ir.Model, Hazards, Unreached]:
 
 def apply(job: Job) -> None:
     model, hazards, unreached = read(job.model, job.feeds)
+    add_checks(model, hazards.found, unreached)
+    graphs.save(model, job.folder)
+
+
+def add_checks(model: ir.Model, hazards: list[Hazard], unreached: Unreached) -> None:
     editor = graphs.Editor(model, "checks")
     conditions: dict[object, list[ir.Value]] = defaultdict(list)
     reachable = graphs.with_branches(model.graph)  # a loop's results are checked, and not its steps
-    for hazard in {(each.kind, each.value, each.kind == "mask" or each.node): each for each in hazards.found}.values():
+    for hazard in {(each.kind, each.value, each.kind == "mask" or each.node): each for each in hazards}.values():
         if (graph := hazard.node.graph) in reachable:
             assert graph is not None
             conditions[graph] += CHECKS[hazard.kind](editor.within(graph), hazard)
@@ -68,7 +73,6 @@ def apply(job: Job) -> None:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.shape = None  # runtimes infer them again, and would believe a stale one
-    graphs.save(model, job.folder)
 
 
 def _scalar(value: ir.Value) -> ir.Value:

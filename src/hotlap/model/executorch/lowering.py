@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hotlap.errors import CheckError, DeviceError, HotlapError, InputError, brief, import_extra
 from hotlap.model.executorch.program import NAMES_METHOD, NAMES_VERSION
+from hotlap.model.executorch.strictness import act_as_eager
 from hotlap.model.pytorch.assumptions import refuse_assumptions
 from hotlap.model.pytorch.conditions import ValueCondition
 from hotlap.model.pytorch.exporters import capture_program, capturing, explain
@@ -94,8 +97,13 @@ def _chipsets() -> str:
     return " or ".join(f"{code} ({name})" for code, name in CHIPSETS.items())
 
 
-def lower(profile: ModuleProfile, lowering: Lowering, path: Path, calibration: Sequence[Tensors] = ()) -> Delegation:
-    """Write the program for a profile whose axes are all fixed, or raise CheckError."""
+def lower(
+    profile: ModuleProfile, lowering: Lowering, path: Path, calibration: Sequence[Tensors] = (), alone: bool = False
+) -> Delegation:
+    """Write the program for a profile whose axes are all fixed, or raise CheckError.
+
+    `alone` says that no plan will check its inputs.
+    """
     if profile.obstacle:
         raise CheckError(f"The module cannot be exported: {profile.obstacle}.")
     if profile.portable.device != CPU:
@@ -109,6 +117,8 @@ def lower(profile: ModuleProfile, lowering: Lowering, path: Path, calibration: S
         with capturing():
             exported = capture_program(strict(profile.flat()), example, dynamic=False)
             refuse_assumptions(exported)
+            if act_as_eager(exported, profile.finite_inputs, refuse=alone):  # the new nodes have no shapes yet
+                exported = torch.export.export(exported.module(), example)
             exported, settings = _FOR_BACKEND[lowering.backend](exported, example, lowering, calibration)
             edge = import_extra("executorch.exir", "executorch").to_edge_transform_and_lower(
                 exported, constant_methods={NAMES_METHOD: json.dumps(names)}, **settings
@@ -131,7 +141,6 @@ def _portable(exported: Any, example: Tensors, lowering: Lowering, calibration: 
 
 
 def _xnnpack(exported: Any, example: Tensors, lowering: Lowering, calibration: Sequence[Tensors]) -> Any:
-    import torch
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     if lowering.int8:
@@ -148,7 +157,6 @@ def _xnnpack(exported: Any, example: Tensors, lowering: Lowering, calibration: S
 
 def _enn(exported: Any, example: Tensors, lowering: Lowering, calibration: Sequence[Tensors]) -> Any:
     """The steps of Samsung's own shortcut, which has no way to pass on the method that holds the names."""
-    import torch
     from executorch.backends.samsung.partition.enn_partitioner import EnnPartitioner
     from executorch.backends.samsung.serialization.compile_options import gen_samsung_backend_compile_spec
     from executorch.backends.samsung.utils import export_utils as samsung

@@ -147,6 +147,7 @@ def _attempt(
                 )
             require_time(deadline)
             strictness.reduce_as_torch(exported.model, exported.may_be_empty)
+            strictness.pool_as_torch(exported.model, profile.finite_inputs)
             finishing.write(exported.model, profile, path)
             reads_sizes = exported.depends_on_sizes and axes
             del exported

@@ -1,6 +1,6 @@
 """Making an exported graph give NaN, and fail, where eager mode does. See also indices.py."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,14 @@ from onnx_ir.passes.common import ShapeInferencePass
 from hotlap.model.pytorch.interface import Interface
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
+
+_POOLS = ("MaxPool", "GlobalMaxPool")
+_KEEP_FINITE = {
+    "Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "InstanceNormalization", "LayerNormalization",
+    "Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Gelu", "Add", "Sub",
+    "Mul", "Concat", "Split", "Slice", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Gather",
+    "Pad", "Resize", "Cast", "Shape", "Constant", "ConstantOfShape", "AveragePool", "GlobalAveragePool", *_POOLS,
+}  # fmt: skip
 
 
 class Sizes(NamedTuple):
@@ -84,6 +92,47 @@ def reduce_as_torch(model: ir.Model, may_be_empty: bool) -> None:
             result = build.op("Where", build.op("IsNaN", total), total, result)
         if result is not build.value:
             build.finish(result)
+
+
+def pool_as_torch(model: ir.Model, finite_inputs: Collection[int]) -> None:
+    """Max pooling skips NaN in ONNX Runtime, and never gives minus infinity. Most pools can meet neither."""
+    if not any(node.op_type in _POOLS for node in model.graph.all_nodes()):
+        return
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    inputs = enumerate(model.graph.inputs)
+    unsafe = {value for at, value in inputs if value.dtype in _FLOATS and at not in finite_inputs}
+
+    def may_stray(value: ir.Value | None) -> bool:
+        tensor = ir.convenience.get_const_tensor(value) if value else None
+        is_small = tensor is not None and tensor.dtype in _FLOATS and tensor.size < 16  # as a mask's filling is
+        return value in unsafe or bool(tensor and is_small and not np.isfinite(tensor.numpy()).all())
+
+    for node in list(model.graph.all_nodes()):
+        result = node.outputs[0]
+        if node.graph is model.graph and not any(map(may_stray, node.inputs)):
+            divisor = node.op_type == "Div" and node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+            if (
+                node.op_type in _KEEP_FINITE
+                or result.dtype not in (*_FLOATS, None)
+                or (divisor and divisor.numpy().all())
+            ):
+                continue
+        elif node.op_type in _POOLS and result.dtype in (*_FLOATS, None):
+            unsafe.add(_keep_nan_and_infinity(node))
+        unsafe.update(node.outputs)
+
+
+def _keep_nan_and_infinity(pool: ir.Node) -> ir.Value:
+    """A second pool finds the highest rank in each window: 0 for minus infinity, 1 for a number and 2 for NaN."""
+    source, build = pool.inputs[0], _Builder(pool.outputs[0], "as_torch")
+    dtype = (build.value.dtype or ir.DataType.FLOAT).numpy()
+    lowest, one, two = np.array(-np.inf, dtype), np.array(1, np.float32), np.array(2, np.float32)
+    ranks = build.op("Cast", build.op("Greater", source, lowest), to=ir.DataType.FLOAT)
+    highest = build.op(pool.op_type, build.op("Where", build.op("IsNaN", source), two, ranks), **pool.attributes)
+    result = build.op("Where", build.op("Less", highest, one), lowest, build.value)
+    result = build.op("Where", build.op("Greater", highest, one), np.array(np.nan, dtype), result)
+    build.finish(result)
+    return result
 
 
 def refuse_other_sizes(graph: ir.Graph, interface: Interface, allowed: Mapping[str, Sizes]) -> None:

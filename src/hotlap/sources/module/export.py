@@ -79,7 +79,7 @@ def export_program(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".hotlap-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         written = Path(scratch) / target.name
-        delegation = lower(profile, lowering, written)
+        delegation = lower(profile, lowering, written, alone=True)
         if lowering.device == "npu" and delegation.delegated:
             error = None
             notices.append(
