@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from hotlap.backends.request import device_request
@@ -34,6 +34,7 @@ def tune(
     shapes: ShapeRequest | None = None,
     budget: float | None = None,
     metric: Metric = None,
+    without: str | Sequence[str] = (),
     on: str | None = None,
     runner: StrPath | None = None,
     runner_kind: str | None = None,
@@ -61,7 +62,7 @@ def tune(
     asked = dict(locals())
     page = None if html is None else destinations.check(html, ".html")
     remote, where = Remote.among(asked), device_request(asked)
-    request = Request(tolerance, goal, batch, shapes, budget, metric, where)
+    request = Request(tolerance, goal, batch, shapes, budget, metric, where, without)
     with TerminalProgress(only_live=True) as progress:
         tuned = tune_to_plan(model, samples, request, progress, to_inputs, weights, allow_pickle, remote)
     for note in tuned.plan.report.get("notes", []):

@@ -14,6 +14,8 @@ from hotlap.rewrites.survey import GraphSummary
 
 Run = Callable[[list[str], Feed, Any], list[Any]]
 """(output names, a valid feed, ONNX Runtime's run options or None) -> outputs that the caller owns. Thread-safe."""
+Shortcut = Callable[[Feed], list[Any] | None]
+"""The quickest call for one set of shapes. It gives every output, or None to leave the feed to `Run`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Runner:
     """Facts for the report, as JSON: placement, cache hits, the precision really used."""
     checks: bool = False
     """It also gives CHECKS_OUTPUT, whatever its route says."""
+    shortcut: Callable[[Shapes], Shortcut | None] = lambda shapes: None
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Scene:
     """Most calls have one of a few shapes, and the model's own are dynamic."""
     is_strict: bool = False
     """The tolerance must hold on inputs unlike the samples too, which int8 seldom manages."""
+    may_round: bool = False
+    """A precision that is fitted to nothing, and loses very little, can be checked even without real samples."""
     module: Any = None
     """What the source knows about a PyTorch module, for the backend that starts from it."""
     passed: Sequence[tuple[Recipe, float]] = ()
@@ -163,8 +168,10 @@ class Backend:
     """The modes that such a rewrite has for these layers, short of fp32."""
     is_faithful: bool = False
     """At full precision it gives the source's NaN, integers and errors, so that its calls need no checks."""
-    checks_own_ranges: bool = False
-    """At lower precision too."""
+    checks_own_ranges: Callable[[Recipe], bool] = lambda recipe: False
+    """At this recipe's precision too, for inputs of any size."""
+    has_own_checks: bool = False
+    """It gives CHECKS_OUTPUT by itself, which is false for a call that it might answer otherwise than the source."""
 
     # Loading a plan
     option_types: Any = dict

@@ -12,6 +12,7 @@ from hotlap.errors import DeviceError, brief
 _GROUP = "hotlap.backends"
 _BUILT_IN = {
     "pytorch": "hotlap.backends.pytorch.backend",
+    "native": "hotlap.backends.native",
     "onnxruntime": "hotlap.backends.onnxruntime",
     "openvino": "hotlap.backends.openvino",
     "providers": "hotlap.backends.providers.backend",

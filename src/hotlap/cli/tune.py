@@ -39,6 +39,9 @@ def tune(
     ] = "latency",
     device: flags.DeviceFlag = "auto",
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Time to spend on each model.")] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="BACKEND", help="Leave out a backend, such as native or openvino.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PLAN", help="Where to save; a folder for several models.")
     ] = None,
@@ -59,7 +62,7 @@ def tune(
 
         page = html and destinations.check(html, ".html")
         where = device_request(flags.keywords(shared), device=device)
-        request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where)
+        request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where, without or ())
         found = [model for argument in models for model in _expand(argument)]
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
 

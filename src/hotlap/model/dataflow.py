@@ -76,6 +76,10 @@ def read_facts(model: onnx.ModelProto) -> GraphFacts:
     )
 
 
+def random_values(graph: onnx.GraphProto) -> set[str]:
+    return _Flow(graph).random_values()
+
+
 def protected_values(graph: onnx.GraphProto) -> set[str]:
     """Values that must stay exact: they decide a shape or an index, or feed an output that cannot be checked."""
     return _Flow(graph).protected_values()

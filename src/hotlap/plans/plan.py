@@ -45,7 +45,7 @@ def this_machine() -> dict[str, Any]:
         "cores": cpu.cores,
         "features": list(cpu.features),
         "system": platform.system(),
-        "runtimes": {name: installed_version(name) for name in ("onnxruntime", "openvino", "onnx")},
+        "runtimes": {name: installed_version(name) for name in ("onnxruntime", "openvino", "llvmlite", "onnx")},
         "hotlap": __version__,
     }
 

@@ -100,7 +100,15 @@ class Router:
             require_finite(finite, feed)
             return chosen(names, feed, options)
 
+        def by_shortcut(names: list[str], feed: Feed, options: Any) -> list[Any]:
+            if names == every_name and (outputs := shortcut(feed)) is not None:  # type: ignore[misc]
+                calls[0] += 1
+                return outputs
+            return within_limits(names, feed, options)
+
         chosen = within_limits if self.looks_at_values(index) and not is_last else counted
+        if checks and not (index or guarded or is_last) and (shortcut := self.start().shortcut(shapes)):
+            chosen, every_name, calls = by_shortcut, self.plan.signature.output_names, self.calls
         finite = [] if first or self.plan.kind == "module" else self.plan.finite_inputs  # a drop-in has eager mode
         return if_finite if finite else chosen
 

@@ -5,6 +5,7 @@ much of it, and lists the pieces that make it up. Pieces lie only in stored file
 """
 
 import hashlib
+import json
 import math
 import re
 import zlib
@@ -108,7 +109,7 @@ def share(folder: Path, files: dict[str, str]) -> tuple[dict[str, str], dict[str
 
     The source stays as the user gave it.
     """
-    graphs = [name for name in files if name.endswith((".onnx", ".xml"))]
+    graphs = [name for name in files if name.endswith((".onnx", ".xml", "/model.json"))]
     rewritten = [name for name in graphs if not name.startswith("source/")]
     files, shared, known = dict(files), dict[str, SharedFile](), dict[tuple[int, int], Piece]()
 
@@ -181,6 +182,9 @@ def _tensors(folder: Path, graph: str) -> Iterator[_Tensor]:
         if int(length) >= _LEAST_PIECE:
             sizes = tuple(map(int, re.findall(rb"\d+", shape)))
             yield _Tensor(str(path.with_suffix(".bin")), int(offset), int(length), sizes)
+    for place in json.loads(content)["tensors"].values() if path.suffix == ".json" else ():
+        if place["size"] >= _LEAST_PIECE:
+            yield _Tensor(str(path.with_suffix(".bin")), place["offset"], place["size"], tuple(place["shape"]))
     for tensor in confinement.tensors_in(content) if path.suffix == ".onnx" else ():
         if tensor.data_location:
             entry = {each.key: each.value for each in tensor.external_data}

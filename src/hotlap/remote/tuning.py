@@ -93,7 +93,7 @@ def prepare(
     assert isinstance(sent, OnnxSource)
     samples = module.samples if module else sent.calls_to_tune_on(inputs)
     job = Job("tune", packages=(*RUNTIME, "sympy"), seconds=3600 + 2 * (request.budget or _LONGEST_DEFAULT_BUDGET))
-    asked = {key: getattr(request, key) for key in ("tolerance", "goal", "batch", "budget", "metric")}
+    asked = {key: getattr(request, key) for key in ("tolerance", "goal", "batch", "budget", "metric", "without")}
     job.arguments = {key: value.item() if hasattr(value, "item") else value for key, value in asked.items()}
     job.arguments["model"] = add_model(job, sent, module.name if module else source.name)
     job.add_device(request.device)

@@ -24,6 +24,7 @@ Step = dict[str, Any]
 
 _SLIGHT_SHARE = 0.01
 _NESTED = ("linear", "gru")
+_MATRICES, _MOST_IMAGES = ("MatMul", "Gemm", "LSTM", "GRU", "RNN"), 0.85
 _EXACT = {
     "widen": "float16 widened",
     "denormals": "denormals zeroed",
@@ -59,8 +60,8 @@ class Rewriter:
                 job = self.job(steps[:-1], scratch)
                 rewrite.apply(job, **settings)
             self._remarks[name] = {**self.remarks(steps[:-1]), **job.remarks}
-        is_ir = (self.folder / name / "model.xml").exists()
-        return f"{name}/{'model.xml' if is_ir else graphs.MODEL_FILE}"
+        others = (file for file in ("model.xml", "model.json") if (self.folder / name / file).exists())
+        return f"{name}/{next(others, graphs.MODEL_FILE)}"
 
     def job(self, steps: list[Step], folder: Path) -> Job:
         """A job on the model as `steps` leave it."""
@@ -92,6 +93,7 @@ class Rewriter:
         work: dict[str, float] = defaultdict(float)
         for layer in layers:
             work[layer.kind] += layer.work(rows[layer.name])
+        images = sum(layer.work(rows[layer.name]) for layer in layers if len(layer.weight_shape) > 3)
         units = units_of(layers)
         slight = _slight(units, rows, sum(work.values()))
         memory_bound = sum(layer.work(0) for layer in layers) > sum(work.values()) / 2
@@ -110,6 +112,9 @@ class Rewriter:
             has_plain_attention={"name": "attention"} in steps and self._applies(steps, "attention_op", notes),
             has_protected_floats=facts.has_protected_floats,
             needs_checks=bool(hazards.found or unreached),
+            has_unreached_parts=bool(unreached),
+            has_matrix_work=any(node.op_type in _MATRICES for node in model.graph)
+            and images <= _MOST_IMAGES * sum(work.values()),
             operators=frozenset(operator_forms(model, hazards)),
             trims_padding={"name": "trim"} in steps,
             table_sizes=facts.table_sizes,

@@ -22,6 +22,10 @@ class GraphSummary:
     has_protected_floats: bool = False
     needs_checks: bool = False
     """The `checks` rewrite finds something to check."""
+    has_unreached_parts: bool = False
+    """No sample takes some branch."""
+    has_matrix_work: bool = False
+    """Products and recurrent layers, of any size, are a fair part of the work."""
     operators: frozenset[str] = frozenset()
     """With the unusual forms that they are used in, as rewrites/operators.py names them."""
     trims_padding: bool = False

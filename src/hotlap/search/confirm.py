@@ -267,7 +267,9 @@ class Confirmation:
         exact = [t for t in state.passing() if not t.recipe.lossy and t.recipe.key not in self.rejections]
         on_device = [t for t in exact if t.recipe.device == winner.recipe.device and t is not winner]
         worthwhile = [t for t in on_device if t.speed > 1.1 or t.recipe.device != state.fallback.device]
-        hands_on = limited.failures or route.guarded_inputs or route.longest
+        # A backend that checks itself was limited only where the source could not vouch for it, as its others would be.
+        is_cut = route.longest and not backend_of(winner.recipe).has_own_checks
+        hands_on = limited.failures or route.guarded_inputs or is_cut
         if not (winner.recipe.lossy and hands_on and worthwhile and state.has_time(2 * self._seconds_to_close())):
             return []
         general = replace(worthwhile[0], recipe=replace(worthwhile[0].recipe, fixed_shapes=False, batch=1, callers=1))

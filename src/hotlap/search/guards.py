@@ -180,7 +180,7 @@ def _needs_bounds(route: Route) -> bool:
     recipe, backend = route.recipe, backend_of(route.recipe)
     is_fused = any(step["name"] == "attention_op" for step in recipe.rewrites)  # which can hide a NaN
     is_plain = backend.is_faithful and not (recipe.lossy or route.checks or is_fused)
-    return not backend.checks_own_ranges and not is_plain
+    return not backend.checks_own_ranges(recipe) and not is_plain
 
 
 def _outwards(low: np.ndarray, high: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -27,6 +27,8 @@ _MODE_WORDS = {"rows": "scaled by row", "groups": "scaled by group", "fp32": "in
 
 
 def mix_precisions(state: SearchState, tolerance: float) -> None:
+    if not state.split.held_out:  # made-up inputs do not show which layers matter
+        return
     roots = [trial for trial in state.trials.values() if trial.speed and _is_root(trial.recipe)]
     for root in sorted(roots, key=lambda trial: -trial.speed):
         if any(_outclasses(other, root) for other in roots):
@@ -43,7 +45,9 @@ def _outclasses(one: Trial, other: Trial) -> bool:
     """Of two recipes in one family, the one as fast and more exact will also give the better mixes."""
     (step, measured_as), (other_step, other_measured_as) = map(_step_names, (one.recipe, other.recipe))
     if one.recipe.backend == other.recipe.backend:
-        comparable = step == other_step
+        comparable = step == other_step and _split(one.recipe)[1].get("precision") == _split(other.recipe)[1].get(
+            "precision"
+        )
     else:  # a rewrite with no forms of its own also rounds what lies between the layers, which no mix takes back
         comparable = step == measured_as == other_measured_as != other_step
     return comparable and one.speed * _WORTH_TRYING >= other.speed and one.needed_tolerance < other.needed_tolerance
@@ -57,7 +61,7 @@ def _step_names(recipe: Recipe) -> tuple[str, str]:
 
 def _is_root(recipe: Recipe) -> bool:
     step = _split(recipe)[1]
-    return bool(step) and step.get("default", "static") == "static" and ", " not in recipe.name
+    return recipe.lossy and bool(step) and step.get("default", "static") == "static" and ", " not in recipe.name
 
 
 def _split(recipe: Recipe) -> tuple[list[Step], Step, list[Step]]:

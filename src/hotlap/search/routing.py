@@ -1,6 +1,7 @@
 """The shapes that a recipe is built for, and the calls that it is timed with."""
 
 from hotlap.backends.recipe import Recipe
+from hotlap.backends.registry import backend_of
 from hotlap.model.reshaped import stacked
 from hotlap.model.signature import Feed
 from hotlap.plans.route import Route
@@ -31,4 +32,5 @@ def route_for(recipe: Recipe, model: str, split: SampleSplit) -> Route:
     buckets = common_shapes(split) if recipe.fixed_shapes else []
     if recipe.batch > 1:
         buckets = [{name: [s[0] * recipe.batch, *s[1:]] for name, s in bucket.items()} for bucket in buckets] + buckets
-    return Route(recipe, model, buckets, checks={"name": "checks"} in recipe.rewrites)
+    checks = {"name": "checks"} in recipe.rewrites or backend_of(recipe).has_own_checks
+    return Route(recipe, model, buckets, checks=checks)

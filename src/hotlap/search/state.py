@@ -297,7 +297,8 @@ class SearchState:
         memory, details = lane.worker.call("facts")
         part = self._checking_part(lane.recipe, hopeless)
         accuracy = self.split.judge(part, lane.worker.call("outputs", part.feeds, timeout=self.time_left()))
-        return Trial(lane.recipe, None, None, accuracy, lane.latency, speedup, memory, lane.energy, remarks | details)
+        figures = (accuracy, lane.latency, speedup, memory, lane.energy)
+        return Trial(lane.recipe, None, None, *figures, remarks | details, is_held_out=bool(self.split.held_out))
 
     def _checking_part(self, recipe: Recipe, hopeless: bool) -> SampleSet:
         """What a trial is judged on. The confirmation checks the winner on everything, so this may be short."""

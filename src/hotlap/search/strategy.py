@@ -20,7 +20,10 @@ _LONG_SHOT = 2.0
 """Recipes that promise less wait until the better ones have been refined."""
 _WORTH_VARYING = 1.25
 _LEAST_STEP = 0.98
-_MOST_FROM_PRECISION = 3.5
+_MOST_FROM_PRECISION, _MOST_FROM_FORM = 3.5, 1.5
+"""What a runtime has been seen to gain over its own full precision: with a lower one, and with another graph."""
+_INT8_ERROR = 30
+"""Against int16's, with most layers in int8. It has been 20 to 150 times as much with all of them."""
 _BATCHES = (4, 16, 64, 256)
 _LONGEST_CALL = 2.0
 
@@ -31,6 +34,7 @@ def explore(state: SearchState, pending: list[Recipe]) -> None:
         state.attempt(recipe)
     scene = read_scene(state)
     proposals = [with_checks(recipe, scene.survey) for recipe in state.source.propose(scene)]
+    proposals = [recipe for recipe in proposals if recipe.backend not in state.request.without]
     pending += sorted(proposals, key=lambda recipe: -recipe.promise)
     for least_promise in (_LONG_SHOT, 0.0):
         while pending and pending[0].promise >= least_promise:
@@ -55,7 +59,8 @@ def with_checks(recipe: Recipe, survey: GraphSummary) -> Recipe:
     exact = [step for step in recipe.rewrites if step in survey.exact_rewrites]
     backend = backend_of(recipe)
     is_plain = backend.is_faithful and not recipe.lossy and exact == recipe.rewrites
-    if not survey.needs_checks or is_plain or backend.takes != "onnx":
+    needs_checks = recipe.lossy and survey.has_unreached_parts if backend.has_own_checks else survey.needs_checks
+    if not needs_checks or is_plain or backend.takes != "onnx":
         return recipe
     return replace(
         recipe, rewrites=[*(exact or [{"name": "clean"}]), {"name": "checks"}, *recipe.rewrites[len(exact) :]]
@@ -86,25 +91,45 @@ def read_scene(state: SearchState) -> Scene:
         may_calibrate=bool(split.calibration) and all(spec.is_tensor for spec in signature.inputs),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(split)),
         is_strict=state.is_strict,
+        may_round=state.tolerance > 0 and not blind,
         module=state.source.module_traits,
     )
 
 
 def _cannot_catch_up(state: SearchState, recipe: Recipe) -> str | None:
     passing = state.passing()
-    if not recipe.lossy or recipe.device != "cpu" or state.request.goal != "latency" or not passing:
+    if recipe.device != "cpu" or state.request.goal != "latency" or not passing:
         return None
     siblings = [
         trial
         for trial in state.trials.values()
         if (trial.recipe.backend, trial.recipe.device) == (recipe.backend, recipe.device) and not trial.recipe.lossy
     ]
+    speed, leader = max((trial.speed for trial in siblings), default=0), passing[0]
+    is_behind = leader.recipe.backend != recipe.backend and speed > 0
+    if not recipe.lossy:
+        # The baseline says little about its runtime on a graph that was rewritten, as to trim padding.
+        is_known = backend_of(recipe).takes == "onnx" and any(
+            trial.recipe.rewrites and trial.speed for trial in siblings
+        )
+        return (
+            f"{recipe.backend} is too far behind"
+            if is_behind and is_known and speed * _MOST_FROM_FORM < leader.speed
+            else None
+        )
     if siblings and all(trial.fault in ("unavailable", "failed") for trial in siblings):
         return f"{recipe.backend} did not run the model at full precision"
-    speed = max((trial.speed for trial in siblings), default=0)
+    is_out_of_reach = "int16" in leader.recipe.name and _INT8_ERROR * leader.needed_tolerance > state.tolerance
+    if (
+        "int8" in recipe.name
+        and state.is_strict
+        and is_out_of_reach
+        and (not is_behind or speed * _MOST_FROM_FORM < leader.speed)
+    ):
+        return "the error of int16 shows that int8 needs a larger tolerance"
     # In so short a call the time goes to the call itself, which no precision shortens.
     reach = 1.5 if state.latency < 1e-4 else _MOST_FROM_PRECISION
-    if speed and speed * reach < passing[0].speed and passing[0].recipe.backend != recipe.backend:
+    if is_behind and speed * reach < leader.speed and "amx_bf16" not in cpu_info().features:
         return f"{recipe.backend} is too far behind at full precision"
     return None
 

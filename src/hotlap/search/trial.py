@@ -11,6 +11,8 @@ from hotlap.measure.ratio import Ratio
 UNLIKE_MARGIN = 1.1
 """Made-up inputs only stand for those to come, so the error on them must leave this much room too."""
 NO_KIND = "none"
+_LEAST_WITHOUT_SAMPLES = 2e-4
+"""Over the default for generated inputs, which stands for full precision."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Trial:
     details: dict[str, Any] = field(default_factory=dict)
     unlike: tuple[str, float] | None = None
     """The worst kind of input unlike the samples, and the error on it. Only where the tolerance must hold there too."""
+    is_held_out: bool = True
+    """Whether there are real samples to confirm it on."""
 
     @property
     def needed_tolerance(self) -> float:
@@ -40,7 +44,8 @@ class Trial:
             return math.inf
         if not self.recipe.lossy:
             return self.accuracy.least_tolerance
-        return max(self.accuracy.safe_tolerance, UNLIKE_MARGIN * self.unlike[1] if self.unlike else 0)
+        least = 0 if self.is_held_out else _LEAST_WITHOUT_SAMPLES
+        return max(self.accuracy.safe_tolerance, UNLIKE_MARGIN * self.unlike[1] if self.unlike else 0, least)
 
     def explain(self, tolerance: float) -> str | None:
         """Why a recipe that ran does not pass."""
@@ -48,6 +53,8 @@ class Trial:
             return None
         if not self.accuracy.passes(tolerance):
             return self.accuracy.explain(tolerance)
+        if not self.is_held_out and tolerance < _LEAST_WITHOUT_SAMPLES:
+            return f"without samples, lower precision needs a tolerance of {_LEAST_WITHOUT_SAMPLES:g} or more"
         if self.accuracy.safe_tolerance <= tolerance:
             return self.explain_unlike()
         return f"error {self.accuracy.error:.2g} leaves no margin under {tolerance:g}"

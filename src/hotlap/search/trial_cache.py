@@ -43,6 +43,7 @@ class TrialCache:
             "metric": uuid.uuid4().hex if callable(request.metric) else request.metric,
             "executor": source.executor.identity(request.device),
             "backends": backend_versions(),
+            "without": request.without,
         }
         self.folder = cache_root(request.device.cache_dir) / STUDIES / json_digest(key)[:24]
         self._name = source.name

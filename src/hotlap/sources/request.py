@@ -1,10 +1,12 @@
 """What the caller asked the search for, checked, and how it is told of the progress."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+from hotlap.backends.registry import backend_names
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.measure.error import Metric, check_metric
@@ -25,6 +27,8 @@ class Request:
     budget: float | None = None
     metric: Metric = None
     device: DeviceRequest = field(default_factory=DeviceRequest)
+    without: Sequence[str] = ()
+    """Backends to leave out of the search."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (_is_number(self.tolerance) and self.tolerance >= 0):
@@ -35,6 +39,13 @@ class Request:
         if self.goal not in GOALS:
             raise InputError(f"The goal must be one of {', '.join(GOALS)}, not {self.goal!r}.")
         check_metric(self.metric)
+        object.__setattr__(
+            self, "without", sorted({self.without} if isinstance(self.without, str) else {*self.without})
+        )
+        if unknown := [name for name in self.without if name not in backend_names()]:
+            raise InputError(
+                f"There is no backend {unknown[0]!r} to leave out. These are: {', '.join(backend_names())}."
+            )
 
     def is_strict(self, tolerance: float) -> bool:
         """Whether the tolerance must hold on inputs unlike the samples too. A looser one is the user's own risk."""

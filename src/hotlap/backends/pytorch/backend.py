@@ -13,7 +13,7 @@ from hotlap.errors import InputError
 from hotlap.model.signature import Feed
 from hotlap.system import forks
 
-takes, is_faithful, checks_own_ranges = "module", True, True
+takes, is_faithful, checks_own_ranges = "module", True, lambda recipe: True
 option_types = {
     **dict.fromkeys(("device", "precision"), str),
     **dict.fromkeys(("autocast", "channels_last", "graphs"), bool),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotlap.backends import native
 from hotlap.backends.onnxruntime import UNOPTIMIZED
 from hotlap.backends.registry import backend_of
 from hotlap.errors import InputError
@@ -31,10 +32,13 @@ class ExportedPlan:
 def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
     """Write the first route whose limits its files can hold, and the settings to run it with."""
     plan, folder = read_plan(Path(plan_path).expanduser().absolute()), Path(folder).expanduser()
-    if not backend_of(winner := plan.routes[0].recipe).standalone:
+    winner, passed_over = plan.routes[0].recipe, list[dict[str, str]]()
+    if winner.backend == native.NAME:
+        reason = "it is compiled as it loads. For the fastest recipe that needs no hotlap, tune with --without native"
+        passed_over.append({"recipe": winner.name, "reason": reason})
+    elif not backend_of(winner).standalone:
         raise InputError(f"This plan's winner, '{winner.name}', runs only in Python. Open it with hotlap.load.")
     _check_destination(folder)
-    passed_over: list[dict[str, str]] = []
     for route in _candidates(plan):
         try:
             with replacing_folder(folder.resolve(), plan.readers) as scratch:

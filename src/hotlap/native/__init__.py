@@ -1,0 +1,1 @@
+"""hotlap's own compiler for the CPU. docs/native.md follows a model through it."""

@@ -1,0 +1,1 @@
+"""From a kernel's Python description to a target's instructions."""

@@ -1,0 +1,76 @@
+"""Cutting a graph into the fewest stretches that each run natively or in ONNX Runtime."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from hotlap.native.frontend.graph import FOREIGN, Graph, Part
+
+LAYERS = ("Linear", "Convolution", "Attention", "Recurrent")
+
+
+@dataclass
+class Stretch:
+    is_native: bool
+    parts: list[Part]
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+
+def partition(graph: Graph, keeps_all: bool) -> list[Stretch]:
+    """A native stretch with no layer gains less than its two crossings cost, and goes too unless `keeps_all`."""
+    foreign = {part for part in graph.parts if part.op == FOREIGN}
+    while True:
+        stages = _stages(graph, foreign)
+        with_layers = {stage for part, stage in stages.items() if part.op in LAYERS}
+        idle = {part for part, stage in stages.items() if part not in foreign and stage not in with_layers}
+        if keeps_all or not idle:
+            return _stretches(graph, stages)
+        foreign |= idle
+
+
+def _stages(graph: Graph, foreign: set[Part]) -> dict[Part, int]:
+    """Each part that depends on values runs as late as it can. Stages count down from 0, and the even ones are native."""
+    needed: dict[str, int] = defaultdict(int)
+    stages = {}
+    for part in reversed(graph.parts):
+        stage = min(needed[name] for name in part.outputs if name or len(part.outputs) == 1)
+        if not part.is_known:
+            stage = stages[part] = stage - (stage + (part in foreign)) % 2
+        for name in part.inputs:
+            needed[name] = min(needed[name], stage)
+    return stages
+
+
+def _stretches(graph: Graph, stages: dict[Part, int]) -> list[Stretch]:
+    """A part that depends on shapes alone is repeated wherever it is needed, from the shapes that are handed over."""
+    writers, order, stages = graph.writers(), {part: at for at, part in enumerate(graph.parts)}, dict(stages)
+    for part in graph.parts:
+        if (
+            part.is_known
+            and (source := next((writers[x] for x in part.inputs if x in writers), None))
+            and not source.is_known
+        ):
+            stages[part] = stages[source]
+    for name in graph.outputs:
+        stages.setdefault(writers[name], max(stages.values(), default=0))
+    wanted, stretches = set(graph.outputs), []
+    for stage in sorted(set(stages.values()), reverse=True):
+        own = [part for part, its in stages.items() if its == stage]
+        parts, inputs = list(own), dict[str, None]()
+        included = set(parts)
+        for part in parts:  # which grows
+            for name in part.inputs:
+                writer = writers.get(name)
+                if writer and writer.is_known and writer not in included and not _reads_a_value(writer, writers):
+                    parts.append(writer)
+                    included.add(writer)
+                elif name and name not in graph.constants and writer not in included:
+                    inputs[name] = None
+        outputs = [name for part in own for name in part.outputs if name in wanted]
+        wanted.update(inputs)
+        stretches.append(Stretch(stage % 2 == 0, sorted(parts, key=order.__getitem__), list(inputs), outputs))
+    return [stretch for stretch in reversed(stretches) if stretch.outputs]
+
+
+def _reads_a_value(part: Part, writers: dict[str, Part]) -> bool:
+    return any(name in writers and not writers[name].is_known for name in part.inputs)

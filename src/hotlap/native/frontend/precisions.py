@@ -1,0 +1,145 @@
+"""A precision for each layer, and the forms that show the search what each one costs in error."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from hotlap.native.frontend.graph import Graph, Part
+from hotlap.native.frontend.partition import LAYERS
+from hotlap.native.kernels.rounding import LARGEST_CODE, LONGEST_LENGTH, WIDEST_INT8
+from hotlap.rewrites import graphs
+from hotlap.rewrites.int8.emit import emit_linear
+from hotlap.rewrites.int8.fitting import Fit, fits_for
+from hotlap.rewrites.job import Job
+from hotlap.rewrites.layers import Layer, Unit, find_layers, units_of
+from hotlap.rewrites.sensitivity import Forms
+
+_LEAST_SIDE = 24
+"""Of a matrix that is rounded. A narrower one saves less than rounding its rows costs."""
+_MOST_UNEVEN = 30
+
+
+def assign_precisions(
+    job: Job,
+    model: ir.Model,
+    graph: Graph,
+    parts: list[Part],
+    precision: str,
+    modes: Mapping[str, str],
+    narrow: bool | None,
+) -> None:
+    """Layers that decide a shape or an index stay in fp32, as do those that are too small to gain.
+
+    `narrow` is None if nothing may be fitted.
+    """
+    protected = graphs.never_int8(job.model) if precision != "fp32" else None
+    layers = [] if protected is None else find_layers(model, protected)
+    units = units_of(layers)
+    chosen = {layer: modes.get(unit.name, precision) for unit in units for layer in unit.layers}
+    in_int8 = {unit.name: "rows" for unit in units if _can_be_int8(unit) and chosen[unit.layers[0]] == "int8"}
+    fits = fits_for(job, units, narrow, in_int8) if in_int8 and narrow is not None else {}
+    fitted = {layer: (unit, at) for unit in units if unit.name in fits for at, layer in enumerate(unit.layers)}
+    places = {node: at for at, node in enumerate(model.graph)}
+    by_place, named = {places[layer.node]: layer for layer in layers}, defaultdict(list)
+    raw = _raw_features(graph)
+    for part in parts:
+        layer = next((by_place[origin] for origin in part.origins if origin in by_place), None)
+        mode = chosen.get(layer, modes.get(layer.name, precision)) if layer else "fp32"
+        is_uneven = bool(layer and mode != "fp32" and part.inputs[0] in raw and _weighs_unevenly(layer))
+        if part.op == "Attention":
+            is_rounded = protected is not None and part.outputs[0] not in protected and "fp32" not in modes.values()
+            part.settings["precision"] = "int16" if is_rounded else "fp32"
+        elif part.op == "Recurrent":
+            is_wide = layer and mode != "fp32" and not is_uneven and layer.weight_shape[-1] >= _LEAST_SIDE
+            part.settings |= {"precision": mode, "input_precision": "int16" if is_wide else "fp32"}
+        elif part.op in ("Linear", "Convolution"):
+            if layer in fitted:
+                unit, at = fitted[layer]
+                part.settings |= _stored_fit(graph, unit, fits[unit.name], at)
+            elif mode != "fp32":
+                mode = "int16" if layer and _gains(layer) and not is_uneven else "fp32"
+            part.settings["precision"] = mode
+            if mode != "fp32":
+                part.settings["steps"] = [
+                    s._replace(op="RoughErf") if s.op == "Erf" else s for s in part.settings["steps"]
+                ]
+        if layer:
+            named[mode].append(layer.name)
+    if named:
+        job.remarks["layers"] = dict(named)
+
+
+def _raw_features(graph: Graph) -> set[str]:
+    """The values that reach back to an input of floats through no layer."""
+    written = graph.writers()
+    raw = {
+        name for name, dtype in graph.dtypes.items() if "float" in dtype and name not in written
+    } - graph.constants.keys()
+    for part in graph.parts:
+        if part.op not in LAYERS and not part.is_known and raw.intersection(part.inputs):
+            raw.update(part.outputs)
+    return raw
+
+
+def _weighs_unevenly(layer: Layer) -> bool:
+    """Tiny weights for a feature hint that it comes in large units, where rounding them would lose it.
+
+    Neither generated inputs nor a few samples need show that.
+    """
+    by_feature = np.moveaxis(layer.weights, {"linear": 0, "conv": 1}.get(layer.kind, -1), 0)
+    peaks = np.abs(by_feature).reshape(len(by_feature), -1).max(1)
+    return bool(peaks.max() > _MOST_UNEVEN * peaks[peaks > 0].min(initial=np.inf))
+
+
+def _gains(layer: Layer) -> bool:
+    first, *rest = layer.weight_shape
+    return min(first, math.prod(rest)) >= _LEAST_SIDE
+
+
+def _can_be_int8(unit: Unit) -> bool:
+    return unit.kind == "linear" and all(_gains(x) and max(x.weight_shape) <= WIDEST_INT8 for x in unit.layers)
+
+
+def _stored_fit(graph: Graph, unit: Unit, fit: Fit, at: int) -> dict[str, object]:
+    """The layer's own bias, and a Gemm's factor, are still among the steps that follow the product."""
+    layer, smoothing = unit.layers[at], f"hotlap smoothing {unit.name}"
+    graph.constants[smoothing] = np.stack([1 / fit.step, -fit.origin / fit.step]).astype(np.float32)
+    factor = graphs.attribute(layer.node, "alpha", 1.0) or 1.0
+    offsets = fit.biases[at] - (0 if layer.bias is None else layer.bias)
+    parts = {"scales": graph.add_constant(fit.scales[at] / factor), "offsets": graph.add_constant(offsets / factor)}
+    weights = graph.add_constant(fit.codes[at], "int8")
+    return {"weights": weights, "transposed": False, "fit": {**parts, "smoothing": smoothing}}
+
+
+def forms(job: Job, precision: str, is_narrow: bool = False, fits: bool = True, **_: object) -> Forms:
+    units = units_of(find_layers(graphs.load(job.model), graphs.never_int8(job.model)))
+    in_int8 = {unit.name: "rows" for unit in units if precision == "int8" and fits and _can_be_int8(unit)}
+    found = fits_for(job, units, is_narrow, in_int8) if in_int8 else {}
+
+    def add(editor: graphs.Editor, unit: Unit) -> dict[str, list[ir.Value]]:
+        if unit.name in found:
+            return {"int8": emit_linear(editor, unit, found[unit.name], "rows", "onnxruntime")}
+        return {"int16": _in_int16(editor, unit)} if precision == "int16" and unit.kind == "linear" else {}
+
+    return add
+
+
+def _in_int16(editor: graphs.Editor, unit: Unit) -> list[ir.Value]:
+    source = unit.layers[0].source
+    by_length = editor.add("Div", editor.with_axes("ReduceL2", source, [-1]), np.float32(LONGEST_LENGTH))
+    by_peak = editor.add(
+        "Div", editor.with_axes("ReduceMax", editor.add("Abs", source), [-1]), np.float32(LARGEST_CODE)
+    )
+    step = editor.add("Max", by_length, by_peak, np.float32(1e-30))
+    rounded, results = editor.add("Mul", editor.add("Round", editor.add("Div", source, step)), step), []
+    for layer in unit.layers:
+        weights = layer.weights
+        steps = (
+            np.maximum(np.linalg.norm(weights, axis=0) / LONGEST_LENGTH, np.abs(weights).max(0) / LARGEST_CODE) + 1e-30
+        )
+        result = editor.add("MatMul", rounded, (np.rint(weights / steps) * steps).astype(np.float32))
+        results.append(result if layer.bias is None else editor.add("Add", result, layer.bias))
+    return results

@@ -1,0 +1,300 @@
+"""softmax(scores(Q Kᵀ)) V, a block of keys at a time, without ever writing the scores (Dao et al., 2022).
+
+Queries lie along the lanes. So softmax needs no sums across a vector, and keys and values are the rows of both
+products, of any number and width. A first launch gathers each head's keys, and its values transposed, in blocks.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hotlap.native.codegen.builder import F32, I32, I64, PTR, Function, Value
+from hotlap.native.codegen.targets import InstructionSet
+from hotlap.native.expressions import Expression
+from hotlap.native.kernels.elementwise import LOWEST, ROUNDER, Evaluation, Walk, read, softmax_weight, walk_of
+from hotlap.native.kernels.launch import Kernel, Launch, Operation, hand_on_if, parts_for
+from hotlap.native.kernels.rounding import HEADER, round_row, row_bytes
+from hotlap.native.kernels.tiles import multiply, steps_for
+from hotlap.native.views import Buffer, View
+
+WIDEST_HEAD = 256
+_KEYS = 128
+_LARGEST_WEIGHT = 4095  # a block's weights are then as short as a row of int16
+_VECTORS = 2
+_LEAST_KEYS_FOR_INT16 = 160
+"""With fewer, rounding the rows takes longer than it saves."""
+
+
+class Form(NamedTuple):
+    precision: str
+    key_width: int
+    value_width: int
+
+    @property
+    def key_row(self) -> int:
+        return row_bytes(self.key_width, self.precision)
+
+    @property
+    def value_row(self) -> int:
+        return row_bytes(_KEYS, self.precision)
+
+    @property
+    def block_bytes(self) -> int:
+        """Keys, and then transposed values."""
+        return _KEYS * self.key_row + self.value_width * self.value_row
+
+
+@dataclass(eq=False)
+class Attention(Operation):
+    """Every view is [batch, heads, tokens, width]: queries, keys and values, and then the expression's other inputs,
+    whose last axes are queries and keys. Its input 0 is the product of a query and a key.
+    """
+
+    expression: Expression
+    precision: str
+    zeroes_nan: bool
+    """A query that can see no key gives zeros, and not NaN."""
+    key_counts: View | None = None
+    """float32, for each sequence: the keys after so many are hidden from all of its queries."""
+
+    def launches(self, target: InstructionSet) -> list[Launch]:
+        query, key, value, *others = self.inputs
+        (batch, heads, queries, key_width), (_, _, keys, value_width) = query.shape, value.shape
+        is_long = min(keys, queries) >= _LEAST_KEYS_FOR_INT16 and target.dot != "plain"
+        form = Form(self.precision if is_long else "fp32", key_width, value_width)
+        blocks = batch * heads * -(-keys // _KEYS)
+        shared: dict[str, int | View | Buffer] = {"batch": batch, "heads": heads, "keys": keys}
+        shared |= {"blocks": Buffer(blocks * form.block_bytes)} | _counts("key_counts", self.key_counts)
+        arguments = shared | _strides("query", query) | _strides("result", self.result) | {"queries": queries}
+        arguments |= _counts("query_counts", self.tokens and self.tokens.lengths)
+        for at, view in enumerate(others):
+            arguments |= _strides(f"view{at}", view)
+        operands = tuple([(view.dtype, walk_of(view.strides[2], view.dtype)) for view in others])
+        widths = batch * heads * keys * (key_width + value_width)
+        units = batch * heads * -(-queries // (_VECTORS * target.lanes))
+        gathering = shared | _strides("key", key) | _strides("value", value)
+        kernel = (attention_kernel, form, self.expression, operands, self.zeroes_nan)
+        parts = parts_for(widths * queries / target.lanes / 2, units)
+        return [
+            Launch("keys and values", (gathering_kernel, form), gathering, parts_for(widths / 4, blocks)),
+            Launch(f"{form.precision} attention", kernel, arguments, parts, multiply_adds=widths * queries),
+        ]
+
+
+def _strides(name: str, view: View) -> dict[str, int | View | Buffer]:
+    batch, head, row, column = view.strides
+    return {name: view, f"{name}.batch": batch, f"{name}.head": head, f"{name}.row": row, f"{name}.column": column}
+
+
+def _counts(name: str, counts: View | None) -> dict[str, int | View | Buffer]:
+    return {name: counts, f"{name}.batch": counts.strides[0]} if counts else {}
+
+
+def _row(k: Kernel, name: str, sequence: Value, head: Value, row: Value) -> Value:
+    batch_stride, head_stride, row_stride = k.integers(f"{name}.batch", f"{name}.head", f"{name}.row")
+    return k.pointer(name) + (sequence * batch_stride + head * head_stride + row * row_stride)
+
+
+def _count(k: Kernel, name: str, sequence: Value, most: Value) -> Value:
+    if not k.has(name):
+        return most
+    return k.f.load(k.pointer(name) + sequence * k.integer(f"{name}.batch"), F32).to(I64).at_most(most)
+
+
+def _transpose(f: Function) -> None:
+    """[rows, columns] words of 32 bits, a square of vectors at a time."""
+    source, source_stride, rows, columns, result, result_stride = f.parameters(PTR, I64, I64, I64, PTR, I64)
+    lanes = f.target.lanes
+    kind, spare = F32.by(lanes), f.local(F32.by(lanes))
+    low = [at // 2 + at % 2 * lanes for at in range(lanes)]
+    high = [at + lanes // 2 for at in low]
+    with f.loop(0, rows, lanes) as top, f.loop(0, columns, lanes) as left:
+        height, width = rows - top, columns - left
+        across, down = f.first_lanes(width, lanes), f.first_lanes(height, lanes)
+        # Past the last row it reads that row again, and past the last column it writes to a spare vector.
+        corner = source + (top * source_stride + left * 4)
+        vectors = [f.load(corner + (height - 1).at_most(at) * source_stride, kind, across) for at in range(lanes)]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(vectors[: lanes // 2], vectors[lanes // 2 :], strict=True)
+            vectors = [one.shuffled(half, other) for one, other in pairs for half in (low, high)]
+        corner = result + (left * result_stride + top * 4)
+        for at, vector in enumerate(vectors):
+            f.store((width > at).select(corner + result_stride * at, spare), vector, down)
+
+
+def gathering_kernel(k: Kernel, form: Form) -> None:
+    f, kind = k.f, F32.by(k.target.lanes)
+    batch, heads, keys = k.integers("batch", "heads", "keys")
+    blocks = keys.in_parts_of(_KEYS)
+    with f.loop(*k.share(batch * heads * blocks)) as unit:
+        sequence, head, first = unit // blocks // heads, unit // blocks % heads, unit % blocks * _KEYS
+        count = (_count(k, "key_counts", sequence, keys) - first).at_most(_KEYS)
+        with f.when(count > 0):
+            block = k.pointer("blocks") + unit * form.block_bytes
+            values = block + _KEYS * form.key_row
+            with f.loop(0, count) as at:
+                source, row = _row(k, "key", sequence, head, first + at), block + at * form.key_row
+                if form.precision == "int16":
+                    round_row(k.flag, "int16", source, form.key_width, row)
+                else:
+                    for column, mask in f.vectors(0, f.value(form.key_width, I64), kind.lanes):
+                        f.store(row + (column * 4 + HEADER), f.load(source + column * 4, kind, mask))
+            source, stride = _row(k, "value", sequence, head, first), k.integer("value.row")
+            if form.precision == "int16":
+                f.call((_transpose,), source, stride, count, form.value_width, k.scratch, 4 * _KEYS)
+                with f.loop(0, form.value_width) as at:
+                    round_row(k.flag, "int16", k.scratch + at * (4 * _KEYS), count, values + at * form.value_row)
+            else:
+                f.call((_transpose,), source, stride, count, form.value_width, values + HEADER, form.value_row)
+
+
+def attention_kernel(
+    k: Kernel, form: Form, expression: Expression, operands: tuple[tuple[str, Walk], ...], zeroes_nan: bool
+) -> None:
+    batch, heads, queries = k.integers("batch", "heads", "queries")
+    lanes = _VECTORS * k.target.lanes
+    panels = queries.in_parts_of(lanes)
+    with k.f.loop(*k.share(batch * heads * panels)) as unit:
+        sequence, head, first = unit // panels // heads, unit // panels % heads, unit % panels * lanes
+        count = (_count(k, "query_counts", sequence, queries) - first).at_most(lanes)
+        with k.f.when(count > 0):
+            _Queries(k, form, sequence, head, first, count).attend(expression, operands, zeroes_nan)
+
+
+class _Queries:
+    """One panel of a head's queries. Each of its arrays in scratch memory has a lane for each query."""
+
+    def __init__(self, k: Kernel, form: Form, sequence: Value, head: Value, first: Value, count: Value) -> None:
+        self.k, self.f, self.form, self.count = k, k.f, form, count
+        self.sequence, self.head, self.first = sequence, head, first
+        self.kind = F32.by(_VECTORS * k.target.lanes)
+        self.line = 4 * self.kind.lanes
+        self.tile_rows = 8 if k.target.registers >= 32 else 4
+        self.is_rounded = form.precision == "int16"
+        lines = (WIDEST_HEAD, _KEYS + 8, WIDEST_HEAD + 8, WIDEST_HEAD, 1)
+        places = [k.scratch + self.line * sum(lines[:at]) for at in range(len(lines) + 1)]
+        self.panel, self.scores, self.partial, self.outputs, self.scales, self.rounded = places
+        self.starts = k.f.local(PTR, self.tile_rows)
+
+    def attend(self, expression: Expression, operands: tuple[tuple[str, Walk], ...], zeroes_nan: bool) -> None:
+        k, f, form, kind, line = self.k, self.f, self.form, self.kind, self.line
+        self._read_queries()
+        with f.loop(0, form.value_width) as at:
+            f.store(self.outputs + at * line, f.value(0, kind))
+        most_keys, heads = k.integers("keys", "heads")
+        keys = _count(k, "key_counts", self.sequence, most_keys)
+        blocks = (
+            k.pointer("blocks") + (self.sequence * heads + self.head) * most_keys.in_parts_of(_KEYS) * form.block_bytes
+        )
+        highest, total = f.variable(LOWEST, kind), f.variable(0, kind)
+        with f.loop(0, keys, _KEYS) as first:
+            block, count = blocks + first // _KEYS * form.block_bytes, (keys - first).at_most(_KEYS)
+            self._multiply(
+                block, form.key_row, count, self.panel, steps_for(form.key_width, form.precision), self.scores
+            )
+            peak = self._score(block, first, count, expression, operands)
+            weight = self._weigh(count, peak)
+            values = block + _KEYS * form.key_row
+            steps = count.in_parts_of(2) if self.is_rounded else count
+            self._multiply(values, form.value_row, f.value(form.value_width, I64), self.scores, steps, self.partial)
+            # Each block is weighed against its own highest score, so that int16 loses nothing to another's.
+            new_highest = highest.value.at_least(peak)
+            old, new = (softmax_weight(each - new_highest, False) for each in (highest.value, peak))
+            highest.value, total.value = new_highest, total.value.multiply_add(old, weight * new)
+            with f.loop(0, form.value_width) as at:
+                part = f.load(self.partial + at * line, kind)
+                if self.is_rounded:
+                    part = part.bits_as(I32).to(F32) * f.load(values + at * form.value_row, F32)
+                f.store(self.outputs + at * line, f.load(self.outputs + at * line, kind).multiply_add(old, part * new))
+        self._write_outputs(total.value, zeroes_nan)
+
+    def _read_queries(self) -> None:
+        k, f, form = self.k, self.f, self.form
+        source, stride = _row(k, "query", self.sequence, self.head, self.first), k.integer("query.row")
+        steps = steps_for(form.key_width, form.precision)
+        with f.when(self.count < self.kind.lanes), f.loop(0, steps) as at:
+            f.store(self.panel + at * self.line, f.value(0, self.kind))
+        if self.is_rounded:
+            f.store(self.scales, f.value(0, self.kind))
+            with f.loop(0, self.count) as at:
+                row = self.rounded + at * form.key_row
+                round_row(k.flag, "int16", source + at * stride, form.key_width, row)
+                f.store(self.scales + at * 4, f.load(row, F32))
+            source, stride = self.rounded + HEADER, f.value(form.key_row, I64)
+        f.call((_transpose,), source, stride, self.count, steps, self.panel, self.line)
+
+    def _multiply(self, rows: Value, stride: int, count: Value, panel: Value, steps: Value | int, sums: Value) -> None:
+        f = self.f
+        with f.loop(0, count, self.tile_rows) as top:
+            for at in range(self.tile_rows):  # the last tile repeats its last row
+                f.store(self.starts + 8 * at, rows + (top + at).at_most(count - 1) * stride)
+            multiply(
+                f,
+                self.form.precision,
+                self.tile_rows,
+                _VECTORS,
+                self.starts,
+                HEADER,
+                panel,
+                steps,
+                sums + top * self.line,
+            )
+
+    def _score(
+        self, block: Value, first: Value, count: Value, expression: Expression, operands: tuple[tuple[str, Walk], ...]
+    ) -> Value:
+        """Turn a block's products into scores. Returns the highest."""
+        k, f, kind = self.k, self.f, self.kind
+        mask, peak, scales = f.first_lanes(self.count, kind.lanes), f.variable(LOWEST, kind), f.load(self.scales, kind)
+        rows = [_row(k, f"view{at}", self.sequence, self.head, self.first) for at in range(len(operands))]
+        strides = [k.integers(f"view{at}.row", f"view{at}.column") for at in range(len(operands))]
+        with f.loop(0, count) as key:
+            product = f.load(self.scores + key * self.line, kind)
+            if self.is_rounded:
+                product = product.bits_as(I32).to(F32) * scales * f.load(block + key * self.form.key_row, F32)
+
+            def operand(number: int) -> Value:
+                if not number:
+                    return product
+                (dtype, walk), (row_stride, key_stride) = operands[number - 1], strides[number - 1]
+                return read(rows[number - 1] + (first + key) * key_stride, dtype, kind.lanes, walk, mask, row_stride)
+
+            score = Evaluation(expression, kind.lanes, k.flag, operand, mask).result()
+            f.store(self.scores + key * self.line, score)
+            peak.value = peak.value.at_least(score)
+        return peak.value
+
+    def _weigh(self, count: Value, peak: Value) -> Value:
+        """Turn the scores into the second product's panel. Returns the weights' sum."""
+        f, kind, line, total = self.f, self.kind, self.line, self.f.variable(0, self.kind)
+        if not self.is_rounded:
+            with f.loop(0, count) as key:
+                weight = softmax_weight(f.load(self.scores + key * line, kind) - peak, False)
+                f.store(self.scores + key * line, weight)
+                total.value += weight
+            return total.value
+        f.store(self.scores + count * line, f.value(-math.inf, kind))  # the partner of an odd last key
+        with f.loop(0, count.in_parts_of(2)) as pair:
+            scores = [f.load(self.scores + (pair * 2 + at) * line, kind) for at in range(2)]
+            one, other = (softmax_weight(x - peak, True).multiply_add(_LARGEST_WEIGHT, ROUNDER) for x in scores)
+            f.store(self.scores + pair * line, one.bits_as(I32) & 0xFFFF | other.bits_as(I32) << 16)
+            total.value += (one - ROUNDER) + (other - ROUNDER)
+        return total.value
+
+    def _write_outputs(self, total: Value, zeroes_nan: bool) -> None:
+        k, f, kind = self.k, self.f, self.kind
+        is_real, factor = f.first_lanes(self.count, kind.lanes), 1 / total
+        if zeroes_nan:
+            hand_on_if(k.flag, total.differs(total) & is_real)
+            factor = total.equals(0).select(0, factor)
+        strays = f.variable(0, kind)
+        with f.loop(0, self.form.value_width) as at:
+            output = f.load(self.outputs + at * self.line, kind)
+            strays.value = output.multiply_add(0, strays.value)
+            f.store(self.outputs + at * self.line, output * factor)
+        # An infinite value, times a weight that was cut to 0, may be NaN here alone.
+        hand_on_if(k.flag, strays.value.differs(0) & total.equals(total) & is_real)
+        result = _row(k, "result", self.sequence, self.head, self.first)
+        f.call(
+            (_transpose,), self.outputs, self.line, self.form.value_width, self.count, result, k.integer("result.row")
+        )

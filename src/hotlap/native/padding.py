@@ -1,0 +1,261 @@
+"""Skipping the rows that no output depends on: padding, and all but the first token of a classifier's last layer.
+
+It works back from the outputs. A row of padding is needed by nothing if every mask hides it and every sum gives it no
+weight. That holds only while the row is finite, since 0 times NaN is NaN. So padding is skipped only where the graph
+cannot make a NaN of its own, and float inputs are checked as the call runs.
+"""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+from hotlap.native.expressions import REDUCTIONS, Expression, Step, extended, number, part_of
+from hotlap.native.kernels.attention import Attention
+from hotlap.native.kernels.launch import Operation, Tokens
+from hotlap.native.kernels.lookup import ListTokens
+from hotlap.native.kernels.maps import Map
+from hotlap.native.kernels.products import Product
+from hotlap.native.kernels.recurrent import Recurrence
+from hotlap.native.kernels.rounding import RoundRows
+from hotlap.native.trace import Trace
+from hotlap.native.views import Buffer, View, merged
+
+_HIDDEN, _VISIBLE = -1e4, -100.0
+"""A key whose mask is at most the first has a weight of exactly 0 beside one whose mask is over the second."""
+_ORDINARY = 1e15
+"""Numbers below this have finite squares and sums."""
+_LARGEST, _FLOAT = ("ReduceMax", "float32", (-1,)), "float32"
+_ONE = np.ones(1, np.float32)
+
+
+class Need(IntEnum):
+    FIRST_TOKEN = 1
+    REAL_TOKENS = 2
+    ALL = 3
+
+
+def skip_padding(trace: Trace, outputs: list[View]) -> None:
+    """Tell the trace's operations which rows they may leave out, and add those that find the rows."""
+    attentions = [operation for operation in trace.operations if isinstance(operation, Attention)]
+    if attentions and attentions[0].inputs[1].shape[2] > 1:
+        batch, _, length, _ = attentions[0].inputs[1].shape
+        _Padding(trace, batch, length).skip(outputs)
+
+
+class _Padding:
+    def __init__(self, trace: Trace, batch: int, length: int) -> None:
+        self.trace, self.batch, self.length = trace, batch, length
+        self.operations, trace.operations = trace.operations, []
+        self.computed: set[Buffer] = set()
+        """What comes from a layer, and so cannot decide what that layer skips."""
+        self.finite_if: dict[Buffer, frozenset[View] | None] = {}
+        """The inputs that must be ordinary for a buffer to be finite. None if that would not be enough."""
+        self.checked: set[View] = set()
+        self.lengths: dict[object, View] = {}
+        self.positions = trace.view(np.arange(1, length + 1, dtype=np.float32))
+
+    def skip(self, outputs: list[View]) -> None:
+        sums = []
+        for operation in self.operations:
+            self._follow(operation)
+            if isinstance(operation, Attention):
+                operation.key_counts = self._visible_keys(operation)
+            elif isinstance(operation, Map) and self._is_masked_sum(operation):
+                sums.append(operation)
+        for view in self.checked:
+            self.trace.mapped(_IS_ORDINARY, [view])
+        finding = self.trace.operations
+        needs = self._needs([*outputs, *[view for operation in finding for view in operation.inputs]], sums)
+        tokens = {need: self._tokens(need) for need in {*needs.values(), *[Need.REAL_TOKENS] * bool(sums)}}
+        for operation, need in needs.items():
+            operation.tokens = tokens[need]
+        for operation in sums:
+            operation.limit = self.trace.reshaped(tokens[Need.REAL_TOKENS].lengths, (self.batch, 1, 1))
+        # The masks, and then what finds the rows from them, go ahead of everything else.
+        wanted, early = {view.buffer for operation in finding for view in operation.inputs}, set()
+        for operation in reversed(self.operations):
+            if operation.result.buffer in wanted:
+                early.add(operation)
+                wanted.update([view.buffer for view in operation.inputs])
+        self.trace.operations = [
+            *[operation for operation in self.operations if operation in early],
+            *finding,
+            *[operation for operation in self.operations if operation not in early],
+        ]
+
+    # Forwards
+
+    def _follow(self, operation: Operation) -> None:
+        is_layer = isinstance(operation, Product | Attention | Recurrence)
+        if is_layer or any(view.buffer in self.computed for view in operation.inputs):
+            self.computed.add(operation.result.buffer)
+        if isinstance(operation, Recurrence):
+            self.computed.add(operation.states.buffer)
+        is_safe = _keeps_finite(operation.expression) if isinstance(operation, Map | Product) else True
+        sources = (
+            self._sources(operation.inputs[: 3 if isinstance(operation, Attention) else None]) if is_safe else None
+        )
+        earlier = self.finite_if.get(operation.result.buffer, frozenset())  # the parts of a Concat share one
+        self.finite_if[operation.result.buffer] = None if sources is None or earlier is None else sources | earlier
+
+    def _sources(self, views: list[View]) -> frozenset[View] | None:
+        found: frozenset[View] = frozenset()
+        for view in views:
+            if view.buffer.array is not None:
+                if not view.buffer.is_below(_ORDINARY):
+                    return None
+            elif view.buffer in self.finite_if:
+                if (sources := self.finite_if[view.buffer]) is None:
+                    return None
+                found |= sources
+            elif view.dtype == _FLOAT:
+                found |= {view.compact()}
+        return found
+
+    def _are_finite(self, views: list[View]) -> bool:
+        """If so, the call will check the inputs that this rests on."""
+        self.checked |= (sources := self._sources(views)) or set()
+        return sources is not None
+
+    def _visible_keys(self, attention: Attention) -> View | None:
+        _, key, value, *masks = attention.inputs
+        if not masks or key.shape[::2] != (self.batch, self.length) or any(m.buffer in self.computed for m in masks):
+            return None
+        if not self._are_finite([key, value]):
+            return None
+        if (found := (attention.expression, *masks)) not in self.lengths:
+            scores = tuple(
+                [Step("constant", _FLOAT, (), "0") if s[::3] == ("input", "0") else s for s in attention.expression]
+            )
+            mask, inputs = part_of(scores, len(scores) - 1, [key, *masks])
+            at = len(mask) - 1
+            # One past the last key that a query sees, or all of them for a query that sees none.
+            expression = extended(
+                mask, ("constant", _FLOAT, (), _HIDDEN), ("LessOrEqual", "bool", (at, -1)), ("constant", _FLOAT, (), 0),
+                ("input", _FLOAT, (), len(inputs)), ("Where", _FLOAT, (-3, -2, -1)), _LARGEST,
+                ("ReduceMax", _FLOAT, (at,)), ("constant", _FLOAT, (), _VISIBLE), ("Greater", "bool", (-2, -1)),
+                ("constant", _FLOAT, (), "inf"), ("Where", _FLOAT, (-2, -5, -1)),
+            )  # fmt: skip
+            self.lengths[found] = self._longest(self.trace.mapped(expression, [*inputs, self.positions], [-1]))
+        return self.lengths[found]
+
+    def _is_masked_sum(self, pooling: Map) -> bool:
+        """A sum over the tokens of rows times weights. The weights' lengths are noted."""
+        expression, inputs = pooling.expression, pooling.inputs
+        reductions = [step for step in expression if step.op in REDUCTIONS]
+        is_pooling = pooling.reduced == 1 and inputs[0].shape[:-1] == (self.batch, self.length) and pooling.is_across
+        if not is_pooling or pooling.result.shape[1] > 1 or [step.op for step in reductions] != ["ReduceSum"]:
+            return False
+        term = expression[reductions[0].sources[0]]
+        for side in term.sources if term.op == "Mul" and pooling.result.order[-1] == 2 else ():
+            weight, sources = part_of(expression, side, inputs)
+            if sources and self.computed.isdisjoint([view.buffer for view in sources]):
+                if not (
+                    _keeps_finite(expression) and self._are_finite([view for view in inputs if view not in sources])
+                ):
+                    return False
+                ends = extended(
+                    weight, ("constant", _FLOAT, (), 0), ("Equal", "bool", (-2, -1)),
+                    ("input", _FLOAT, (), len(sources)), ("Where", _FLOAT, (-2, -3, -1)),
+                )  # fmt: skip
+                positions = self.trace.reshaped(self.positions, (self.length, 1))
+                self.lengths[pooling] = self._longest(self.trace.mapped(ends, [*sources, positions]))
+                return True
+        return False
+
+    def _longest(self, ends: View) -> View:
+        """For each sequence, from any number of ends."""
+        ends, limit = ends.compact(), ("constant", _FLOAT, (), "1e9")
+        expression = extended((), ("input", _FLOAT, (), 0), _LARGEST, limit, ("Min", _FLOAT, (-2, -1)))
+        flat = self.trace.reshaped(ends, (ends.shape[0], ends.size // ends.shape[0]))
+        return self.trace.reshaped(self.trace.mapped(expression, [flat], [1]), flat.shape[:1]).broadcast((self.batch,))
+
+    def _tokens(self, need: Need) -> Tokens:
+        trace, batch, lengths = self.trace, self.batch, self.trace.view(_ONE).broadcast((self.batch,))
+        if need == Need.FIRST_TOKEN:
+            rows = np.array([batch, *range(0, batch * self.length, self.length)], np.int32)
+            return Tokens(batch, self.length, lengths, trace.view(rows))
+        larger = extended((), ("input", _FLOAT, (), 0), ("input", _FLOAT, (), 1), ("Max", _FLOAT, (0, 1)))
+        for each in self.lengths.values():
+            lengths = trace.mapped(larger, [lengths, each])
+        return Tokens(
+            batch, self.length, lengths, trace.add(ListTokens([lengths], View.new("int32", [batch * self.length + 1])))
+        )
+
+    # Backwards
+
+    def _needs(self, whole: list[View], sums: list[Map]) -> dict[Operation, Need]:
+        """For the operations that need not compute all of their rows."""
+        needed, partial = {view.buffer: Need.ALL for view in whole}, {}
+        for operation in reversed(self.operations):
+            need = needed.get(operation.result.buffer, Need.ALL)
+            views = operation.inputs
+            wants = [Need.ALL] * len(views)
+            if isinstance(operation, Attention):
+                views = [view.transposed((0, 2, 1, 3)) for view in views[:3]] + views[3:]
+                wants[1:3] = [Need.REAL_TOKENS if operation.key_counts else Need.ALL] * 2
+                result = operation.result.transposed((0, 2, 1, 3))
+                if need < Need.ALL and result.shape[:2] == (self.batch, self.length) and self._has_token_rows(result):
+                    wants[0] = partial[operation] = need
+            elif operation in sums:
+                wants = [Need.REAL_TOKENS] * len(views)
+            elif need < Need.ALL and self._treats_rows_alike(operation):
+                wants, partial[operation] = [need] * len(views), need
+            elif isinstance(operation, Recurrence) and operation.lengths:
+                needed[operation.lengths.buffer] = Need.ALL
+            for view, want in zip(views, wants, strict=True):
+                if view.buffer.array is None:
+                    if want == Need.ALL or not self._has_token_rows(view):
+                        want = Need.FIRST_TOKEN if self._picks_first_tokens(view) else Need.ALL
+                    needed[view.buffer] = max(want, needed.get(view.buffer, want))
+        return partial
+
+    def _treats_rows_alike(self, operation: Operation) -> bool:
+        if isinstance(operation, Map) and operation.reduced is not None:
+            before = math.prod(operation.result.shape[: operation.reduced])
+            if operation.is_across or before < self.batch * self.length:
+                return False
+        return isinstance(operation, Map | Product | RoundRows) and self._has_token_rows(operation.result)
+
+    def _has_token_rows(self, view: View) -> bool:
+        """Whether its first axes go through the batch's tokens, each of which has its own equal part of the buffer."""
+        count, shape = self.batch * self.length, view.shape
+        row, rest = divmod(view.buffer.size, count)
+        axes = next((at for at in range(len(shape), 0, -1) if math.prod(shape[:at]) == count), 0)
+        if rest or min(view.strides, default=0) < 0 or merged(shape[:axes], [view.strides]) != [(count, [row])]:
+            return False
+        return view.reach - (count - 1) * row <= row
+
+    def _picks_first_tokens(self, view: View) -> bool:
+        row, rest = divmod(view.buffer.size, self.batch * self.length)
+        if rest or view.buffer not in self.computed or min(view.strides, default=0) < 0:
+            return False
+        within = [stride * (stride != row * self.length) for stride in view.strides]
+        return view.with_axes(view.shape, within).reach <= row
+
+
+_IS_ORDINARY = extended(
+    (), ("input", _FLOAT, (), 0), ("Abs", _FLOAT, (-1,)), ("constant", _FLOAT, (), _ORDINARY), ("Less", "bool", (-2, -1)),
+    ("Require", "bool", (-1,)),
+)  # fmt: skip
+
+
+def _keeps_finite(expression: Expression) -> bool:
+    """Whether ordinary inputs give a finite result. A root or a divisor must be known to be positive, as in a norm."""
+    signs: list[int] = []  # 2 if positive, 1 if not negative
+    for step in expression:
+        given = [signs[at] for at in step.sources]
+        if step.op == "constant" and step.dtype == _FLOAT:
+            if not abs(value := number(step)) < _ORDINARY:
+                return False
+            signs.append((value >= 0) + (value > 1 / _ORDINARY))
+        elif step.op == "Exp" or (step.op == "Sqrt" and not given[0]) or (step.op == "Div" and given[1] < 2):
+            return False
+        elif step.op == "Abs" or (step.op == "Mul" and step.sources[0] == step.sources[1]):
+            signs.append(1)
+        elif step.op == "Max" or (step.op == "Add" and all(given)):
+            signs.append(max(given))
+        else:
+            signs.append(given[0] if step.op in ("Sqrt", "ReduceSum", "ReduceMean") else 0)
+    return True

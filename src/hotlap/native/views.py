@@ -1,0 +1,164 @@
+"""Tensors as strided views of buffers, so that reshaping, transposing, slicing and broadcasting move no data."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+ITEM_SIZES = {"float32": 4, "int64": 8, "int32": 4, "bool": 1, "uint8": 1}
+_MOST_BYTES = 1 << 46  # sizes are multiplied in 64 bits
+
+Shape = tuple[int, ...]
+
+
+class Unsupported(Exception):
+    """No kernel takes this node, or these sizes."""
+
+
+class Buffer:
+    """Memory that is constant, or that a schedule finds a place for."""
+
+    __slots__ = ("_peak", "address", "array", "base", "size")
+
+    def __init__(self, size: int, array: np.ndarray | None = None) -> None:
+        if not 0 < size < _MOST_BYTES:
+            raise Unsupported("a tensor is empty, or too large")
+        self.size, self.array = size, array
+        self.base = 0
+        """Which of a call's arrays it lies in. 0 for a constant."""
+        self.address = 0 if array is None else array.__array_interface__["data"][0]
+        """From the start of that array."""
+        self._peak: float | None = None
+
+    def is_below(self, limit: float) -> bool:
+        """Whether a constant's magnitudes are, and none is NaN."""
+        if self._peak is None:
+            assert self.array is not None
+            self._peak = max(float(self.array.max()), -float(self.array.min()))
+        return self._peak < limit
+
+
+class View(NamedTuple):
+    """The offset and strides are in bytes. An axis of size 1 has stride 0."""
+
+    buffer: Buffer
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def new(cls, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None) -> "View":
+        """`order` lists the axes from the slowest in memory to the fastest."""
+        strides, size = [0] * len(shape), ITEM_SIZES[dtype]
+        for axis in reversed(order or range(len(shape))):
+            if shape[axis] != 1:
+                strides[axis] = size
+                size *= max(shape[axis], 0)
+        return cls(Buffer(size), dtype, tuple(shape), tuple(strides))
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "View":
+        stored = np.asarray(without_repeats(array), order="C")
+        if stored.dtype.name not in ITEM_SIZES:
+            raise Unsupported(f"no kernel takes {stored.dtype}")
+        strides = tuple([stride * (size > 1) for size, stride in zip(stored.shape, stored.strides, strict=True)])
+        return cls(Buffer(stored.nbytes, stored), stored.dtype.name, array.shape, strides)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def reach(self) -> int:
+        """The end of its last element, from the start of the buffer."""
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True) if stride > 0]
+        return self.offset + sum(spans) + ITEM_SIZES[self.dtype]
+
+    @property
+    def order(self) -> list[int]:
+        """As for `new`. Axes that take no room come first."""
+        return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]) or -math.inf)
+
+    @property
+    def is_contiguous(self) -> bool:
+        flat = self.reshaped((self.size,))
+        return flat is not None and flat.has_dense_rows
+
+    @property
+    def has_dense_rows(self) -> bool:
+        return self.shape[-1] == 1 or self.strides[-1] == ITEM_SIZES[self.dtype]
+
+    def with_axes(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0) -> "View":
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + moved)
+
+    def transposed(self, order: Sequence[int]) -> "View":
+        return self.with_axes([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def broadcast(self, shape: Shape) -> "View":
+        if shape == self.shape:
+            return self
+        extra = len(shape) - self.ndim
+        if (
+            extra < 0
+            or 0 in shape
+            or any(old not in (1, new) for old, new in zip(self.shape, shape[extra:], strict=True))
+        ):
+            raise Unsupported(f"{self.shape} does not broadcast to {shape}")
+        return self.with_axes(shape, (0,) * extra + self.strides)
+
+    def compact(self) -> "View":
+        """With size 1 along each axis that only repeats."""
+        sizes = [size if stride else 1 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.with_axes(sizes, self.strides)
+
+    def sliced(self, axis: int, picks: range) -> "View":
+        if not picks or not (0 <= picks[0] < self.shape[axis] and 0 <= picks[-1] < self.shape[axis]):
+            raise Unsupported("a slice is empty, or outside its tensor")
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(picks), strides[axis] * picks.step * (len(picks) > 1)
+        return self.with_axes(shape, strides, picks.start * self.strides[axis])
+
+    def reshaped(self, shape: Sequence[int]) -> "View | None":
+        """None if no strides give that shape."""
+        if math.prod(shape) != self.size or min(shape, default=1) < 1:
+            raise Unsupported(f"{self.shape} cannot be reshaped to {tuple(shape)}")
+        runs = merged(self.shape, [self.strides])
+        strides, left, (stride,) = [], 1, (0,)
+        for size in reversed(shape):
+            if size > 1 and left == 1:
+                left, (stride,) = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride * (size > 1))
+            left, stride = left // size, stride * size
+        return self.with_axes(shape, strides[::-1])
+
+
+def merged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:
+    """The fewest axes that walk several views of one shape in the same order, each with every view's stride."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(shape):
+        if size > 1:
+            steps = [each[axis] for each in strides]
+            if axes and axes[-1][1] == [step * size for step in steps]:
+                size *= axes.pop()[0]
+            axes.append((size, steps))
+    return axes
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """What they broadcast to, if they do: `View.broadcast` finds out."""
+    rank = max(map(len, shapes))
+    return tuple(map(max, zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True)))
+
+
+def without_repeats(array: np.ndarray) -> np.ndarray:
+    if not array.ndim or all(array.strides):
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]

@@ -1,0 +1,108 @@
+"""Weight matrices in panels, at the precision and for the target that will multiply by them."""
+
+import contextlib
+import math
+import mmap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hotlap.native.codegen.targets import InstructionSet
+from hotlap.native.kernels.rounding import LARGEST_CODE, LONGEST_LENGTH, WIDEST_INT8
+from hotlap.native.kernels.tiles import CODE_SIZES, steps_for
+from hotlap.native.views import Buffer, Unsupported, View
+
+_HUGE_PAGE = 2 << 20
+_MOST_AT_ONCE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """[width, columns], as a product reads it."""
+
+    width: int
+    columns: int
+    precision: str
+    panels: Buffer
+    factors: Buffer
+    """For each panel of integers: its columns' scales, the sums of their codes, and offsets to add."""
+    smoothing: View | None = None
+    """A factor and a shift for each input, which int8 was fitted with."""
+
+
+class Fit(NamedTuple):
+    scales: np.ndarray
+    offsets: np.ndarray
+    smoothing: View
+
+
+class Arena:
+    """Matrices lie one after another, so that prefetching past one's end reaches the next, and share huge pages."""
+
+    def __init__(self) -> None:
+        self._free, self._used = np.empty(0, np.uint8), 0
+
+    def take(self, size: int) -> np.ndarray:
+        """Zeros, aligned to a cache line."""
+        if size > len(self._free):
+            wanted = max(size, min(4 * self._used, _MOST_AT_ONCE)) + _HUGE_PAGE
+            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+            memory = mmap.mmap(-1, wanted + _HUGE_PAGE, **private)
+            if hasattr(mmap, "MADV_HUGEPAGE") and self._used + size >= _HUGE_PAGE // 16:
+                with contextlib.suppress(OSError):  # the kernel may lack them
+                    memory.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(memory, np.uint8)
+            self._free = self._free[-self._free.ctypes.data % _HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        self._used += size
+        return taken
+
+
+def pack(weights: np.ndarray, precision: str, target: InstructionSet, arena: Arena, fit: Fit | None = None) -> Matrix:
+    """`weights` are floats, or int8 codes with their `fit`."""
+    width, columns = weights.shape
+    if precision not in ("fp32", "int16", "int8") or (precision == "int8" and width > WIDEST_INT8):
+        raise Unsupported(f"{width} weights cannot be summed in {precision[:20]}")
+    offsets, smoothing = np.zeros(columns, np.float32), None
+    if fit:
+        codes, (scales, offsets, smoothing) = weights, fit
+        if (precision, codes.dtype, smoothing.dtype, smoothing.buffer.size) != ("int8", np.int8, "float32", 8 * width):
+            raise Unsupported("a fit is not for these weights")
+    else:
+        codes, scales = _rounded(weights, precision, target)
+    if precision == "int8" and target.dot == "madd" and _is_narrow(codes):
+        precision = "narrow int8"
+    depth, steps, count = 4 // CODE_SIZES[precision], steps_for(width, precision), -(-columns // target.panel)
+    if (width, columns) != (padded := (steps * depth, count * target.panel)):
+        codes = np.pad(codes, [(0, padded[0] - width), (0, padded[1] - columns)])
+    memory = arena.take(codes.nbytes)
+    panels = memory.view(codes.dtype).reshape(count, steps, target.panel, depth)
+    for at in range(depth):  # several times quicker than one transposition with so short a last axis
+        panels[..., at] = codes[at::depth].reshape(steps, count, target.panel).transpose(1, 0, 2)
+    factors = np.zeros((3, count * target.panel), np.float32)
+    factors[0, :columns], factors[2, :columns] = scales, offsets
+    factors[1] = codes.sum(0, dtype=np.int32) if depth == 4 else 0
+    by_panel = View.of(factors.reshape(3, count, target.panel).transpose(1, 0, 2))
+    return Matrix(width, columns, precision, Buffer(len(memory), memory), by_panel.buffer, smoothing)
+
+
+def _rounded(weights: np.ndarray, precision: str, target: InstructionSet) -> tuple[np.ndarray, np.ndarray]:
+    weights = weights.astype(np.float32, copy=False)
+    if precision == "fp32":
+        return weights, np.ones(weights.shape[1], np.float32)
+    peaks = np.maximum(np.maximum(weights.max(0), -weights.min(0)), np.float32(1e-30))
+    scaled = weights * (1 / peaks)
+    if precision == "int16":
+        lengths = np.sqrt(np.einsum("kn,kn->n", scaled, scaled))
+        factors = (LONGEST_LENGTH - math.sqrt(len(weights)) / 2) / np.maximum(lengths, LONGEST_LENGTH / LARGEST_CODE)
+    elif target.dot == "madd":
+        factors = 127 / np.maximum(np.abs(scaled[:-1:2] + scaled[1::2]).max(0, initial=0), 1)
+    else:
+        factors = np.full_like(peaks, 127)
+    scaled *= factors
+    return np.rint(scaled, out=scaled).astype(np.int16 if precision == "int16" else np.int8), peaks / factors
+
+
+def _is_narrow(codes: np.ndarray) -> bool:
+    return bool(np.abs(codes[:-1:2].astype(np.int16) + codes[1::2]).max(initial=0) <= 128)
