@@ -14,7 +14,7 @@ import onnx
 import hotlap
 
 MODULE = "net.py:Net"
-MOST_MEGABYTES = 280  # without bytecode, which takes it to 350
+MOST_MEGABYTES = 460  # without bytecode, which adds 70. LLVM is 180 of them
 
 
 def command(line: str) -> dict:
@@ -36,7 +36,7 @@ def check_the_main_job() -> None:
     report = command("tune model.onnx --samples samples.npz --tolerance 0.05 -o model.lap --html report.html")
     broken = [trial for trial in report["trials"] if trial["status"] in ("failed", "unavailable")]
     assert not broken, broken
-    assert any(trial["recipe"].startswith("openvino") for trial in report["trials"])
+    assert {"native", "openvino"} <= {trial["recipe"].split()[0] for trial in report["trials"]}
     assert "prefers-color-scheme" in Path("report.html").read_text(encoding="utf-8")
 
     command("run model.lap --samples samples.npz -o outputs.npz")

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from hotlap.backends.native import COMPILING
 from hotlap.backends.onnxruntime import BASELINE, UNOPTIMIZED
 from hotlap.backends.recipe import Recipe
 from hotlap.model.onnx_file import read_onnx
@@ -22,6 +23,11 @@ from hotlap.search.strategy import with_checks
 from hotlap.search.stress import Stress
 
 OPENVINO = Recipe("openvino fp32", "openvino")
+
+
+def native(precision):
+    steps = [{"name": "clean"}, {"name": COMPILING, "precision": precision}]
+    return Recipe(f"native {precision}", "native", rewrites=steps, lossy=precision != "fp32")
 
 
 def normal(*shape, seed=0, scale=1.0):

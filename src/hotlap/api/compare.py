@@ -302,6 +302,8 @@ def _divergence(
     def graph_of(side: _Side) -> tuple[Side, dict[str, str]]:
         feeds: list[Feed] = [side.calls.feeds[worst], *side.calls.feeds]
         build = side.model.build_for(feeds, side.facts)
+        if side.model.plan and build.path.suffix in (".xml", ".json"):
+            raise InputError(f"{side.model.name} runs '{build.recipe.name}', which has no ONNX graph to look into.")
         signature = read_onnx(build.path).signature
         feed = signature.coerce({name: feeds[0][name] for name in signature.input_names if name in feeds[0]})
         return Side(side.model.name, build, side.request, feed), dict(

@@ -18,7 +18,7 @@ from hotlap.model.dataflow import all_nodes, subgraphs
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.onnx_file import OnnxFile, read_graph, read_onnx
 from hotlap.model.samples import check_batch
-from hotlap.model.signature import Feed, numpy_dtype, shapes_of
+from hotlap.model.signature import Feed, Signature, numpy_dtype, shapes_of
 from hotlap.plans.plan import Plan
 from hotlap.sources.kinds import open_sources
 from hotlap.sources.source import InputRequest, Source
@@ -124,7 +124,7 @@ def _flops(source: OnnxFile, proto: onnx.ModelProto, feed: Feed, notes: list[str
     if unknown:  # their shapes depend on values, or they lie in a loop or a branch: one run tells
         nodes = {node.name: node for node in all_nodes(proto.graph.node)}
         try:
-            ran = _in_profiler(source, feed, "shapes", source.path)
+            ran = _in_profiler(source.path.name, source.signature, feed, "shapes", source.path)
         except HotlapError as error:
             notes.append(str(error))
         else:
@@ -135,17 +135,15 @@ def _flops(source: OnnxFile, proto: onnx.ModelProto, feed: Feed, notes: list[str
     return {"flops": flops.total() if flops or not missed else None, "flops_by_operator": dict(flops.most_common())}
 
 
-def _in_profiler(source: OnnxFile, feed: Feed, method: str, subject: Any) -> Any:
-    feed = {name: value for name, value in feed.items() if name in source.signature.input_names}
+def _in_profiler(label: str, signature: Signature, feed: Feed, method: str, subject: Any) -> Any:
+    feed = {name: value for name, value in feed.items() if name in signature.input_names}
     try:
-        with Worker().host(Profiler, source.signature, feed) as worker:
+        with Worker().host(Profiler, signature, feed) as worker:
             return worker.call(method, subject)
     except WorkerError as error:
         if isinstance(error.cause, HotlapError):
             raise error.cause from None
-        raise InputError(
-            f"{source.path.name} could not be run ({brief(error, 200)}). Give --shape or --samples."
-        ) from error
+        raise InputError(f"{label} could not be run ({brief(error, 200)}). Give --shape or --samples.") from error
 
 
 def _plan_facts(plan: Plan) -> dict[str, Any]:
@@ -189,7 +187,9 @@ def _device_facts(
         return where
     build = model.build_for(feeds, facts)
     if backend_of(build.recipe).profile:
-        return {**where, "profile": _in_profiler(read_onnx(build.path), feed, "times", build)}
+        is_onnx = build.path.suffix not in (".xml", ".json") or not model.plan
+        signature = read_onnx(build.path).signature if is_onnx else cast(Plan, model.plan).signature
+        return {**where, "profile": _in_profiler(model.name, signature, feed, "times", build)}
     if not (times := (where.get("placement") or {}).get("operator_times")):
         raise DeviceError(
             f"'{build.recipe.name}' gives no times by operator. Leave out --profile, or use --device cpu."

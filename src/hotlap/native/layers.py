@@ -1,4 +1,4 @@
-"""The nodes that compute. Each is made once, with its weights packed, and is then traced for every new set of shapes."""
+"""The nodes that compute. Each is made once, with its weights packed, and then traced for each new set of shapes."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from hotlap.native.kernels.recurrent import GATES, WIDEST_STATE, Recurrence
 from hotlap.native.kernels.rounding import RoundRows, row_bytes
 from hotlap.native.trace import Tensor, Trace, check_inputs
 from hotlap.native.views import Unsupported, View, common_shape, merged
-from hotlap.native.weights import Arena, Fit, Matrix, pack
+from hotlap.native.weights import Arena, Fit, Matrix, pack, panel_for
 
 Traced = Callable[..., Any]
 """Takes the trace and a node's inputs, and gives its output, or a list of them."""
@@ -37,13 +37,8 @@ class Loader:
         if not fit:
             return pack(weights, precision, self.target, self.arena)
         smoothing = self.smoothings.setdefault(fit["smoothing"], View.of(self.tensor(fit["smoothing"])))
-        return pack(
-            weights,
-            precision,
-            self.target,
-            self.arena,
-            Fit(*map(self.tensor, (fit["scales"], fit["offsets"])), smoothing),
-        )
+        fitted = Fit(self.tensor(fit["scales"]), self.tensor(fit["offsets"]), smoothing)
+        return pack(weights, precision, self.target, self.arena, fitted)
 
 
 def _expression(steps: list[Any]) -> Expression:
@@ -228,7 +223,8 @@ def recurrent_node(
 ) -> Traced:
     """`weights` names ONNX's W, R and, if there is one, B. Its inputs are X, the lengths and the initial states."""
     given, own, *biases = map(load.tensor, weights)
-    gates, panel, (directions, _, hidden) = GATES[kind], load.target.panel, own.shape
+    gates, (directions, _, hidden) = GATES[kind], own.shape
+    panel = panel_for(hidden, load.target)
     width, ways = hidden + -hidden % panel, tuple(map(bool, backwards))
     if hidden > WIDEST_STATE or len(ways) != directions or directions > 2:
         raise ValueError("a recurrent layer's settings do not fit its weights")
@@ -244,7 +240,10 @@ def recurrent_node(
     inner_bias = np.zeros((directions, width), np.float32)
     if kind == "GRU":  # that one is multiplied by the reset gate
         inner_bias[:, :hidden], second_bias[:, 2] = second_bias[:, 2], 0
-    input_matrix, matrix = load.pack(by_panel(given), input_precision), load.pack(by_panel(own), precision)
+    input_matrix, matrix = (
+        load.pack(by_panel(given), input_precision),
+        pack(by_panel(own), precision, load.target, load.arena, panel=panel),
+    )
     outer_bias, inner = View.of(by_panel(first_bias + second_bias)[0]), View.of(inner_bias)
 
     def traced(trace: Trace, x: Tensor, lengths: Tensor | None = None, *initial: Tensor | None) -> list[View]:

@@ -160,7 +160,7 @@ def gather_nd(trace: Trace, x: Tensor, indices: np.ndarray) -> Tensor:
 
 
 def gather_elements(trace: Trace, x: Tensor, indices: np.ndarray, axis: int = 0) -> Tensor:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Any] = list(np.indices(indices.shape, sparse=True))
     places[axis] = _checked(indices, x.shape[axis])
     flat = np.ravel_multi_index(tuple(places), x.shape).astype(np.int64)
     return gather(trace, _with_shape(trace, x, (math.prod(x.shape),)), flat)

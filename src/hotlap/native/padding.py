@@ -5,6 +5,7 @@ weight. That holds only while the row is finite, since 0 times NaN is NaN. So pa
 cannot make a NaN of its own, and float inputs are checked as the call runs.
 """
 
+import functools
 import math
 from enum import IntEnum
 
@@ -174,20 +175,19 @@ class _Padding:
     def _tokens(self, need: Need) -> Tokens:
         trace, batch, lengths = self.trace, self.batch, self.trace.view(_ONE).broadcast((self.batch,))
         if need == Need.FIRST_TOKEN:
-            rows = np.array([batch, *range(0, batch * self.length, self.length)], np.int32)
-            return Tokens(batch, self.length, lengths, trace.view(rows))
+            firsts = np.array([batch, *range(0, batch * self.length, self.length)], np.int32)
+            return Tokens(batch, self.length, 1, lengths, trace.view(firsts))
         larger = extended((), ("input", _FLOAT, (), 0), ("input", _FLOAT, (), 1), ("Max", _FLOAT, (0, 1)))
         for each in self.lengths.values():
             lengths = trace.mapped(larger, [lengths, each])
-        return Tokens(
-            batch, self.length, lengths, trace.add(ListTokens([lengths], View.new("int32", [batch * self.length + 1])))
-        )
+        rows = trace.add(ListTokens([lengths], View.new("int32", [batch * self.length + 1])))
+        return Tokens(batch, self.length, self.length, lengths, rows)
 
     # Backwards
 
     def _needs(self, whole: list[View], sums: list[Map]) -> dict[Operation, Need]:
         """For the operations that need not compute all of their rows."""
-        needed, partial = {view.buffer: Need.ALL for view in whole}, {}
+        needed, partial = {view.buffer: Need.ALL for view in whole}, dict[Operation, Need]()
         for operation in reversed(self.operations):
             need = needed.get(operation.result.buffer, Need.ALL)
             views = operation.inputs
@@ -205,7 +205,7 @@ class _Padding:
             elif isinstance(operation, Recurrence) and operation.lengths:
                 needed[operation.lengths.buffer] = Need.ALL
             for view, want in zip(views, wants, strict=True):
-                if view.buffer.array is None:
+                if view.buffer.array is None and needed.get(view.buffer) is not Need.ALL:
                     if want == Need.ALL or not self._has_token_rows(view):
                         want = Need.FIRST_TOKEN if self._picks_first_tokens(view) else Need.ALL
                     needed[view.buffer] = max(want, needed.get(view.buffer, want))
@@ -229,18 +229,19 @@ class _Padding:
 
     def _picks_first_tokens(self, view: View) -> bool:
         row, rest = divmod(view.buffer.size, self.batch * self.length)
-        if rest or view.buffer not in self.computed or min(view.strides, default=0) < 0:
+        if rest or view.size > row * self.batch or view.buffer not in self.computed or min(view.strides, default=0) < 0:
             return False
         within = [stride * (stride != row * self.length) for stride in view.strides]
         return view.with_axes(view.shape, within).reach <= row
 
 
 _IS_ORDINARY = extended(
-    (), ("input", _FLOAT, (), 0), ("Abs", _FLOAT, (-1,)), ("constant", _FLOAT, (), _ORDINARY), ("Less", "bool", (-2, -1)),
-    ("Require", "bool", (-1,)),
+    (), ("input", _FLOAT, (), 0), ("Abs", _FLOAT, (-1,)), ("constant", _FLOAT, (), _ORDINARY),
+    ("Less", "bool", (-2, -1)), ("Require", "bool", (-1,)),
 )  # fmt: skip
 
 
+@functools.lru_cache(256)
 def _keeps_finite(expression: Expression) -> bool:
     """Whether ordinary inputs give a finite result. A root or a divisor must be known to be positive, as in a norm."""
     signs: list[int] = []  # 2 if positive, 1 if not negative

@@ -9,7 +9,7 @@ import numpy as np
 
 from hotlap.native import threads
 from hotlap.native.runner import NativeModel, NativeSegment, plain_array
-from hotlap.native.schedule import encode, launches_of, place
+from hotlap.native.schedule import encode, launches_of, place, threads_for
 
 
 class Timed(NamedTuple):
@@ -46,10 +46,10 @@ def _launches(segment: NativeSegment, arrays: list[Any]) -> list[tuple[str, int,
     launches, outputs = launches_of(*segment.traced(arrays), segment.target)
     memory = (threads.aligned_bytes(place(launches)), *arrays, *(np.empty(view.shape, view.dtype) for view in outputs))
 
+    thread_count = threads_for(launches, segment.thread_count)
+
     def alone(launch: Any) -> Callable[[], Any]:
-        words = encode(
-            [launch], segment.target, segment.thread_count, [(each.dtype.name, each.size) for each in memory]
-        )
+        words = encode([launch], segment.target, thread_count, [(each.dtype.name, each.size) for each in memory])
         return partial(lambda _: threads.pool().call((words, *memory)), launch)  # which holds its constants
 
     return [(launch.label, launch.multiply_adds, alone(launch)) for launch in launches]

@@ -105,7 +105,7 @@ class NativeSegment:
         return None if status else outputs
 
     def shortcut(self, shapes: list[tuple[int, ...]], order: list[int]) -> Callable[[dict[str, Any]], Any] | None:
-        """`__call__` for inputs of these shapes, in the fewest steps: a small model takes less time than Python does."""
+        """`__call__` for inputs of these shapes, in the fewest steps: a small model is as quick as Python is."""
         names, dtypes = self.segment.inputs, [dtype for dtype, _ in self.segment.example]
         arrays = [np.broadcast_to(np.ones((), dtype), shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
         chosen = self.schedule_for(arrays)

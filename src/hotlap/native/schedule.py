@@ -12,6 +12,9 @@ from hotlap.native.padding import skip_padding
 from hotlap.native.trace import Tensor, Trace
 from hotlap.native.views import Buffer, Shape, Unsupported, View
 
+_WORTH_WAKING = 24
+"""Parts. A call with fewer ends before a sleeping thread would have joined it."""
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -48,7 +51,9 @@ def launches_of(
 
 def place(launches: list[Launch]) -> int:
     """Give each temporary buffer the best-fitting block that is free by then. Returns the workspace's size."""
-    uses = [[buffer for buffer in _buffers(launch) if not buffer.base and buffer.array is None] for launch in launches]
+    uses = [
+        [buffer for buffer in buffers_of(launch) if not buffer.base and buffer.array is None] for launch in launches
+    ]
     last = {buffer: at for at, buffers in enumerate(uses) for buffer in buffers}
     end, free, taken = threads.WORKSPACE_HEADER, list[tuple[int, int]](), dict[Buffer, tuple[int, int]]()
     for at, buffers in enumerate(uses):
@@ -69,10 +74,15 @@ def _size(block: tuple[int, int]) -> int:
     return block[0]
 
 
-def _buffers(launch: Launch) -> list[Buffer]:
-    return [
-        each if type(each) is Buffer else each.buffer for each in launch.arguments.values() if type(each) is not int
-    ]  # type: ignore[union-attr]
+def buffers_of(launch: Launch) -> list[Buffer]:
+    given = [each for each in launch.arguments.values() if not isinstance(each, int)]
+    return [each.buffer if isinstance(each, View) else each for each in given]
+
+
+def threads_for(launches: list[Launch], most: int) -> int:
+    shared = [launch for launch in launches if launch.parts > 1]
+    is_worth_it = sum(launch.parts * launch.rounds for launch in shared) >= _WORTH_WAKING
+    return min(most, max(launch.parts for launch in shared)) if is_worth_it else 1
 
 
 def encode(
@@ -80,21 +90,20 @@ def encode(
 ) -> np.ndarray:
     """Each argument is two words: the array that it lies in, or 0, and a number."""
     pool = threads.pool()
-    thread_count = min(thread_count, max([launch.parts for launch in launches], default=1))
     pool.start(thread_count)
     kernels = jit.addresses(target, [(launched, tuple(launch.arguments), *launch.kernel) for launch in launches])
     words = pool.schedule_header(len(launches), thread_count, arrays)
     for launch, kernel in zip(launches, kernels, strict=True):
         words += threads.launch_header(kernel, launch.parts, launch.rounds, len(launch.arguments))
         for argument in launch.arguments.values():
-            if type(argument) is int:
+            if isinstance(argument, int):
                 words += (0, argument)
             elif isinstance(argument, View):
                 if argument.reach > argument.buffer.size or argument.offset < 0:
                     raise Unsupported("a view lies outside its buffer")
                 words += (argument.buffer.base, argument.buffer.address + argument.offset)
             else:
-                words += (argument.base, argument.address)  # type: ignore[union-attr]
+                words += (argument.base, argument.address)
     return np.array(words, np.int64)
 
 
@@ -102,11 +111,11 @@ def schedule(
     trace: Trace, inputs: list[View], results: list[Tensor], target: InstructionSet, thread_count: int
 ) -> Schedule:
     launches, outputs = launches_of(trace, inputs, results, target)
-    size = place(launches)
+    size, thread_count = place(launches), threads_for(launches, thread_count)
     words = encode(
         launches, target, thread_count, [("uint8", size), *[(view.dtype, view.size) for view in inputs + outputs]]
     )
     known = {at: result for at, result in enumerate(results) if isinstance(result, np.ndarray)}
-    held = [buffer for launch in launches for buffer in _buffers(launch) if buffer.array is not None]
+    held = [buffer for launch in launches for buffer in buffers_of(launch) if buffer.array is not None]
     shapes = [(view.shape, np.dtype(view.dtype)) for view in outputs]
     return Schedule(words, size, shapes, known, held, trace.constant_bytes + words.nbytes)

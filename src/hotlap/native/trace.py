@@ -4,13 +4,14 @@ A value is an array if it depends on shapes alone, and is then computed here. Ot
 some operation fills. So whatever an exporter wrote to reshape or transpose a tensor has gone by the time kernels run.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hotlap.native.expressions import REDUCTIONS, Expression, Step
+from hotlap.native.expressions import REDUCTIONS, Expression, Step, part_of
 from hotlap.native.kernels.launch import Operation
 from hotlap.native.kernels.maps import Map, leading
 from hotlap.native.views import Shape, Unsupported, View, common_shape, merged
@@ -85,8 +86,20 @@ class Trace:
     def mapped(self, expression: Expression, inputs: list[View], axes: Sequence[int] = (), least_rank: int = 0) -> View:
         """The expression's value, with its reductions along `axes`, which they keep."""
         check_inputs(expression, inputs)
-        shape = common_shape([(1,) * least_rank, *[view.shape for view in inputs]])
-        reduced, wide_inputs, is_wide = _reduced_axes(expression, inputs, axes, shape)
+        reductions = [at for at, step in enumerate(expression) if step.op in REDUCTIONS]
+        try:
+            return self._in_one_kernel(expression, inputs, axes, least_rank)
+        except Unsupported:  # fusion knows no sizes, and these give its rows different lengths
+            if not reductions or (first := reductions[0]) == len(expression) - 1:
+                raise
+        reduced = self.mapped(*part_of(expression, first, inputs), axes)
+        rest = (*expression[:first], Step("input", reduced.dtype, (), str(len(inputs))), *expression[first + 1 :])
+        return self.mapped(*part_of(rest, len(rest) - 1, [*inputs, reduced]), axes, least_rank)
+
+    def _in_one_kernel(self, expression: Expression, inputs: list[View], axes: Sequence[int], least_rank: int) -> View:
+        shapes = tuple([view.shape for view in inputs])
+        shape = common_shape([(1,) * least_rank, *shapes])
+        reduced, wide_inputs, is_wide = _reduced_axes(expression, shapes, tuple(axes), shape)
         views = [view.broadcast(shape) for view in inputs]
         # What only repeats along an axis is computed once, and so is the result.
         moves = [axis in reduced or any(view.strides[axis] for view in views) for axis in range(len(shape))]
@@ -116,28 +129,27 @@ def check_inputs(expression: Expression, inputs: Sequence[View]) -> None:
             raise Unsupported(f"an operand is not the {step.dtype} that it was compiled for")
 
 
+@functools.lru_cache(64)  # one layer is like the next
 def _reduced_axes(
-    expression: Expression, inputs: list[View], axes: Sequence[int], shape: Shape
+    expression: Expression, inputs: tuple[Shape, ...], axes: tuple[int, ...], shape: Shape
 ) -> tuple[list[int], tuple[bool, ...], bool]:
     """The axes of `shape` that are reduced, which inputs span them, and whether the result does."""
     found, ranks, wide = set[tuple[int, ...]](), list[int](), list[bool]()
-    if not axes:
-        if any(step.op in REDUCTIONS for step in expression):
-            raise Unsupported("a reduction has no axes")
+    if not any(step.op in REDUCTIONS for step in expression):
         return [], (), True
     for step in expression:
         ranks.append(
-            inputs[int(step.detail)].ndim if step.op == "input" else max([0, *[ranks[at] for at in step.sources]])
+            len(inputs[int(step.detail)]) if step.op == "input" else max([0, *[ranks[at] for at in step.sources]])
         )
         if step.op in REDUCTIONS:
-            if not all(-ranks[-1] <= axis < ranks[-1] for axis in axes):
+            if not axes or not all(-ranks[-1] <= axis < ranks[-1] for axis in axes):
                 raise Unsupported("an axis is outside its tensor")
             found.add(tuple(sorted([axis % ranks[-1] - ranks[-1] for axis in axes])))
     if len(found) != 1:
         raise Unsupported("reductions along different axes were fused")
     from_end = found.pop()
     whole = [shape[axis] for axis in from_end]
-    extents = [[view.shape[axis] if -axis <= view.ndim else 1 for axis in from_end] for view in inputs]
+    extents = [[each[axis] if -axis <= len(each) else 1 for axis in from_end] for each in inputs]
     spans = tuple([max(extent) > 1 for extent in extents])
     covers: list[bool] = []
     for step in expression:
@@ -170,4 +182,5 @@ def regrouped(view: View, shape: Shape) -> Regrouped | None:
         counts.append(len(axes) - before)
     places = iter(range(len(axes)))
     groups = tuple([tuple([next(places) for _ in range(count)]) for count in reversed(counts)])
-    return Regrouped(view.with_axes(*zip(*axes[::-1], strict=True)), groups)
+    sizes, strides = zip(*axes[::-1], strict=True)
+    return Regrouped(view.with_axes(sizes, strides), groups)

@@ -1,5 +1,6 @@
 """Tensors as strided views of buffers, so that reshaping, transposing, slicing and broadcasting move no data."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -51,12 +52,8 @@ class View(NamedTuple):
     @classmethod
     def new(cls, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None) -> "View":
         """`order` lists the axes from the slowest in memory to the fastest."""
-        strides, size = [0] * len(shape), ITEM_SIZES[dtype]
-        for axis in reversed(order or range(len(shape))):
-            if shape[axis] != 1:
-                strides[axis] = size
-                size *= max(shape[axis], 0)
-        return cls(Buffer(size), dtype, tuple(shape), tuple(strides))
+        strides, size = _laid_out(shape := tuple(shape), tuple(order or ()), ITEM_SIZES[dtype])
+        return cls(Buffer(size), dtype, shape, strides)
 
     @classmethod
     def of(cls, array: np.ndarray) -> "View":
@@ -77,8 +74,7 @@ class View(NamedTuple):
     @property
     def reach(self) -> int:
         """The end of its last element, from the start of the buffer."""
-        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True) if stride > 0]
-        return self.offset + sum(spans) + ITEM_SIZES[self.dtype]
+        return self.offset + _span(self.shape, self.strides) + ITEM_SIZES[self.dtype]
 
     @property
     def order(self) -> list[int]:
@@ -95,7 +91,7 @@ class View(NamedTuple):
         return self.shape[-1] == 1 or self.strides[-1] == ITEM_SIZES[self.dtype]
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0) -> "View":
-        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + moved)
+        return tuple.__new__(View, (self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + moved))
 
     def transposed(self, order: Sequence[int]) -> "View":
         return self.with_axes([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
@@ -103,7 +99,7 @@ class View(NamedTuple):
     def broadcast(self, shape: Shape) -> "View":
         if shape == self.shape:
             return self
-        extra = len(shape) - self.ndim
+        extra = len(shape) - len(self.shape)
         if (
             extra < 0
             or 0 in shape
@@ -126,18 +122,41 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """None if no strides give that shape."""
-        if math.prod(shape) != self.size or min(shape, default=1) < 1:
-            raise Unsupported(f"{self.shape} cannot be reshaped to {tuple(shape)}")
-        runs = merged(self.shape, [self.strides])
-        strides, left, (stride,) = [], 1, (0,)
-        for size in reversed(shape):
-            if size > 1 and left == 1:
-                left, (stride,) = runs.pop()
-            if left % size:
-                return None
-            strides.append(stride * (size > 1))
-            left, stride = left // size, stride * size
-        return self.with_axes(shape, strides[::-1])
+        strides = _restrided(self.shape, self.strides, tuple(shape))
+        return None if strides is None else self.with_axes(shape, strides)
+
+
+# Every new shape of a call is traced afresh, and one layer's arithmetic on shapes is the next one's.
+
+
+@functools.lru_cache(256)
+def _span(shape: Shape, strides: Shape) -> int:
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if stride > 0)
+
+
+@functools.lru_cache(256)
+def _laid_out(shape: Shape, order: Shape, size: int) -> tuple[Shape, int]:
+    strides = [0] * len(shape)
+    for axis in reversed(order or range(len(shape))):
+        if shape[axis] != 1:
+            strides[axis] = size
+            size *= max(shape[axis], 0)
+    return tuple(strides), size
+
+
+@functools.lru_cache(256)
+def _restrided(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    if math.prod(shape) != math.prod(old) or min(shape, default=1) < 1:
+        raise Unsupported(f"{old} cannot be reshaped to {shape}")
+    runs, strides, left, stride = merged(old, [old_strides]), [], 1, 0
+    for size in reversed(shape):
+        if size > 1 and left == 1:
+            left, (stride,) = runs.pop()
+        if left % size:
+            return None
+        strides.append(stride * (size > 1))
+        left, stride = left // size, stride * size
+    return tuple(strides[::-1])
 
 
 def merged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:
@@ -154,6 +173,11 @@ def merged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
     """What they broadcast to, if they do: `View.broadcast` finds out."""
+    return _common_shape(*shapes)
+
+
+@functools.lru_cache(256)
+def _common_shape(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     return tuple(map(max, zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True)))
 

@@ -24,6 +24,8 @@ class Matrix:
     width: int
     columns: int
     precision: str
+    panel: int
+    """The columns in each."""
     panels: Buffer
     factors: Buffer
     """For each panel of integers: its columns' scales, the sums of their codes, and offsets to add."""
@@ -59,9 +61,17 @@ class Arena:
         return taken
 
 
-def pack(weights: np.ndarray, precision: str, target: InstructionSet, arena: Arena, fit: Fit | None = None) -> Matrix:
+def panel_for(columns: int, target: InstructionSet) -> int:
+    """A narrow matrix gets a narrow panel."""
+    return min(target.panel, max(target.lanes, 1 << (columns - 1).bit_length()))
+
+
+def pack(
+    weights: np.ndarray, precision: str, target: InstructionSet, arena: Arena, fit: Fit | None = None, panel: int = 0
+) -> Matrix:
     """`weights` are floats, or int8 codes with their `fit`."""
     width, columns = weights.shape
+    panel = panel or panel_for(columns, target)
     if precision not in ("fp32", "int16", "int8") or (precision == "int8" and width > WIDEST_INT8):
         raise Unsupported(f"{width} weights cannot be summed in {precision[:20]}")
     offsets, smoothing = np.zeros(columns, np.float32), None
@@ -73,18 +83,18 @@ def pack(weights: np.ndarray, precision: str, target: InstructionSet, arena: Are
         codes, scales = _rounded(weights, precision, target)
     if precision == "int8" and target.dot == "madd" and _is_narrow(codes):
         precision = "narrow int8"
-    depth, steps, count = 4 // CODE_SIZES[precision], steps_for(width, precision), -(-columns // target.panel)
-    if (width, columns) != (padded := (steps * depth, count * target.panel)):
+    depth, steps, count = 4 // CODE_SIZES[precision], steps_for(width, precision), -(-columns // panel)
+    if (width, columns) != (padded := (steps * depth, count * panel)):
         codes = np.pad(codes, [(0, padded[0] - width), (0, padded[1] - columns)])
     memory = arena.take(codes.nbytes)
-    panels = memory.view(codes.dtype).reshape(count, steps, target.panel, depth)
+    panels = memory.view(codes.dtype).reshape(count, steps, panel, depth)
     for at in range(depth):  # several times quicker than one transposition with so short a last axis
-        panels[..., at] = codes[at::depth].reshape(steps, count, target.panel).transpose(1, 0, 2)
-    factors = np.zeros((3, count * target.panel), np.float32)
+        panels[..., at] = codes[at::depth].reshape(steps, count, panel).transpose(1, 0, 2)
+    factors = np.zeros((3, count * panel), np.float32)
     factors[0, :columns], factors[2, :columns] = scales, offsets
     factors[1] = codes.sum(0, dtype=np.int32) if depth == 4 else 0
-    by_panel = View.of(factors.reshape(3, count, target.panel).transpose(1, 0, 2))
-    return Matrix(width, columns, precision, Buffer(len(memory), memory), by_panel.buffer, smoothing)
+    by_panel = View.of(factors.reshape(3, count, panel).transpose(1, 0, 2))
+    return Matrix(width, columns, precision, panel, Buffer(len(memory), memory), by_panel.buffer, smoothing)
 
 
 def _rounded(weights: np.ndarray, precision: str, target: InstructionSet) -> tuple[np.ndarray, np.ndarray]:

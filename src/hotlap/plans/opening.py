@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from hotlap.backends import native
 from hotlap.backends.interface import Target
 from hotlap.backends.providers import backend as providers
 from hotlap.backends.providers.selection import log_once
@@ -193,6 +194,10 @@ class Opening:
             try:
                 return self.build(replace(self.plan, report=self._report(), stored=self.stored))
             except DeviceError as error:
+                if self.routes and first.recipe.backend == native.NAME:  # as where a policy forbids compiling
+                    self.note(f"runs without '{first.recipe.name}': {error}")
+                    self.drop(lambda route: route.recipe.backend == native.NAME)
+                    continue
                 if not (self.routes and finds_device(first)):
                     raise
                 if not self.request.allows_cpu:

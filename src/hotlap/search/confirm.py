@@ -28,6 +28,7 @@ _SAFER, _LEAST_STEP, _LEAST_FIRST_STEP = 0.75, 0.9, 0.99
 _ROUNDS = 6  # the fewest whose extremes are a 95% interval
 _WRAPPER_MATTERS_BELOW = 1e-3
 _MOST_TIMED = 48
+_CLEAR_GAIN, _NARROW = 1.3, 1.25
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Rejected(Exception):
         """`needed` is the tolerance that would have passed, where that is known."""
         super().__init__(reason)
         self.status, self.needed = status, needed
+
+
+def _is_settled(speedup: Ratio) -> bool:
+    """Whether more rounds would change neither the verdict nor, by much, the figure."""
+    return speedup.low > _CLEAR_GAIN and speedup.high < _NARROW * speedup.low
 
 
 class Confirmation:
@@ -326,6 +332,8 @@ class Confirmation:
         totals: list[Lane] = []
         # Memory layout biases a whole process, so the rounds are spread over several where they start quickly.
         for number in range(3 if state.check_seconds < 0.1 else 2):
+            if number > 1 and _is_settled(totals[0].speedup_over(totals[1])):
+                break
             if number and not state.has_time(4 * state.open_seconds + self._seconds_to_race() * (2 - all(fast))):
                 break
             with contextlib.ExitStack() as stack, state.blaming():

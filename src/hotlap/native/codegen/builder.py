@@ -152,6 +152,14 @@ class Value:
         return value.lane(0)
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """Vectors end to end. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return first.shuffled(range(2 * first.type.lanes), second)
+
+
 class Variable:
     def __init__(self, f: "Function", initial: Value) -> None:
         self._f, self._type, self._place = f, initial.type, f.local(initial.type)

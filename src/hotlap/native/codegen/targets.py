@@ -26,13 +26,9 @@ class InstructionSet:
         return "avx2" in self.features
 
     @property
-    def tile_vectors(self) -> int:
-        return 4 if self.registers >= 32 else 2
-
-    @property
     def panel(self) -> int:
         """The columns of a product that are computed together."""
-        return self.tile_vectors * self.lanes
+        return self.lanes * (4 if self.registers >= 32 else 2)
 
     def tile_rows(self, precision: str) -> int:
         """As many as leave registers for a step's weights, and for products that no instruction adds at once."""

@@ -77,20 +77,41 @@ def _joined(graph: Graph, op: str, members: list[Part], steps: list[Part], first
 
 def _fuse_steps(graph: Graph) -> None:
     readers, order = graph.readers(), {part: at for at, part in enumerate(graph.parts)}
-    groups, claimed = [], set[Part]()
+    runs, claimed = list[list[Part]](), set[Part]()
     for seed in graph.parts:
-        if seed in claimed or not (_is_step(seed) or seed.op in _PRODUCTS):
-            continue
-        members = [seed] if seed.is_known else _grown(graph, seed, readers, order, claimed)
-        claimed.update(members)
-        if seed.op in _PRODUCTS:
+        if seed not in claimed and (_is_step(seed) or seed.op in _PRODUCTS):
+            runs.append([seed] if seed.is_known else _grown(graph, seed, readers, order, claimed))
+            claimed.update(runs[-1])
+    groups = []
+    for members in _with_tributaries(graph, runs, readers, order):
+        if (seed := members[0]).op in _PRODUCTS:
             part = _joined(graph, seed.op, members, members[1:], seed.outputs[0], **seed.settings)
             part.inputs = seed.inputs + part.inputs
         else:
-            axes = next((member.settings["axes"] for member in members if member.op in REDUCTIONS), [])
+            axes: list[int] = next((member.settings["axes"] for member in members if member.op in REDUCTIONS), [])
             part = _joined(graph, "Map", members, members, None, axes=axes, is_known=seed.is_known)
         groups.append((members, part))
     graph.replace(groups)
+
+
+def _with_tributaries(
+    graph: Graph, runs: list[list[Part]], readers: dict[str, list[Part | None]], order: dict[Part, int]
+) -> list[list[Part]]:
+    """A run that only one other reads joins it. With a reduction, only if both are about one tensor, as in a norm."""
+    run_of: dict[Part | None, list[Part]] = {part: run for run in runs for part in run}
+    for run in sorted(runs, key=lambda run: -order[run[-1]]):
+        first, *others = [run_of.get(reader) for reader in readers[run[-1].outputs[0]]] or [None]
+        if not first or any(other is not first for other in others):
+            continue
+        both = sorted(run + first, key=order.__getitem__)
+        if len(both) > _MOST_STEPS or any(part.is_known or part.op in _PRODUCTS for part in both):
+            continue
+        axes = {tuple(part.settings["axes"]) for part in both if part.op in REDUCTIONS}
+        given = {name for part in both for name in part.inputs} - {part.outputs[0] for part in both}
+        if not axes or (len(axes) == 1 and len(given - graph.constants.keys()) == 1):
+            run_of |= dict.fromkeys(run, first)
+            first[:], run[:] = both, []
+    return [run for run in runs if run]
 
 
 def _grown(
@@ -105,8 +126,10 @@ def _grown(
                 heapq.heappush(waiting, (order[reader], reader))
         if not waiting or not _is_step(part := heapq.heappop(waiting)[1]) or part in claimed:
             break
-        # A norm keeps to itself, so that the weights of a pooling after it stay with their sum.
-        if axes and any(name not in seen and name not in graph.constants for name in part.inputs):
+        # The weights of a pooling stay with its sum, where they show which rows are needed.
+        is_weighing = part.op == "Mul" and [each and each.op for each in readers[part.outputs[0]]] == ["ReduceSum"]
+        brings_more = any(name not in seen and name not in graph.constants for name in part.inputs)
+        if brings_more and (axes or (is_weighing and seed.op in _PRODUCTS)):
             break
         if part.op in REDUCTIONS:
             if seed.op in _PRODUCTS or axes not in (None, part.settings["axes"]):

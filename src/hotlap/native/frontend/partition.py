@@ -29,7 +29,7 @@ def partition(graph: Graph, keeps_all: bool) -> list[Stretch]:
 
 
 def _stages(graph: Graph, foreign: set[Part]) -> dict[Part, int]:
-    """Each part that depends on values runs as late as it can. Stages count down from 0, and the even ones are native."""
+    """Each part that depends on values runs as late as it can. Stages count down from 0, and even ones are native."""
     needed: dict[str, int] = defaultdict(int)
     stages = {}
     for part in reversed(graph.parts):

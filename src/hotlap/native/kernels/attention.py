@@ -5,23 +5,25 @@ products, of any number and width. A first launch gathers each head's keys, and 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from hotlap.native.codegen.builder import F32, I32, I64, PTR, Function, Value
+from hotlap.native.codegen.builder import F32, I32, I64, PTR, Function, Operand, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
 from hotlap.native.kernels.elementwise import LOWEST, ROUNDER, Evaluation, Walk, read, softmax_weight, walk_of
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, hand_on_if, parts_for
 from hotlap.native.kernels.rounding import HEADER, round_row, row_bytes
-from hotlap.native.kernels.tiles import multiply, steps_for
+from hotlap.native.kernels.tiles import steps_for, tile
 from hotlap.native.views import Buffer, View
 
 WIDEST_HEAD = 256
 _KEYS = 128
 _LARGEST_WEIGHT = 4095  # a block's weights are then as short as a row of int16
-_VECTORS = 2
-_LEAST_KEYS_FOR_INT16 = 160
+_VECTORS, _MOST_ROWS = 2, 8  # of a tile
+_LEAST_KEYS_FOR_INT16 = 96
 """With fewer, rounding the rows takes longer than it saves."""
 
 
@@ -41,7 +43,7 @@ class Form(NamedTuple):
     @property
     def block_bytes(self) -> int:
         """Keys, and then transposed values."""
-        return _KEYS * self.key_row + self.value_width * self.value_row
+        return _KEYS * self.key_row + (self.value_width + -self.value_width % _MOST_ROWS) * self.value_row
 
 
 @dataclass(eq=False)
@@ -66,7 +68,7 @@ class Attention(Operation):
         shared: dict[str, int | View | Buffer] = {"batch": batch, "heads": heads, "keys": keys}
         shared |= {"blocks": Buffer(blocks * form.block_bytes)} | _counts("key_counts", self.key_counts)
         arguments = shared | _strides("query", query) | _strides("result", self.result) | {"queries": queries}
-        arguments |= _counts("query_counts", self.tokens and self.tokens.lengths)
+        arguments |= _counts("query_counts", self.tokens.lengths if self.tokens else None)
         for at, view in enumerate(others):
             arguments |= _strides(f"view{at}", view)
         operands = tuple([(view.dtype, walk_of(view.strides[2], view.dtype)) for view in others])
@@ -74,10 +76,11 @@ class Attention(Operation):
         units = batch * heads * -(-queries // (_VECTORS * target.lanes))
         gathering = shared | _strides("key", key) | _strides("value", value)
         kernel = (attention_kernel, form, self.expression, operands, self.zeroes_nan)
-        parts = parts_for(widths * queries / target.lanes / 2, units)
+        work = widths * (self.tokens.longest if self.tokens else queries)
+        parts = parts_for(work / target.lanes / 2, units)
         return [
             Launch("keys and values", (gathering_kernel, form), gathering, parts_for(widths / 4, blocks)),
-            Launch(f"{form.precision} attention", kernel, arguments, parts, multiply_adds=widths * queries),
+            Launch(f"{form.precision} attention", kernel, arguments, parts, multiply_adds=work),
         ]
 
 
@@ -169,12 +172,11 @@ class _Queries:
         self.sequence, self.head, self.first = sequence, head, first
         self.kind = F32.by(_VECTORS * k.target.lanes)
         self.line = 4 * self.kind.lanes
-        self.tile_rows = 8 if k.target.registers >= 32 else 4
+        self.tile_rows = _MOST_ROWS if k.target.registers >= 32 else _MOST_ROWS // 2
         self.is_rounded = form.precision == "int16"
-        lines = (WIDEST_HEAD, _KEYS + 8, WIDEST_HEAD + 8, WIDEST_HEAD, 1)
+        lines = (WIDEST_HEAD, _KEYS, WIDEST_HEAD, 1)
         places = [k.scratch + self.line * sum(lines[:at]) for at in range(len(lines) + 1)]
-        self.panel, self.scores, self.partial, self.outputs, self.scales, self.rounded = places
-        self.starts = k.f.local(PTR, self.tile_rows)
+        self.panel, self.scores, self.outputs, self.scales, self.rounded = places
 
     def attend(self, expression: Expression, operands: tuple[tuple[str, Walk], ...], zeroes_nan: bool) -> None:
         k, f, form, kind, line = self.k, self.f, self.form, self.kind, self.line
@@ -189,23 +191,12 @@ class _Queries:
         highest, total = f.variable(LOWEST, kind), f.variable(0, kind)
         with f.loop(0, keys, _KEYS) as first:
             block, count = blocks + first // _KEYS * form.block_bytes, (keys - first).at_most(_KEYS)
-            self._multiply(
-                block, form.key_row, count, self.panel, steps_for(form.key_width, form.precision), self.scores
-            )
             peak = self._score(block, first, count, expression, operands)
-            weight = self._weigh(count, peak)
-            values = block + _KEYS * form.key_row
-            steps = count.in_parts_of(2) if self.is_rounded else count
-            self._multiply(values, form.value_row, f.value(form.value_width, I64), self.scores, steps, self.partial)
             # Each block is weighed against its own highest score, so that int16 loses nothing to another's.
-            new_highest = highest.value.at_least(peak)
+            weight, new_highest = self._weigh(count, peak), highest.value.at_least(peak)
             old, new = (softmax_weight(each - new_highest, False) for each in (highest.value, peak))
             highest.value, total.value = new_highest, total.value.multiply_add(old, weight * new)
-            with f.loop(0, form.value_width) as at:
-                part = f.load(self.partial + at * line, kind)
-                if self.is_rounded:
-                    part = part.bits_as(I32).to(F32) * f.load(values + at * form.value_row, F32)
-                f.store(self.outputs + at * line, f.load(self.outputs + at * line, kind).multiply_add(old, part * new))
+            self._add_values(block + _KEYS * form.key_row, count, old, new)
         self._write_outputs(total.value, zeroes_nan)
 
     def _read_queries(self) -> None:
@@ -223,45 +214,38 @@ class _Queries:
             source, stride = self.rounded + HEADER, f.value(form.key_row, I64)
         f.call((_transpose,), source, stride, self.count, steps, self.panel, self.line)
 
-    def _multiply(self, rows: Value, stride: int, count: Value, panel: Value, steps: Value | int, sums: Value) -> None:
-        f = self.f
-        with f.loop(0, count, self.tile_rows) as top:
-            for at in range(self.tile_rows):  # the last tile repeats its last row
-                f.store(self.starts + 8 * at, rows + (top + at).at_most(count - 1) * stride)
-            multiply(
-                f,
-                self.form.precision,
-                self.tile_rows,
-                _VECTORS,
-                self.starts,
-                HEADER,
-                panel,
-                steps,
-                sums + top * self.line,
-            )
+    def _tiles(
+        self, rows: Value, stride: int, count: Operand, panel: Value, steps: Operand
+    ) -> Iterator[tuple[Value, Value]]:
+        """Each row's number and products. The last tile runs on into rows that hold anything."""
+        with self.f.loop(0, count, self.tile_rows) as top:
+            starts = [rows + top * stride + at * stride for at in range(self.tile_rows)]
+            products = tile(self.form.precision, [start + HEADER for start in starts], _VECTORS, panel, steps)
+            for at, (start, product) in enumerate(zip(starts, products, strict=True)):
+                yield top + at, product.to(F32) * self.f.load(start, F32) if self.is_rounded else product
 
     def _score(
         self, block: Value, first: Value, count: Value, expression: Expression, operands: tuple[tuple[str, Walk], ...]
     ) -> Value:
-        """Turn a block's products into scores. Returns the highest."""
-        k, f, kind = self.k, self.f, self.kind
+        """Write a block's scores. Returns the highest."""
+        k, f, form, kind = self.k, self.f, self.form, self.kind
         mask, peak, scales = f.first_lanes(self.count, kind.lanes), f.variable(LOWEST, kind), f.load(self.scales, kind)
         rows = [_row(k, f"view{at}", self.sequence, self.head, self.first) for at in range(len(operands))]
         strides = [k.integers(f"view{at}.row", f"view{at}.column") for at in range(len(operands))]
-        with f.loop(0, count) as key:
-            product = f.load(self.scores + key * self.line, kind)
-            if self.is_rounded:
-                product = product.bits_as(I32).to(F32) * scales * f.load(block + key * self.form.key_row, F32)
 
-            def operand(number: int) -> Value:
-                if not number:
-                    return product
-                (dtype, walk), (row_stride, key_stride) = operands[number - 1], strides[number - 1]
-                return read(rows[number - 1] + (first + key) * key_stride, dtype, kind.lanes, walk, mask, row_stride)
+        def operand(key: Value, product: Value, number: int) -> Value:
+            if not number:
+                return product * scales if self.is_rounded else product
+            (dtype, walk), (row_stride, key_stride) = operands[number - 1], strides[number - 1]
+            return read(rows[number - 1] + (first + key) * key_stride, dtype, kind.lanes, walk, mask, row_stride)
 
-            score = Evaluation(expression, kind.lanes, k.flag, operand, mask).result()
-            f.store(self.scores + key * self.line, score)
-            peak.value = peak.value.at_least(score)
+        for key, product in self._tiles(
+            block, form.key_row, count, self.panel, steps_for(form.key_width, form.precision)
+        ):
+            with f.when(key < count):
+                score = Evaluation(expression, kind.lanes, k.flag, partial(operand, key, product), mask).result()
+                f.store(self.scores + key * self.line, score)
+                peak.value = peak.value.at_least(score)
         return peak.value
 
     def _weigh(self, count: Value, peak: Value) -> Value:
@@ -273,13 +257,20 @@ class _Queries:
                 f.store(self.scores + key * line, weight)
                 total.value += weight
             return total.value
-        f.store(self.scores + count * line, f.value(-math.inf, kind))  # the partner of an odd last key
+        with f.when((count & 1).equals(1)):  # the partner of an odd last key
+            f.store(self.scores + count * line, f.value(-math.inf, kind))
         with f.loop(0, count.in_parts_of(2)) as pair:
             scores = [f.load(self.scores + (pair * 2 + at) * line, kind) for at in range(2)]
             one, other = (softmax_weight(x - peak, True).multiply_add(_LARGEST_WEIGHT, ROUNDER) for x in scores)
             f.store(self.scores + pair * line, one.bits_as(I32) & 0xFFFF | other.bits_as(I32) << 16)
-            total.value += (one - ROUNDER) + (other - ROUNDER)
+            total.value += (one - 2 * ROUNDER) + other
         return total.value
+
+    def _add_values(self, values: Value, count: Value, old: Value, new: Value) -> None:
+        f, form, steps = self.f, self.form, count.in_parts_of(2) if self.is_rounded else count
+        for at, part in self._tiles(values, form.value_row, form.value_width, self.scores, steps):
+            output = self.outputs + at * self.line
+            f.store(output, f.load(output, self.kind).multiply_add(old, part * new))
 
     def _write_outputs(self, total: Value, zeroes_nan: bool) -> None:
         k, f, kind = self.k, self.f, self.kind

@@ -1,10 +1,11 @@
 """An expression's steps as vector instructions."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from hotlap.native.codegen.builder import BIT, F32, I8, I32, I64, Type, Value
+from hotlap.native.codegen.builder import BIT, F32, I8, I16, I32, I64, Type, Value, joined
 from hotlap.native.expressions import Expression, number
 from hotlap.native.kernels.launch import hand_on_if
 from hotlap.native.views import ITEM_SIZES
@@ -67,10 +68,22 @@ def exp(x: Value) -> Value:
 
 def softmax_weight(x: Value, is_rough: bool) -> Value:
     """exp of a number up to 0. One that would be lost in any sum gives 0, since subnormal products are slow."""
-    powers = (x * (1 / math.log(2))).at_least(-127)
-    rounded = powers + ROUNDER
-    fraction = _polynomial(powers - (rounded - ROUNDER), _ROUGH_POWER_OF_TWO if is_rough else _POWER_OF_TWO)
-    weight = fraction * ((rounded.bits_as(I32) + 127) << 23).bits_as(F32)
+    f, lanes = x.f, x.f.target.lanes
+    powers = (x * (1 / math.log(2))).at_least(-100)
+    coefficients = _ROUGH_POWER_OF_TWO if is_rough else _POWER_OF_TWO
+    if lanes == 16:  # AVX-512 rounds, and scales by a power of two, in one instruction each
+        parts = []
+        for start in range(0, x.type.lanes, lanes):
+            part, rest = powers.shuffled(range(start, start + lanes)), (f.value(-1, I16), f.value(4, I32))
+            whole = part.unary("roundeven")
+            fraction = _polynomial(part - whole, coefficients)
+            parts.append(f.intrinsic("llvm.x86.avx512.mask.scalef.ps.512", part.type, fraction, whole, fraction, *rest))
+        weight = joined(parts)
+    else:
+        rounded = powers + (ROUNDER + 127)
+        weight = _polynomial(powers - (rounded - (ROUNDER + 127)), coefficients) * (rounded.bits_as(I32) << 23).bits_as(
+            F32
+        )
     return weight if is_rough else (powers < -80).select(0, weight)
 
 
@@ -87,10 +100,10 @@ def _extreme(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value]
 
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
-    "Add": Value.__add__, "Sub": Value.__sub__, "Mul": Value.__mul__, "Div": Value.__truediv__, "Neg": Value.__neg__,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv, "Neg": operator.neg,
     "Abs": abs, "Min": _extreme(Value.at_most), "Max": _extreme(Value.at_least), "Equal": Value.equals,
-    "Less": Value.__lt__, "LessOrEqual": Value.__le__, "Greater": Value.__gt__, "GreaterOrEqual": Value.__ge__,
-    "And": Value.__and__, "Or": Value.__or__, "Xor": Value.__xor__, "Not": Value.__invert__, "Where": Value.select,
+    "Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt, "GreaterOrEqual": operator.ge,
+    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.invert, "Where": Value.select,
     "Exp": exp, "Tanh": tanh, "Sigmoid": sigmoid, "Relu": lambda x: x.at_least(0), "IsNaN": lambda x: x.differs(x),
     "Erf": lambda x: _saturating(x, *_ERF), "RoughErf": lambda x: _saturating(x, *_ROUGH_ERF),
     "Sqrt": lambda x: x.unary("sqrt"), "Floor": lambda x: x.unary("floor"), "Ceil": lambda x: x.unary("ceil"),

@@ -1,5 +1,6 @@
 """What passes between an operation, its kernel and the threads that run it."""
 
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +51,8 @@ class Tokens:
 
     batch: int
     length: int
+    longest: int
+    """What no sequence's count exceeds."""
     lengths: View
     """float32, one for each sequence."""
     rows: View
@@ -95,7 +98,7 @@ class Kernel:
 def hand_on_if(flag: Value, condition: Value) -> None:
     """The call's results are then thrown away, but it runs to its end and must stay within its buffers."""
     if condition.type.lanes:
-        condition = condition.folded(Value.__or__)
+        condition = condition.folded(operator.or_)
     with flag.f.when(condition):
         flag.f.store(flag, 1)
 

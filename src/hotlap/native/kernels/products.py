@@ -5,6 +5,7 @@ also has in its cache from the launch before. With few, threads share the rows a
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hotlap.native.codegen.builder import I32, I64, PTR, Value
 from hotlap.native.codegen.targets import InstructionSet
@@ -25,6 +26,15 @@ _PANEL_BYTES = 96 << 10
 """Of a panel's weights, the most that a block's rows are taken through at a time."""
 
 
+class Form(NamedTuple):
+    precision: str
+    panel: int
+    is_whole: bool
+    """The columns fill their last panel."""
+    is_tall: bool
+    """There may be more than one row."""
+
+
 @dataclass(eq=False)
 class Product(Operation):
     """Every view is [groups, rows, columns]. The first input holds the rows, as floats or as `RoundRows` left them.
@@ -38,7 +48,7 @@ class Product(Operation):
     def launches(self, target: InstructionSet) -> list[Launch]:
         matrix, (groups, length, columns) = self.matrix, self.result.shape
         steps = steps_for(matrix.width, matrix.precision)
-        stretches = -(-steps * 4 * target.panel // _PANEL_BYTES)
+        stretches = -(-steps * 4 * matrix.panel // _PANEL_BYTES)
         arguments = {"rows": groups * length, "length": length, "columns": columns, "steps": steps}
         arguments |= {"stretch": -(-steps // stretches), "panels": matrix.panels, "factors": matrix.factors}  # type: ignore[dict-item]
         for at, view in enumerate([*self.inputs, self.result]):
@@ -46,18 +56,18 @@ class Product(Operation):
         if self.tokens:
             arguments["tokens"] = self.tokens.rows  # type: ignore[assignment]
         operands = tuple([(view.dtype, walk_of(view.strides[-1], view.dtype)) for view in self.inputs[1:]])
-        tall = min(groups * length, target.tile_rows(matrix.precision))
-        kernel = (product_kernel, matrix.precision, self.expression, operands, columns % target.panel == 0, tall > 1)
-        work, panels = groups * length * matrix.width * columns, -(-columns // target.panel)
-        cycles = max(groups * length, 2) * steps * panels * target.tile_vectors / 2
-        parts = parts_for(cycles, panels * -(-groups * length // tall))
+        rows = self.tokens.batch * self.tokens.longest if self.tokens else groups * length
+        form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1)
+        kernel = (product_kernel, form, self.expression, operands)
+        work, panels = rows * matrix.width * columns, -(-columns // matrix.panel)
+        cycles = max(rows, 2) * steps * panels * matrix.panel / target.lanes / 2
+        parts = parts_for(cycles, panels * -(-rows // target.tile_rows(matrix.precision)))
         return [Launch(f"{matrix.precision} product", kernel, dict(arguments), parts, multiply_adds=work)]
 
 
-def product_kernel(
-    k: Kernel, precision: str, expression: Expression, operands: tuple[tuple[str, Walk], ...], whole: bool, tall: bool
-) -> None:
-    f, width, tile_rows = k.f, k.target.panel, k.target.tile_rows(precision) if tall else 1
+def product_kernel(k: Kernel, form: Form, expression: Expression, operands: tuple[tuple[str, Walk], ...]) -> None:
+    f, (precision, width, whole, tall) = k.f, form
+    tile_rows = k.target.tile_rows(precision) if tall else 1
     length, columns, steps, stretch = k.integers("length", "columns", "steps", "stretch")
     count, row_at = k.rows()
     panels = columns.in_parts_of(width)
@@ -85,23 +95,11 @@ def product_kernel(
                 height, tile = (rows - top).at_most(tile_rows), sums + top * (4 * width)
                 # The first few tiles each fetch a part of the weights that come next.
                 share = top // tile_rows
-                ahead = (share < width // 16).select(weights + taken * (4 * width + share * 64), weights)
+                ahead = (share < max(width // 16, 1)).select(weights + taken * (4 * width + share * 64), weights)
+                stretch_of = (tables[0] + top * 8, step * 4 + first_offset, weights, taken, tile, (step > 0).to(I64))
                 for each in range(1, tile_rows + 1):
                     with f.when(height.equals(each)):
-                        starts, offset, resumes = tables[0] + top * 8, step * 4 + first_offset, (step > 0).to(I64)
-                        multiply(
-                            f,
-                            precision,
-                            each,
-                            k.target.tile_vectors,
-                            starts,
-                            offset,
-                            weights,
-                            taken,
-                            tile,
-                            resumes,
-                            ahead,
-                        )
+                        multiply(f, precision, each, width // k.target.lanes, *stretch_of, ahead if tall else None)
                 with f.when((step + taken).equals(steps)), f.loop(top, top + height) as at:
                     source, *others, result = (f.load(table + at * 8, PTR) for table in tables)
                     product = restored(f.load(sums + at * (4 * width), I32.by(width)), precision, source, factors)
@@ -118,13 +116,13 @@ def _finish(
     column: Value,
     mask: Value | None,
 ) -> None:
+    lanes = product.type.lanes
+
     def operand(number: int) -> Value:
         if not number:
             return product
         dtype, walk = operands[number - 1]
-        return read(
-            rows[number - 1] + column * (ITEM_SIZES[dtype] * (walk == "dense")), dtype, k.target.panel, walk, mask
-        )
+        return read(rows[number - 1] + column * (ITEM_SIZES[dtype] * (walk == "dense")), dtype, lanes, walk, mask)
 
-    value = Evaluation(expression, k.target.panel, k.flag, operand, mask).result()
+    value = Evaluation(expression, lanes, k.flag, operand, mask).result()
     write(result + column * ITEM_SIZES[expression[-1].dtype], value, mask)

@@ -26,6 +26,7 @@ class Cell(NamedTuple):
     precision: str
     backwards: tuple[bool, ...]
     """For each direction."""
+    panel: int
     rows: int
     """The sequences in a tile."""
 
@@ -48,7 +49,9 @@ class Recurrence(Operation):
 
     def launches(self, target: InstructionSet) -> list[Launch]:
         (shares, bias), matrix, (steps, directions, batch, width) = self.inputs, self.matrix, self.result.shape
-        cell = Cell(self.kind, matrix.precision, self.backwards, min(batch, target.tile_rows(matrix.precision)))
+        cell = Cell(
+            self.kind, matrix.precision, self.backwards, matrix.panel, min(batch, target.tile_rows(matrix.precision))
+        )
         arguments: dict[str, int | View | Buffer] = {"shares": shares, "bias": bias, "states": self.states}
         arguments |= {"shares.step": shares.strides[0], "shares.batch": shares.strides[1], "result": self.result}
         arguments |= {"result.step": self.result.strides[0], "result.direction": self.result.strides[1]}
@@ -56,11 +59,11 @@ class Recurrence(Operation):
         arguments |= {"steps": steps, "batch": batch, "width": width, "hidden": matrix.width}
         arguments |= {"depth": steps_for(matrix.width, matrix.precision), "stride": row_bytes(width, matrix.precision)}
         arguments |= {"lengths": self.lengths} if self.lengths else {}
-        units = directions * -(-batch // cell.rows) * width // target.panel
+        units = directions * -(-batch // cell.rows) * width // matrix.panel
         cycles = max(batch, 2) * matrix.panels.size / 4 / target.lanes / 2
         rounds, work = steps * (1 + (self.kind == "GRU, reset first")), steps * batch * matrix.width * matrix.columns
         label = f"{matrix.precision} recurrence"
-        return [Launch(label, (recurrent_kernel, cell), arguments, parts_for(cycles * 2, units), rounds, work)]
+        return [Launch(label, (recurrent_kernel, cell), arguments, parts_for(cycles, units), rounds, work)]
 
 
 def _sigmoid(x: Value) -> Value:
@@ -71,7 +74,7 @@ def _sigmoid(x: Value) -> Value:
 def recurrent_kernel(k: Kernel, cell: Cell) -> None:
     f = k.f
     batch, width, hidden = k.integers("batch", "width", "hidden")
-    panels, groups = width // k.target.panel, batch.in_parts_of(cell.rows)
+    panels, groups = width // cell.panel, batch.in_parts_of(cell.rows)
     first, last = k.share(panels * groups * len(cell.backwards))
     starts, listed = f.local(PTR, cell.rows), f.variable(-1)
     with f.loop(first, last) as turn:
@@ -91,7 +94,7 @@ class _Step:
     def __init__(self, k: Kernel, cell: Cell, direction: Value, top: Value, panel: Value, starts: Value) -> None:
         self.k, self.f, self.cell, self.starts = k, k.f, cell, starts
         self.direction, self.top, self.panel = direction, top, panel
-        self.kind, self.gates = F32.by(k.target.panel), GATES[cell.kind]
+        self.kind, self.gates = F32.by(cell.panel), GATES[cell.kind]
         self.line = 4 * self.kind.lanes
         self.rounded = k.scratch + self.gates * cell.rows * self.line
         self.has_halves = cell.kind == "GRU, reset first"
@@ -120,7 +123,9 @@ class _Step:
         with f.loop(first, stop) as gate:
             weights = k.pointer("panels") + (self.first_gate + gate) * depth * self.line
             sums = k.scratch + gate * (cell.rows * self.line)
-            multiply(f, cell.precision, cell.rows, k.target.tile_vectors, self.starts, offset, weights, depth, sums)
+            multiply(
+                f, cell.precision, cell.rows, cell.panel // k.target.lanes, self.starts, offset, weights, depth, sums
+            )
         with f.loop(0, (self.batch - self.top).at_most(cell.rows)) as at:
             self._finish(at, self.top + at)
 

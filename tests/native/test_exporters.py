@@ -1,0 +1,86 @@
+"""Encoders as torch's exporters write them, at other batches and lengths than the example's."""
+
+import warnings
+
+import numpy as np
+import pytest
+import toy
+
+pytestmark = pytest.mark.slow
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
+SPEECH = {"conv_dim": (32, 32), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 16}
+WHISPER = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 100, "num_mel_bins": 16}
+POSITIONS = {"Equal", "Not", "Cast", "CumSum", "Mul", "Add", "GatherElements"}
+MODELS = {  # the class, its settings, and what may be left to ONNX Runtime
+    "bert": ("BertModel", SMALL, ()),
+    "distilbert": ("DistilBertForSequenceClassification", {"dim": 48, "n_layers": 2, "hidden_dim": 96}, ()),
+    "roberta": ("RobertaForSequenceClassification", SMALL, POSITIONS),
+    "mpnet": ("MPNetModel", SMALL, POSITIONS),
+    "vit": ("ViTForImageClassification", {**SMALL, "image_size": 32, "patch_size": 8}, ()),
+    "whisper": ("WhisperModel", WHISPER, ()),
+    "wav2vec2": ("Wav2Vec2ForCTC", SMALL | SPEECH, ["Conv"]),
+}
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, inner, names):
+        super().__init__()
+        self.inner, self.names = inner, names
+
+    def forward(self, *inputs):
+        return (self.inner(**dict(zip(self.names, inputs, strict=True))) if self.names else self.inner(*inputs))[0]
+
+
+def call(name, batch, length):
+    if name in ("vit", "whisper", "wav2vec2"):
+        key, shape = {"vit": ("pixel_values", (3, 32, 32)), "whisper": ("input_features", (16, 200))}.get(
+            name, ("input_values", (40 * length + 100,))
+        )
+        return {key: toy.normal(batch, *shape)}
+    rng = np.random.default_rng(length)
+    mask = np.arange(length) < rng.integers(1, length + 1, (batch, 1))
+    return {"input_ids": np.where(mask, rng.integers(3, 100, mask.shape), 1), "attention_mask": mask.astype(np.int64)}
+
+
+def exported(bench, module, feed, dynamo, axes):
+    path, example = bench.folder / "model.onnx", tuple(map(torch.from_numpy, feed.values()))
+    if dynamo:
+        settings = {"dynamic_shapes": ((dict.fromkeys(axes, torch.export.Dim.AUTO),) * len(feed),), "verbose": False}
+    else:
+        settings = {"dynamic_axes": {name: {at: f"axis{at}" for at in axes} for name in feed}, "opset_version": 14}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module.eval(), example, path, input_names=list(feed), dynamo=dynamo, **settings)
+    return path
+
+
+def check(bench, path, feeds, left=()):
+    cleaned, expected = bench.folder / toy.rewriter(path, feeds).make([{"name": "clean"}]), toy.reference(path, feeds)
+    for precision, within in (("fp32", 1e-5), ("int16", 3e-3)):
+        results = bench.run(cleaned, feeds, precision, keeps_all=False)
+        assert set(bench.left) <= set(left)
+        assert all(toy.error([want], [got]) < within for want, got in zip(expected, results, strict=True))
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+@pytest.mark.parametrize("name", MODELS)
+def test_an_encoder(here, name, dynamo):
+    kind, settings, left = MODELS[name]
+    kind, attention = getattr(transformers, kind), "sdpa" if name != "mpnet" and (len(name) + dynamo) % 2 else "eager"
+    torch.manual_seed(0)
+    vocabulary = {} if name in ("vit", "whisper") else {"vocab_size": 100}
+    model = kind(kind.config_class(**settings, **vocabulary, attn_implementation=attention))
+    for weight in model.parameters():  # or attention would be nearly uniform
+        weight.data += 0.08 * torch.randn_like(weight)
+    feeds = [call(name, *size) for size in ((2, 11), (1, 1), (1, 130), (5, 17))]
+    module = FirstOutput(model.encoder if name == "whisper" else model, list(feeds[0]))
+    check(here, exported(here, module, feeds[0], dynamo, [0] if name in ("vit", "whisper") else [0, 1]), feeds, left)
+    assert sum("attention" in label for label in here.labels) == (1 if name == "whisper" else 2)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_stacked_bidirectional_layers(here, kind):
+    torch.manual_seed(0)
+    module = FirstOutput(getattr(torch.nn, kind)(30, 40, num_layers=2, bidirectional=True, batch_first=True), ())
+    feeds = [{"x": toy.normal(batch, length, 30)} for batch, length in ((1, 5), (3, 1), (8, 20))]
+    check(here, exported(here, module, feeds[0], False, [0, 1]), feeds)
