@@ -13,10 +13,10 @@ def check(what, value, met, target):
     print(f"{'met   ' if met else 'MISSED'} {what}: {value} (target {target})", flush=True)
 
 
-def calls(path):
+def calls(path, batch=1):
     arrays = dict(np.load(path))
     count = len(next(iter(arrays.values())))
-    return [{name: array[row : row + 1] for name, array in arrays.items()} for row in range(count)]
+    return [{name: array[row : row + batch] for name, array in arrays.items()} for row in range(0, count, batch)]
 
 
 def speedups(contestants, feeds, rounds=11, seconds=0.15):

@@ -14,10 +14,18 @@ from pathlib import Path
 import numpy as np
 import suite_models
 from interleave import calls, check, error, speedups
-from suite_stock import session, stock_recipes
+from suite_stock import CALIBRATION_SAMPLES, session, stock_recipes
 
 import hotlap
+from hotlap.backends.native import COMPILING
+from hotlap.backends.onnxruntime import BASELINE
+from hotlap.backends.recipe import Recipe
 from hotlap.hardware.cpu import cpu_info
+from hotlap.model.onnx_file import read_onnx
+from hotlap.plans.model import Model
+from hotlap.plans.plan import Plan
+from hotlap.plans.route import Route
+from hotlap.rewrites.rewriter import Rewriter
 
 TOLERANCES = (0.05, 0.01)
 IN_THE_MEAN = ("minilm", "distilbert", "resnet50", "vit")
@@ -37,6 +45,19 @@ def eager(name):
     return run
 
 
+def native(folder, scratch):
+    """hotlap's own compiler in each precision, with no search."""
+    source, feeds, runs = read_onnx(folder / "model.onnx"), calls(folder / "tuning.npz")[:CALIBRATION_SAMPLES], {}
+    rewriter = Rewriter(scratch, str(source.path), source.signature, feeds, generated=False)
+    for precision in ("fp32", "int16", "int8"):
+        step = {"name": COMPILING, "precision": precision, "is_narrow": not cpu_info().has_int8_dot_product}
+        recipe = Recipe(f"native {precision}", "native", rewrites=[{"name": "clean"}, step])
+        routes = [Route(recipe, rewriter.make(recipe.rewrites), checks=True), Route(BASELINE, str(source.path))]
+        model = Model._from_plan(Plan(scratch, source.signature, routes))
+        runs[recipe.name] = lambda feed, run=model.run: run(None, feed)[0]
+    return runs
+
+
 def measure(name):
     folder = suite_models.prepare(name)
     feeds, tuned, facts = calls(folder / "held_out.npz"), {}, {}
@@ -47,7 +68,7 @@ def measure(name):
             label = f"hotlap at {tolerance}"
             tuned[label] = lambda feed, run=model.run: run(None, feed)[0]
             facts[label] = {"seconds": time.perf_counter() - start, "report": model.report}
-        contestants = {**stock_recipes(folder), "PyTorch eager": eager(name), **tuned}
+        contestants = {**stock_recipes(folder), "PyTorch eager": eager(name), **native(folder, Path(cache)), **tuned}
         reference = session(folder / "model.onnx", optimize=False)
         expected = np.array([reference(feed) for feed in feeds], np.float64)
         errors = {label: error(expected, run, feeds) for label, run in contestants.items()}
@@ -71,11 +92,15 @@ def table(results):
         )
 
 
+def is_stock(label):
+    return not label.startswith(("hotlap", "native"))
+
+
 def targets(results):
     for tolerance in TOLERANCES:
         ours = {name: result[f"hotlap at {tolerance}"] for name, result in results.items()}
         stock = {
-            name: max(row["speedup"] for row in result.values() if "report" not in row and row["error"] <= tolerance)
+            name: max(row["speedup"] for label, row in result.items() if is_stock(label) and row["error"] <= tolerance)
             for name, result in results.items()
         }
         for name, row in ours.items():
@@ -117,7 +142,7 @@ def plot(results, path):
             (False, {"c": "#888", "label": "stock"}),
             (True, {"c": "#d33", "marker": "*", "s": 110, "label": "hotlap"}),
         ):
-            rows = [row for row in results[name].values() if ("report" in row) == ours]
+            rows = [row for label, row in results[name].items() if is_stock(label) != ours]
             axes.scatter([max(row["error"], 1e-3) for row in rows], [row["speedup"] for row in rows], **style)
         for tolerance in TOLERANCES:
             axes.axvline(tolerance, c="#bbb", ls=":")

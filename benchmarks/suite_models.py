@@ -47,12 +47,26 @@ def module(name: str):
                 return self.inner(**dict(zip(self.keywords, inputs, strict=False)))[0]
             return self.inner(*inputs)[0]
 
+    class Pooled(torch.nn.Module):
+        """As sentence-transformers pools and normalises."""
+
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, ids, mask, types):
+            hidden = self.inner(ids, mask, types)
+            weights = mask.unsqueeze(-1).expand(hidden.size()).float()
+            return torch.nn.functional.normalize((hidden * weights).sum(1) / weights.sum(1).clamp(min=1e-9))
+
     torch.manual_seed(0)
     nn = torch.nn
     if name == "mlp":
         return nn.Sequential(nn.Linear(100, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)).eval()
     if name == "lstm":
         return FirstOutput(nn.LSTM(32, 128, num_layers=2, batch_first=True)).eval()
+    if name == "minilm-pooled":
+        return Pooled(module("minilm")).eval()
     name = name.removesuffix("-full")
     kind, repo = HUB[name]
     model = getattr(transformers, kind).from_pretrained(repo)
@@ -119,6 +133,12 @@ def data(name: str) -> tuple[Arrays, Arrays]:
 
     if name == "minilm":
         return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), passages(160), 128), 96)
+    if name == "minilm-full":  # four paragraphs leave no padding
+        texts = passages(640)
+        joined = [" ".join(texts[at : at + 4]) for at in range(0, len(texts), 4)]
+        return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), joined, 128), 96)
+    if name == "minilm-pooled":
+        return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), passages(512), 128), 384)
     if name.startswith("distilbert"):  # it shares MiniLM's vocabulary
         lines = Path(__file__).with_name("reviews.txt").read_text(encoding="utf-8").splitlines()[1:]
         if name == "distilbert-full":
@@ -140,14 +160,14 @@ def prepare(name: str) -> Path:
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     tuning, held_out = data(name)
-    if name == "minilm":
+    if name in ("minilm", "minilm-full"):
         from huggingface_hub import hf_hub_download
 
         shutil.copyfile(hf_hub_download(MINILM_ONNX, "onnx/model.onnx"), folder / "model.onnx")
     else:
         import torch
 
-        free = {0: "batch", 1: "tokens"} if name.startswith("distilbert") else {0: "batch"}
+        free = {0: "batch", 1: "tokens"} if "input_ids" in tuning else {0: "batch"}
         example = tuple(torch.from_numpy(array[:1]) for array in tuning.values())
         torch.onnx.export(
             module(name), example, folder / "model.onnx", dynamo=False, opset_version=17,

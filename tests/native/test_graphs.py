@@ -125,7 +125,8 @@ def test_a_graph_with_no_layer_is_refused(here):
 def test_a_norm_is_one_kernel_however_it_is_spelt(here):
     text = """(float[n, 40] x) => (float[n, 40] y) {
         mean = ReduceMean(x, last) squares = Pow(x, two) second = ReduceMean(squares, last) square = Mul(mean, mean)
-        variance = Sub(second, square) root = Sqrt(variance) factor = Reciprocal(root) d = Sub(x, mean) y = Mul(d, factor) }"""
+        variance = Sub(second, square) root = Sqrt(variance) factor = Reciprocal(root)
+        d = Sub(x, mean) y = Mul(d, factor) }"""
     here.check(here.write(text, last=[-1], two=np.float32(2)), [{"x": normal(3, 40)}])
     assert here.labels == ["reduction"]
 
