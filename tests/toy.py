@@ -11,6 +11,7 @@ import onnxruntime as ort
 from hotlap.backends.native import COMPILING
 from hotlap.backends.onnxruntime import BASELINE, UNOPTIMIZED
 from hotlap.backends.recipe import Recipe
+from hotlap.model.generate import generate_samples
 from hotlap.model.onnx_file import read_onnx
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
@@ -25,8 +26,8 @@ from hotlap.search.stress import Stress
 OPENVINO = Recipe("openvino fp32", "openvino")
 
 
-def native(precision):
-    steps = [{"name": "clean"}, {"name": COMPILING, "precision": precision}]
+def native(precision, **settings):
+    steps = [{"name": "clean"}, {"name": COMPILING, "precision": precision, **settings}]
     return Recipe(f"native {precision}", "native", rewrites=steps, lossy=precision != "fp32")
 
 
@@ -100,6 +101,9 @@ def rewriter(path, feeds):
 
 def model_with(path, recipe, feeds=(), **limits):
     """The Model of a plan whose winner is `recipe`, with no search."""
+    if recipe.backend == "native":
+        source = read_onnx(path)
+        feeds, limits = feeds or generate_samples(source.signature, {}, count=1).feeds, {**limits, "checks": True}
     built = rewriter(path, list(feeds)).make(recipe.rewrites)
     routes = [Route(recipe, built, **limits), Route(BASELINE, path.name)]
     return Model._from_plan(Plan(path.parent, read_onnx(path).signature, routes))
@@ -129,6 +133,12 @@ def limited(path, recipe, feeds, tolerance=0.01):
     stress, model = Stress(signature, evidence, survey.table_sizes, answered), opened(route)
     guarded = stress.guards.around(route)
     return opened(stress.widened(guarded, lambda calls: [model.run(None, f) for f in calls], tolerance, lambda: True))
+
+
+def spoilt(report):
+    """The trials that went wrong. Without samples, int16 is tried only to say what it would gain."""
+    trials = [trial for trial in report["trials"] if trial["status"] not in ("ok", "skipped")]
+    return [trial for trial in trials if (trial["recipe"], trial["status"]) != ("native int16", "inaccurate")]
 
 
 def cli(*arguments, **options):

@@ -17,7 +17,7 @@ from hotlap.errors import InputError
 from hotlap.hardware.cpu import cpu_info
 
 
-@pytest.fixture(params=[BASELINE, toy.OPENVINO], ids=lambda recipe: recipe.backend)
+@pytest.fixture(params=[BASELINE, toy.OPENVINO, toy.native("fp32", keeps_all=True)], ids=lambda recipe: recipe.backend)
 def build(request, caplog):
     yield lambda path, **limits: toy.model_with(path, request.param, **limits)
     assert "source answered" not in " ".join(record.message for record in caplog.get_records("call"))

@@ -31,7 +31,7 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     path, samples, plan = toy.first_token(folder / "m.onnx"), folder / "s.npz", folder / "m.lap"
     np.savez(samples, **toy.sentences(48))
-    arguments = ["tune", path, "--samples", samples, "--cache-dir", folder / "cache"]
+    arguments = ["tune", path, "--samples", samples, "--cache-dir", folder / "cache", "--without", "native"]
     report = toy.cli_json(*arguments, "--tolerance", 0.05, "-o", plan)
     return SimpleNamespace(**locals(), expected=toy.reference(path, UNSEEN))
 

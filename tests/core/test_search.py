@@ -198,7 +198,7 @@ def test_linked_external_weights_on_one_core(tmp_path):
     assert toy.error(expected, [hotlap.load(path).run(None, feed) for feed in feeds]) < 1e-5
     core = {min(os.sched_getaffinity(0))}
     report = toy.cli_json("tune", path, "-o", tmp_path / "m.lap", preexec_fn=lambda: os.sched_setaffinity(0, core))
-    assert report["machine"]["cores"] == 1 and {trial["status"] for trial in report["trials"]} == {"ok"}
+    assert report["machine"]["cores"] == 1 and not toy.spoilt(report)
     assert not toy.cli_json("tune", path, "--budget", 0.01)["resumed_trials"]
     blobs.rename(tmp_path / "gone")
     assert toy.error(expected, [hotlap.load(tmp_path / "m.lap").run(None, feed) for feed in feeds]) < 1e-5

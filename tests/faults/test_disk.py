@@ -93,7 +93,7 @@ def test_a_cache_that_fills_in_a_search_spoils_no_trial(disk, tmp_path):
         hotlap.tune(path, cache_dir=disk, device="cpu")
     assert mount("-o", "remount,size=64m", disk)
     report = hotlap.tune(path, cache_dir=disk, device="cpu").report
-    assert report["resumed_trials"] and {trial["status"] for trial in report["trials"]} <= {"ok", "skipped"}
+    assert report["resumed_trials"] and not toy.spoilt(report)
     gc.collect()  # a Model holds its files open, and a disk with deleted files open cannot be made read-only
     assert mount("-o", "remount,ro", disk)
     assert hotlap.tune(path, cache_dir=disk, device="cpu").report["cached"] == report["complete"]

@@ -95,4 +95,4 @@ def test_killed_at_random_moments_it_loses_no_trial_and_leaves_no_worker(tmp_pat
         finished = now
     report = toy.cli_json("tune", path, "--device", "cpu", "-o", plan)
     assert report["complete"] and (report["cached"] or report["resumed_trials"] == len(finished)) and workers_seen
-    assert {trial["status"] for trial in report["trials"]} == {"ok"} and is_right(hotlap.load(plan))
+    assert not toy.spoilt(report) and is_right(hotlap.load(plan))

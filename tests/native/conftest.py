@@ -73,7 +73,11 @@ class Bench:
         job = Job(path, folder, signature, samples or feeds[:1], folder / "store")
         compiling.apply(job, precision, **{"keeps_all": True, **settings})
         results = self.runner(folder / "model.json", self.instructions, feeds, signature.output_names)
-        self.labels, self.left, self.remarks = results[-1][1], job.remarks["left_to_onnxruntime"], job.remarks
+        self.labels, self.left, self.remarks = (
+            results[-1][1],
+            [x["operator"] for x in job.remarks["left_to_onnxruntime"]],
+            job.remarks,
+        )
         return [outputs for outputs, _ in results]
 
     def check(self, path, feeds, precision="fp32", within=2e-5, expected=None, left=(), **settings):

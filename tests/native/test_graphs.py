@@ -1,6 +1,9 @@
 """What the front end makes of whole graphs: fusion, the parts left to ONNX Runtime, and the rows that are skipped."""
 
+from unittest import mock
+
 import numpy as np
+import onnx
 import pytest
 import toy
 from toy import normal
@@ -21,6 +24,11 @@ ENDS = {
     "pooled": ("float[b, 32] y", "m = Unsqueeze(shown, last) kept = Mul(h, m) y = ReduceSum<keepdims=0>(kept, tokens)"),
     "first": ("float[b, 32] y", "y = Gather<axis=1>(h, zero)"),
     "last": ("float[b, 32] y", "y = Gather<axis=1>(h, minus)"),
+    "by head": (
+        "float[b, 32] y",
+        """wide = Concat<axis=2>(h, h) half, rest = Split<axis=2, num_outputs=2>(wide) parts = Reshape(half, heads)
+        each = MatMul(parts, wh) z = Reshape(each, flat) y = Gather<axis=1>(z, zero)""",
+    ),
     "mean": ("float[b, 32] y", "y = ReduceMean<keepdims=0>(h, tokens)"),
     "all": ("float[b, t, 32] y", "y = Identity(h)"),
 }
@@ -35,13 +43,15 @@ MASKS = [
 ]
 
 
-def encoder(bench, end, start=IDS, depth=-3.4e38):
+def encoder(bench, end, start=IDS, depth=-3.4e38, **more):
     text = ENCODER.replace("INPUT", start[0]).replace("EMBED", start[1])
     weights = {name: normal(32, 32, seed=at, scale=0.2) for at, name in enumerate(("wq", "wk", "wv", "wu"))}
     shapes = {"heads": [0, 0, 2, 16], "flat": [0, 0, 32], "middle": [1, 2], "last": [-1], "tokens": [1]}
     numbers = {"one": np.float32(1), "depth": np.float32(depth), "zero": 0, "minus": -1}
     text = text.replace("OUTPUT", ENDS[end][0]).replace("END", ENDS[end][1])
-    return bench.write(text, table=normal(20, 32), gamma=normal(32), **weights, **shapes, **numbers)
+    return bench.write(
+        text, table=normal(20, 32), gamma=normal(32), wh=normal(16, 16), **weights, **shapes, **numbers, **more
+    )
 
 
 def sentences(*masks):
@@ -65,6 +75,77 @@ def test_a_mask_that_only_dims_hides_nothing(here):
     here.check(encoder(here, "first", depth=-5), [sentences(*MASKS)])
 
 
+@pytest.mark.parametrize("depth", [-1e4, -1e9])
+def test_a_loud_key_shows_through_a_finite_mask(here, depth):
+    path = encoder(here, "pooled", FLOATS, depth)
+    model = onnx.load(path)
+    next(node for node in model.graph.node if node.op_type == "LayerNormalization").CopyFrom(
+        onnx.helper.make_node("Identity", ["e"], ["normed"])
+    )
+    onnx.save(model, path)
+    feed = {"x": normal(1, 9, 32), "mask": np.array([MASKS[1]])}
+    feed["x"][0, 4:] *= -10 * depth
+    here.check(path, [feed])
+    here.check(encoder(here, "pooled", IDS, depth), [sentences(*MASKS[:3])])
+    assert "fp32 product, skipping" in here.labels
+
+
+def test_a_product_whose_columns_are_the_tokens_is_computed_whole(here):
+    start = (f"{IDS[0]}, float[b, 32] side", f"{IDS[1]} gates = MatMul(side, wq) gate = Unsqueeze(gates, last)")
+    output, pooling = ENDS["pooled"]
+    with mock.patch.dict(ENDS, gated=(output, "g = Mul(h, gate) z = MatMul(g, wv) " + pooling.replace("(h,", "(z,"))):
+        path = encoder(here, "gated", start)
+    here.check(path, [sentences(*[[1] * 3 + [0] * 29] * 32) | {"side": normal(32, 32)}])
+
+
+def test_a_state_that_looks_like_a_first_token_is_whole(here):
+    end = ("float[b, t, 32] h, float[1, 1, 16] y", "all, s = LSTM<hidden_size=16>(side, lw, lr) y = Neg(s)")
+    with mock.patch.dict(ENDS, lstm=end):
+        path = encoder(
+            here, "lstm", (f"{IDS[0]}, float[4, 1, 8] side", IDS[1]), lw=normal(1, 64, 8), lr=normal(1, 64, 16)
+        )
+    here.check(path, [sentences([1, 1, 1]) | {"side": normal(4, 1, 8)}])
+
+
+ODD = {
+    "a constant that adds an axis": ("t = Transpose(p) m = Mul(t, cube) y = Softmax<axis=1>(m)", []),
+    "weights times themselves": ("t = Transpose(p) s = MatMul(x, t) a = Softmax(s) y = MatMul(a, a)", ["MatMul"]),
+    "a vector for a query": ("s = MatMul(p, row) a = Softmax(s) y = MatMul(a, x)", ["MatMul"]),
+    "a wide head": (
+        "u = MatMul(p, wide) t = Transpose(u) s = MatMul(u, t) a = Softmax(s) y = MatMul(a, x)",
+        ["MatMul"],
+    ),
+    "a mean of all pairs": ("c = Reshape(p, column) t = Transpose(c) d = Sub(c, t) a = Abs(d) y = ReduceMean(a)", []),
+}
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_an_odd_graph(here, kind):
+    weights = {
+        "cube": np.full((1, 1, 1), 2, "f"),
+        "row": normal(8),
+        "wide": normal(8, 320, scale=0.02),
+        "column": [-1, 1],
+    }
+    path = here.write(f"(float[8, 8] x) => (y) {{ p = MatMul(x, w) {ODD[kind][0]} }}", w=normal(8, 8), **weights)
+    onnx.save(onnx.shape_inference.infer_shapes(onnx.load(path)), path)
+    here.check(path, [{"x": normal(8, 8, seed=1)}], left=ODD[kind][1])
+
+
+def test_a_product_that_only_the_sources_order_keeps_finite_is_handed_on(here):
+    text = """(float[n, 8] x) => (float[n, 8] y) {
+        q = Mul(x, c) t = Transpose(x) s = MatMul(q, t) a = Softmax(s) y = MatMul(a, x) }"""
+    assert here.run(here.write(text, c=np.float32(0.01)), [{"x": normal(5, 8) * each} for each in (1, 2e19)])[1] is None
+
+
+def test_the_shape_of_an_input_that_no_kernel_takes(here):
+    text = """(uint8[b, 2, 4] x) => (float[b, 8] y) {
+        s = Shape<end=1>(x) shape = Concat<axis=0>(s, rest)
+        f = Cast<to=1>(x) r = Reshape(f, shape) y = MatMul(r, w) }"""
+    feeds = [{"x": np.ones((rows, 2, 4), np.uint8)} for rows in (3, 1)]
+    here.check(here.write(text, rest=[-1], w=normal(8, 8)), feeds, left=["Cast"], keeps_all=False)
+
+
 def test_a_bad_index_under_the_padding_is_not_skipped(here):
     feed = sentences(MASKS[1])
     assert here.run(encoder(here, "pooled"), [feed, feed | {"x": np.array([[1] * 8 + [20]])}])[1] is None
@@ -83,7 +164,7 @@ def test_padding_that_the_graph_can_make_a_nan_of_is_computed(here):
     feed = {"x": normal(2, 9, 32), "mask": np.array([MASKS[1]] * 2)}
     feed["x"][0, 4:] = 0
     assert np.isnan(toy.reference(path, [feed])[0][0][0]).all()
-    here.check(path, [feed])
+    assert here.run(path, [feed]) == [None] and "fp32 product, skipping" not in here.labels
 
 
 def test_an_unknown_operator_costs_only_itself(here):

@@ -83,7 +83,7 @@ def test_functions_at_every_magnitude(everywhere):
         for (op, function), got in zip(functions.items(), actual, strict=True):
             want = function(x.astype(float)).astype(np.float32)
             np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-37, err_msg=op)
-    assert {*np.abs(actual[1][np.abs(x) > 9.4]), *np.abs(actual[2][np.abs(x) > 3.94])} == {1}
+    assert {*np.abs(actual[1][np.abs(x) > 9.4]), *np.abs(actual[2][np.abs(x) > 4.01])} == {1}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int16"])

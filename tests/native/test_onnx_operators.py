@@ -27,10 +27,12 @@ def forms(case):
         if model.opset_import[0].version < 13 and not model.opset_import[0].domain:
             with contextlib.suppress(RuntimeError):  # as a search does first
                 model = onnx.version_converter.convert_version(model, 13)
+        if [node.op_type for node in model.graph.node] == ["LayerNormalization"]:  # its statistics are for training
+            del model.graph.node[0].output[1:], model.graph.output[1:]
         pairs = [(value.name, np.asarray(x)) for value, x in zip(model.graph.input, inputs, strict=True)]
         model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in pairs[kept:])
         del model.graph.input[kept:]
-        yield model, dict(pairs[:kept]), outputs
+        yield model, dict(pairs[:kept]), outputs[: len(model.graph.output)]
 
 
 def test_every_case_that_native_takes(here, monkeypatch):
@@ -67,4 +69,4 @@ def test_every_case_that_native_takes(here, monkeypatch):
                 )
     assert not wrong
     assert sorted(set(MUST_RUN.split()) - ran) == []
-    assert len(handed_on) <= 4, handed_on
+    assert set(handed_on) <= {"test_gemm_high_rank_transpose"}

@@ -66,7 +66,8 @@ def build(target: Target, recipe: Recipe) -> Runner:
             raise RuntimeError("native leaves this call to the source")
         return [values[name] for name in wanted]
 
-    details = {"instructions": available()[0].name}
+    details: dict[str, Any] = {"instructions": available()[0].name}
+    details |= {"handed_on_because": model.refusal} if model.refusal else {}
     return Runner(run, details, shortcut=lambda shapes: model.shortcut(shapes, names))
 
 

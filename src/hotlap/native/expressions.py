@@ -65,12 +65,34 @@ def fold(expression: Expression, inputs: Sequence[np.ndarray]) -> np.ndarray:
     return np.broadcast_to(result, np.broadcast_shapes(result.shape, *(each.shape for each in inputs)))
 
 
-def extended(expression: Expression, *steps: tuple[Any, ...]) -> Expression:
-    """With more steps, whose negative sources count back from each one's own place."""
-    for op, dtype, *rest in steps:
-        sources = tuple(at if at >= 0 else len(expression) + at for at in (rest[0] if rest else ()))
-        expression += (Step(op, dtype, sources, *map(str, rest[1:])),)
-    return expression
+class Formula:
+    """An expression as it is written. Each method adds a step, and returns its place."""
+
+    def __init__(self, start: Expression = ()) -> None:
+        self.expression = start
+
+    @property
+    def last(self) -> int:
+        return len(self.expression) - 1
+
+    def step(self, op: str, *sources: int, dtype: str = "float32", detail: object = "") -> int:
+        self.expression += (Step(op, dtype, sources, str(detail)),)
+        return self.last
+
+    def input(self, number: int) -> int:
+        return self.step("input", detail=number)
+
+    def constant(self, value: float) -> int:
+        return self.step("constant", detail=value)
+
+    def test(self, op: str, source: int, value: float) -> int:
+        return self.step(op, source, self.constant(value), dtype="bool")
+
+
+def of_two(op: str) -> Expression:
+    formula = Formula()
+    formula.step(op, formula.input(0), formula.input(1))
+    return formula.expression
 
 
 def part_of(expression: Expression, root: int, inputs: Sequence[T]) -> tuple[Expression, list[T]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.native.codegen.targets import InstructionSet
-from hotlap.native.expressions import Expression, Step, extended, fold
+from hotlap.native.expressions import Expression, Step, fold, of_two
 from hotlap.native.kernels.attention import WIDEST_HEAD, Attention
 from hotlap.native.kernels.products import MOST_OPERANDS, Product
 from hotlap.native.kernels.recurrent import GATES, WIDEST_STATE, Recurrence
@@ -21,7 +21,6 @@ Traced = Callable[..., Any]
 """Takes the trace and a node's inputs, and gives its output, or a list of them."""
 
 _PLAIN: Expression = (Step("input", "float32", (), "0"),)
-_PLUS_BIAS = extended(_PLAIN, ("input", "float32", (), 1), ("Add", "float32", (0, 1)))
 _ZERO = np.zeros((), np.float32)
 
 
@@ -249,7 +248,7 @@ def recurrent_node(
     def traced(trace: Trace, x: Tensor, lengths: Tensor | None = None, *initial: Tensor | None) -> list[View]:
         steps, batch, _ = (rows := _floats(trace, x, 3)).shape
         added = outer_bias.broadcast((steps, batch, input_matrix.columns))
-        shares = _product(trace, rows, input_matrix, _PLUS_BIAS, [added])
+        shares = _product(trace, rows, input_matrix, of_two("Add"), [added])
         states = trace.copy(trace.view(_ZERO), View.new("float32", (3, directions, batch, width)))
 
         def state(which: int) -> View:
@@ -261,11 +260,11 @@ def recurrent_node(
                 if start.shape != (directions, batch, hidden):
                     raise Unsupported("an initial state has another shape")
                 trace.copy(trace.view(start), state(which))
-        listed = None if lengths is None else trace.contiguous(trace.view(lengths))
-        if listed and (listed.dtype, listed.shape) != ("int32", (batch,)):
+        listed = [] if lengths is None else [trace.contiguous(trace.view(lengths))]
+        if any((view.dtype, view.shape) != ("int32", (batch,)) for view in listed):
             raise Unsupported("the lengths are not one int32 for each sequence")
         result = View.new("float32", (steps, directions, batch, width), (0, 2, 1, 3))
-        trace.add(Recurrence([shares, inner], result, kind, ways, matrix, states, listed))
+        trace.add(Recurrence([shares, inner, states, *listed], result, kind, ways, matrix))
         return [result.sliced(3, range(hidden)), state(steps % 2), state(2)]
 
     return traced

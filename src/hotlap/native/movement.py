@@ -80,7 +80,10 @@ def expand(trace: Trace, x: Tensor, shape: Tensor) -> Tensor:
 
 def _sliced(trace: Trace, x: Tensor, axis: int, picks: range) -> Tensor:
     if not isinstance(x, np.ndarray):
-        return trace.view(x).sliced(axis, picks)
+        view = trace.view(x)
+        if not picks:  # as of the part that a rotary embedding leaves alone
+            return np.empty((*view.shape[:axis], 0, *view.shape[axis + 1 :]), view.dtype)
+        return view.sliced(axis, picks)
     cut = slice(picks.start, picks.stop if picks.stop >= 0 else None, picks.step) if picks else slice(0)
     return x[(*[slice(None)] * axis, cut)]
 
@@ -118,9 +121,10 @@ def split(
 def concat(trace: Trace, *parts: Tensor, axis: int) -> Tensor:
     if all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts, axis)  # type: ignore[arg-type]
-    axis, views = _axis(axis, parts[0].ndim), [trace.view(part) for part in parts]
-    if len({(view.ndim, view.shape[:axis], view.shape[axis + 1 :]) for view in views}) > 1:
+    axis = _axis(axis, parts[0].ndim)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise Unsupported("tensors of different shapes are joined")
+    views = [trace.view(part) for part in parts if part.shape[axis]]
     shape, start = list(views[0].shape), 0
     shape[axis] = sum(view.shape[axis] for view in views)
     result = View.new(views[0].dtype, shape)

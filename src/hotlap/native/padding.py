@@ -11,10 +11,10 @@ from enum import IntEnum
 
 import numpy as np
 
-from hotlap.native.expressions import REDUCTIONS, Expression, Step, extended, number, part_of
+from hotlap.native.expressions import REDUCTIONS, Expression, Formula, Step, number, of_two, part_of
 from hotlap.native.kernels.attention import Attention
 from hotlap.native.kernels.launch import Operation, Tokens
-from hotlap.native.kernels.lookup import ListTokens
+from hotlap.native.kernels.lookup import ListTokens, Lookup
 from hotlap.native.kernels.maps import Map
 from hotlap.native.kernels.products import Product
 from hotlap.native.kernels.recurrent import Recurrence
@@ -22,12 +22,16 @@ from hotlap.native.kernels.rounding import RoundRows
 from hotlap.native.trace import Trace
 from hotlap.native.views import Buffer, View, merged
 
-_HIDDEN, _VISIBLE = -1e4, -100.0
-"""A key whose mask is at most the first has a weight of exactly 0 beside one whose mask is over the second."""
-_ORDINARY = 1e15
-"""Numbers below this have finite squares and sums."""
-_LARGEST, _FLOAT = ("ReduceMax", "float32", (-1,)), "float32"
-_ONE = np.ones(1, np.float32)
+_VISIBLE, _HIDDEN, _HIDDEN_FROM_ANY_SCORE = -100.0, -1e4, -1e37
+"""Beside a key whose mask is over the first, one whose mask is at most another has a weight of exactly 0.
+
+Older models hide a key by adding only -10,000. That counts where every score comes from a table's rows alone, since
+nothing that a caller sends can then make scores much larger than those that were checked.
+"""
+_ORDINARY = 1e12
+"""Numbers below this have products and sums that are far from overflowing."""
+_ENDLESS = 1e9  # as a length
+_FLOAT, _ONE = "float32", np.ones(1, np.float32)
 
 
 class Need(IntEnum):
@@ -52,6 +56,8 @@ class _Padding:
         """What comes from a layer, and so cannot decide what that layer skips."""
         self.finite_if: dict[Buffer, frozenset[View] | None] = {}
         """The inputs that must be ordinary for a buffer to be finite. None if that would not be enough."""
+        self.from_tables: set[Buffer] = set()
+        """What the inputs reach only as indices, flags and masks."""
         self.checked: set[View] = set()
         self.lengths: dict[object, View] = {}
         self.positions = trace.view(np.arange(1, length + 1, dtype=np.float32))
@@ -65,7 +71,9 @@ class _Padding:
             elif isinstance(operation, Map) and self._is_masked_sum(operation):
                 sums.append(operation)
         for view in self.checked:
-            self.trace.mapped(_IS_ORDINARY, [view])
+            check = Formula()
+            check.step("Require", check.test("Less", check.step("Abs", check.input(0)), _ORDINARY), dtype="bool")
+            self.trace.mapped(check.expression, [view])
         finding = self.trace.operations
         needs = self._needs([*outputs, *[view for operation in finding for view in operation.inputs]], sums)
         tokens = {need: self._tokens(need) for need in {*needs.values(), *[Need.REAL_TOKENS] * bool(sums)}}
@@ -91,14 +99,23 @@ class _Padding:
         is_layer = isinstance(operation, Product | Attention | Recurrence)
         if is_layer or any(view.buffer in self.computed for view in operation.inputs):
             self.computed.add(operation.result.buffer)
-        if isinstance(operation, Recurrence):
-            self.computed.add(operation.states.buffer)
+        if isinstance(operation, Recurrence):  # it also writes its states
+            self.computed.add(operation.inputs[2].buffer)
+            self.finite_if[operation.inputs[2].buffer] = None
+            self.from_tables.discard(operation.inputs[2].buffer)
+        result, is_first = operation.result.buffer, operation.result.buffer not in self.finite_if  # of a Concat's parts
+        data = operation.inputs[
+            : 3 if isinstance(operation, Attention) else 1 if isinstance(operation, Lookup) else None
+        ]
+        is_bounded = all(x.buffer.array is not None or x.dtype == "bool" or x.buffer in self.from_tables for x in data)
+        if is_bounded and is_first and not isinstance(operation, Recurrence):
+            self.from_tables.add(result)
+        elif not is_bounded:
+            self.from_tables.discard(result)
         is_safe = _keeps_finite(operation.expression) if isinstance(operation, Map | Product) else True
-        sources = (
-            self._sources(operation.inputs[: 3 if isinstance(operation, Attention) else None]) if is_safe else None
-        )
-        earlier = self.finite_if.get(operation.result.buffer, frozenset())  # the parts of a Concat share one
-        self.finite_if[operation.result.buffer] = None if sources is None or earlier is None else sources | earlier
+        sources = self._sources(data) if is_safe and not isinstance(operation, Recurrence) else None
+        earlier = self.finite_if.get(result, frozenset())
+        self.finite_if[result] = None if sources is None or earlier is None else sources | earlier
 
     def _sources(self, views: list[View]) -> frozenset[View] | None:
         found: frozenset[View] = frozenset()
@@ -120,25 +137,22 @@ class _Padding:
         return sources is not None
 
     def _visible_keys(self, attention: Attention) -> View | None:
-        _, key, value, *masks = attention.inputs
+        query, key, value, *masks = attention.inputs
         if not masks or key.shape[::2] != (self.batch, self.length) or any(m.buffer in self.computed for m in masks):
             return None
-        if not self._are_finite([key, value]):
+        if not self._are_finite([query, key, value]):
             return None
-        if (found := (attention.expression, *masks)) not in self.lengths:
-            scores = tuple(
-                [Step("constant", _FLOAT, (), "0") if s[::3] == ("input", "0") else s for s in attention.expression]
-            )
-            mask, inputs = part_of(scores, len(scores) - 1, [key, *masks])
-            at = len(mask) - 1
+        depth = _HIDDEN if {query.buffer, key.buffer} <= self.from_tables else _HIDDEN_FROM_ANY_SCORE
+        if (found := (attention.expression, depth, *masks)) not in self.lengths:
+            product, zero = Step("input", _FLOAT, (), "0"), Step("constant", _FLOAT, (), "0")
+            scores = tuple([zero if step == product else step for step in attention.expression])
+            expression, inputs = part_of(scores, len(scores) - 1, [key, *masks])
             # One past the last key that a query sees, or all of them for a query that sees none.
-            expression = extended(
-                mask, ("constant", _FLOAT, (), _HIDDEN), ("LessOrEqual", "bool", (at, -1)), ("constant", _FLOAT, (), 0),
-                ("input", _FLOAT, (), len(inputs)), ("Where", _FLOAT, (-3, -2, -1)), _LARGEST,
-                ("ReduceMax", _FLOAT, (at,)), ("constant", _FLOAT, (), _VISIBLE), ("Greater", "bool", (-2, -1)),
-                ("constant", _FLOAT, (), "inf"), ("Where", _FLOAT, (-2, -5, -1)),
-            )  # fmt: skip
-            self.lengths[found] = self._longest(self.trace.mapped(expression, [*inputs, self.positions], [-1]))
+            f = Formula(expression)
+            mask, position = f.last, f.input(len(inputs))
+            end = f.step("ReduceMax", f.step("Where", f.test("LessOrEqual", mask, depth), f.constant(0), position))
+            f.step("Where", f.test("Greater", f.step("ReduceMax", mask), _VISIBLE), end, f.constant(_ENDLESS))
+            self.lengths[found] = self._longest(self.trace.mapped(f.expression, [*inputs, self.positions], [-1]))
         return self.lengths[found]
 
     def _is_masked_sum(self, pooling: Map) -> bool:
@@ -156,30 +170,28 @@ class _Padding:
                     _keeps_finite(expression) and self._are_finite([view for view in inputs if view not in sources])
                 ):
                     return False
-                ends = extended(
-                    weight, ("constant", _FLOAT, (), 0), ("Equal", "bool", (-2, -1)),
-                    ("input", _FLOAT, (), len(sources)), ("Where", _FLOAT, (-2, -3, -1)),
-                )  # fmt: skip
+                f = Formula(weight)
+                f.step("Where", f.test("Equal", f.last, 0), f.constant(0), f.input(len(sources)))
                 positions = self.trace.reshaped(self.positions, (self.length, 1))
-                self.lengths[pooling] = self._longest(self.trace.mapped(ends, [*sources, positions]))
+                self.lengths[pooling] = self._longest(self.trace.mapped(f.expression, [*sources, positions]))
                 return True
         return False
 
     def _longest(self, ends: View) -> View:
         """For each sequence, from any number of ends."""
-        ends, limit = ends.compact(), ("constant", _FLOAT, (), "1e9")
-        expression = extended((), ("input", _FLOAT, (), 0), _LARGEST, limit, ("Min", _FLOAT, (-2, -1)))
+        ends, largest = ends.compact(), Formula()
+        largest.step("ReduceMax", largest.input(0))
         flat = self.trace.reshaped(ends, (ends.shape[0], ends.size // ends.shape[0]))
-        return self.trace.reshaped(self.trace.mapped(expression, [flat], [1]), flat.shape[:1]).broadcast((self.batch,))
+        longest = self.trace.mapped(largest.expression, [flat], [1])
+        return self.trace.reshaped(longest, flat.shape[:1]).broadcast((self.batch,))
 
     def _tokens(self, need: Need) -> Tokens:
         trace, batch, lengths = self.trace, self.batch, self.trace.view(_ONE).broadcast((self.batch,))
         if need == Need.FIRST_TOKEN:
             firsts = np.array([batch, *range(0, batch * self.length, self.length)], np.int32)
             return Tokens(batch, self.length, 1, lengths, trace.view(firsts))
-        larger = extended((), ("input", _FLOAT, (), 0), ("input", _FLOAT, (), 1), ("Max", _FLOAT, (0, 1)))
         for each in self.lengths.values():
-            lengths = trace.mapped(larger, [lengths, each])
+            lengths = trace.mapped(of_two("Max"), [lengths, each])
         rows = trace.add(ListTokens([lengths], View.new("int32", [batch * self.length + 1])))
         return Tokens(batch, self.length, self.length, lengths, rows)
 
@@ -202,8 +214,6 @@ class _Padding:
                 wants = [Need.REAL_TOKENS] * len(views)
             elif need < Need.ALL and self._treats_rows_alike(operation):
                 wants, partial[operation] = [need] * len(views), need
-            elif isinstance(operation, Recurrence) and operation.lengths:
-                needed[operation.lengths.buffer] = Need.ALL
             for view, want in zip(views, wants, strict=True):
                 if view.buffer.array is None and needed.get(view.buffer) is not Need.ALL:
                     if want == Need.ALL or not self._has_token_rows(view):
@@ -216,7 +226,10 @@ class _Padding:
             before = math.prod(operation.result.shape[: operation.reduced])
             if operation.is_across or before < self.batch * self.length:
                 return False
-        return isinstance(operation, Map | Product | RoundRows) and self._has_token_rows(operation.result)
+        if isinstance(operation, Product | RoundRows):
+            has_a_row_each = math.prod(operation.result.shape[:2]) == self.batch * self.length
+            return has_a_row_each and self._has_token_rows(operation.result)
+        return isinstance(operation, Map) and self._has_token_rows(operation.result)
 
     def _has_token_rows(self, view: View) -> bool:
         """Whether its first axes go through the batch's tokens, each of which has its own equal part of the buffer."""
@@ -233,12 +246,6 @@ class _Padding:
             return False
         within = [stride * (stride != row * self.length) for stride in view.strides]
         return view.with_axes(view.shape, within).reach <= row
-
-
-_IS_ORDINARY = extended(
-    (), ("input", _FLOAT, (), 0), ("Abs", _FLOAT, (-1,)), ("constant", _FLOAT, (), _ORDINARY),
-    ("Less", "bool", (-2, -1)), ("Require", "bool", (-1,)),
-)  # fmt: skip
 
 
 @functools.lru_cache(256)

@@ -34,7 +34,7 @@ class NativeSegment:
     ) -> None:
         """`spare` holds the workspaces that no call is using."""
         self.segment, self.target, self.thread_count, self._spare = segment, load.target, thread_count, spare
-        names = {name for node in segment.nodes for name in node.inputs if name in program.places}
+        names = {*segment.outputs, *(name for node in segment.nodes for name in node.inputs)} & program.places.keys()
         self._constants = {name: program.tensor(name) for name in sorted(names)}
         self._views = {id(each): View.of(each) for each in self._constants.values() if each.size}
         self._nodes = [(_prepared(node, load), node.inputs, node.outputs) for node in segment.nodes]
@@ -42,7 +42,6 @@ class NativeSegment:
         self._schedules: dict[tuple[Any, ...], Schedule | None] = {}
         self._held_bytes, self._lock, self._call = 0, threading.Lock(), threads.pool().call
         self.refusal: str | None = None
-        """Why it last could not take some shapes."""
         if segment.example:
             self.schedule_for(self.example())
 
@@ -176,6 +175,13 @@ class NativeModel:
                 self.segments.append((segment, partial(run, segment.inputs, segment.outputs)))
             else:
                 self.segments.append((segment, NativeSegment(segment, program, load, thread_count, spare)))
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it last could not take some shapes."""
+        return next(
+            (call.refusal for _, call in self.segments if isinstance(call, NativeSegment) and call.refusal), None
+        )
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any] | None:
         """The outputs among other values, or None if the call must be left to the source."""

@@ -134,7 +134,7 @@ def _reduced_axes(
     expression: Expression, inputs: tuple[Shape, ...], axes: tuple[int, ...], shape: Shape
 ) -> tuple[list[int], tuple[bool, ...], bool]:
     """The axes of `shape` that are reduced, which inputs span them, and whether the result does."""
-    found, ranks, wide = set[tuple[int, ...]](), list[int](), list[bool]()
+    found, ranks = set[tuple[int, ...]](), list[int]()
     if not any(step.op in REDUCTIONS for step in expression):
         return [], (), True
     for step in expression:
@@ -150,21 +150,15 @@ def _reduced_axes(
     from_end = found.pop()
     whole = [shape[axis] for axis in from_end]
     extents = [[each[axis] if -axis <= len(each) else 1 for axis in from_end] for each in inputs]
-    spans = tuple([max(extent) > 1 for extent in extents])
-    covers: list[bool] = []
+    spanned: list[list[int]] = []
     for step in expression:
-        is_input, is_reduction = step.op == "input", step.op in REDUCTIONS
-        if is_reduction and max(whole) > 1 and not covers[step.sources[0]]:
+        given = [[1] * len(whole), *[spanned[at] for at in step.sources]]
+        if step.op in REDUCTIONS and given.pop() != whole:
             raise Unsupported("a reduction is broadcast along its own axis")
-        wide.append(spans[int(step.detail)] if is_input else not is_reduction and any(wide[at] for at in step.sources))
-        covers.append(
-            extents[int(step.detail)] == whole
-            if is_input
-            else not is_reduction and any(covers[at] for at in step.sources)
-        )
-    if wide[-1] and not covers[-1]:
+        spanned.append(extents[int(step.detail)] if step.op == "input" else [*map(max, zip(*given, strict=True))])
+    if (is_wide := max(spanned[-1]) > 1) and spanned[-1] != whole:
         raise Unsupported("a result spans only some of the reduced axes")
-    return [axis + len(shape) for axis in from_end], spans, wide[-1]
+    return [axis + len(shape) for axis in from_end], tuple([max(extent) > 1 for extent in extents]), is_wide
 
 
 def regrouped(view: View, shape: Shape) -> Regrouped | None:

@@ -59,7 +59,7 @@ def not_its_own(folder: Path, name: str) -> InputError:
 def files_named_by(path: Path, name: str) -> list[str]:
     """The other files that the model at `path`, called `name` in its plan, would have a runtime read."""
     home = PurePosixPath(name).parent
-    named = [path.with_suffix(".bin").name] if path.suffix.lower() in (".xml", ".json") else []
+    named = [path.with_suffix(".bin").name] if path.suffix.lower() == ".xml" or path.name == "model.json" else []
     named += _external_files(path)
     return [str(home / file.replace("\\", "/")) for file in named]
 

@@ -19,7 +19,7 @@ from hotlap.sources.staged import StagedSource
 from hotlap.system.worker import Worker, WorkerError
 
 ENOUGH_TO_HOLD_OUT, ENOUGH_TO_CALIBRATE = 8, 16
-"""Distinct samples. Only int16 is tried without some that are held out."""
+"""Distinct samples. Of real ones, nothing lossy is tried without some that are held out."""
 _MAX_BYTES = 256 << 20  # of inputs, and again of outputs
 _LEAST_WHEN_SLOW, _SLOW_SECONDS = 24, 30.0
 _TIMED_CALLS = 24
@@ -127,7 +127,7 @@ def split_samples(
     if generated:
         notes.append("Inputs were generated, so nothing was calibrated. Give --samples to try int8.")
     elif distinct < ENOUGH_TO_CALIBRATE:
-        lacks = "Nothing was calibrated" if held_out else "None was held out, so int8 was not tried"
+        lacks = "Nothing was calibrated" if held_out else "None was held out, so only full precision was tried"
         notes.append(f"Thin evidence: {distinct} distinct sample{'s' * (distinct > 1)}. {lacks}; give 48 or more.")
     if len(every) < distinct:
         notes.append(f"Used {len(every):,} of the {distinct:,} distinct samples, picked at random.")

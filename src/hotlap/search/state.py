@@ -298,7 +298,8 @@ class SearchState:
         part = self._checking_part(lane.recipe, hopeless)
         accuracy = self.split.judge(part, lane.worker.call("outputs", part.feeds, timeout=self.time_left()))
         figures = (accuracy, lane.latency, speedup, memory, lane.energy)
-        return Trial(lane.recipe, None, None, *figures, remarks | details, is_held_out=bool(self.split.held_out))
+        reason = details.get("handed_on_because") and f"it hands these calls on: {details.pop('handed_on_because')}"
+        return Trial(lane.recipe, None, reason, *figures, remarks | details, is_held_out=bool(self.split.held_out))
 
     def _checking_part(self, recipe: Recipe, hopeless: bool) -> SampleSet:
         """What a trial is judged on. The confirmation checks the winner on everything, so this may be short."""

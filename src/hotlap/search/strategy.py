@@ -91,7 +91,7 @@ def read_scene(state: SearchState) -> Scene:
         may_calibrate=bool(split.calibration) and all(spec.is_tensor for spec in signature.inputs),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(split)),
         is_strict=state.is_strict,
-        may_round=state.tolerance > 0 and not blind,
+        may_round=bool(split.held_out or split.generated) and state.tolerance > 0 and not blind,
         module=state.source.module_traits,
     )
 

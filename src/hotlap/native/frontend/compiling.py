@@ -18,11 +18,13 @@ from hotlap.native.frontend.importing import import_graph, inputs_of
 from hotlap.native.frontend.partition import Stretch, partition
 from hotlap.native.frontend.precisions import assign_precisions
 from hotlap.native.frontend.precisions import forms as forms
+from hotlap.native.kernels.elementwise import IN_REGISTERS
 from hotlap.native.program import Node, Segment, write_program
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
 
 _LEAST_OPSET = 13
+_BETWEEN = "it lies among such operators, with no layer beside it"
 
 
 def apply(
@@ -41,13 +43,17 @@ def apply(
     model = graphs.from_proto(proto, job.model.parent)
     if model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET:
         raise NotApplicable(f"the graph cannot be raised to opset {_LEAST_OPSET}")
-    graph, _ = import_graph(model, random_values(proto.graph))
-    if not graph.writers().keys() >= set(graph.outputs):
-        raise NotApplicable("an output is an input or a weight")
+    graph = import_graph(model, random_values(proto.graph))
+    passed_on = sorted(graph.outputs - graph.writers().keys())
+    if any(graph.dtypes[name] not in IN_REGISTERS for name in passed_on):
+        raise NotApplicable("an output is an input or a weight of a type that no kernel takes")
     fuse(graph)
     stretches = partition(graph, keeps_all)
     if not any(stretch.is_native for stretch in stretches):
         raise NotApplicable("it has no kernel for any of the layers")
+    last = [stretch for stretch in stretches if stretch.is_native][-1]
+    last.outputs += passed_on
+    last.inputs += [name for name in passed_on if name not in graph.constants and name not in last.inputs]
     native = [part for stretch in stretches if stretch.is_native for part in stretch.parts]
     assign_precisions(job, model, graph, native, precision, modes or {}, is_narrow if fits else None)
     writer = _Writer(job, proto, model, graph)
@@ -56,7 +62,10 @@ def apply(
     write_program(job.folder, segments, {name: np.asarray(tensor) for name, tensor in writer.tensors.items()})
     left = [part for stretch in stretches if not stretch.is_native for part in stretch.parts if not part.is_known]
     places = {origin for part in left for origin in part.origins}
-    job.remarks["left_to_onnxruntime"] = dict(Counter(proto.graph.node[at].op_type for at in sorted(places)))
+    counts = Counter((proto.graph.node[at].op_type, graph.reasons.get(at, _BETWEEN)) for at in sorted(places))
+    job.remarks["left_to_onnxruntime"] = [
+        {"operator": operator, "count": count, "reason": reason} for (operator, reason), count in counts.items()
+    ]
 
 
 def _typed(path: Path, feed: Feed) -> onnx.ModelProto:
@@ -88,6 +97,7 @@ class _Writer:
             has_layers = any(node.op_type in ONNX_LAYERS or node.domain for at in places for node in self._within(at))
             model = self._onnx(places, stretch.inputs, stretch.outputs)
             return Segment(stretch.inputs, stretch.outputs, model=model, has_layers=has_layers)
+        self.tensors |= {name: self.graph.constants[name] for name in stretch.outputs if name in self.graph.constants}
         shapes = [name for name in stretch.inputs if name in self.writers and self.writers[name].is_known]
         return Segment(stretch.inputs, stretch.outputs, [*map(self._node, stretch.parts)], shapes)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from hotlap.native.expressions import REDUCTIONS, Step
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
+from hotlap.native.kernels.attention import WIDEST_HEAD
 from hotlap.native.kernels.elementwise import OPERATIONS
 
 _MOST_STEPS = 40
@@ -37,6 +38,7 @@ def _is_step(part: Part | None) -> bool:
 def _left_over(graph: Graph, part: Part) -> list[Part]:
     if part.op == "MatMul":
         computed = [name for name in part.inputs if name not in graph.constants]
+        graph.reasons[part.origins[0]] = "it has no matrix of weights, and is not part of attention"
         return [Part(FOREIGN, computed, part.outputs, {}, part.origins, False)]
     if part.op != "Softmax":
         return [part]
@@ -56,7 +58,8 @@ def _joined(graph: Graph, op: str, members: list[Part], steps: list[Part], first
     def place(name: str) -> int:
         nonlocal rank
         if name not in places:
-            if (constant := graph.scalar(name)) is not None:
+            # One with axes could change which of them a reduction means.
+            if (constant := graph.scalar(name)) is not None and not (constant.ndim and settings.get("axes")):
                 value, rank = constant.item(), max(rank, constant.ndim)
                 expression.append(Step("constant", graph.dtypes[name], (), str(+value)))
             else:
@@ -99,6 +102,14 @@ def _with_tributaries(
 ) -> list[list[Part]]:
     """A run that only one other reads joins it. With a reduction, only if both are about one tensor, as in a norm."""
     run_of: dict[Part | None, list[Part]] = {part: run for run in runs for part in run}
+
+    def given(run: list[Part]) -> set[str]:
+        made = {part.outputs[0] for part in run}
+        return {name for part in run for name in part.inputs if name not in made and name not in graph.constants}
+
+    about = {  # for each statistic, such as a mean, the tensor that it is of
+        run[-1].outputs[0]: given(run).pop() for run in runs if len(given(run)) == 1 and run[-1].op in REDUCTIONS
+    }
     for run in sorted(runs, key=lambda run: -order[run[-1]]):
         first, *others = [run_of.get(reader) for reader in readers[run[-1].outputs[0]]] or [None]
         if not first or any(other is not first for other in others):
@@ -107,8 +118,7 @@ def _with_tributaries(
         if len(both) > _MOST_STEPS or any(part.is_known or part.op in _PRODUCTS for part in both):
             continue
         axes = {tuple(part.settings["axes"]) for part in both if part.op in REDUCTIONS}
-        given = {name for part in both for name in part.inputs} - {part.outputs[0] for part in both}
-        if not axes or (len(axes) == 1 and len(given - graph.constants.keys()) == 1):
+        if not axes or (len(axes) == 1 and len({about.get(name, name) for name in given(both)}) == 1):
             run_of |= dict.fromkeys(run, first)
             first[:], run[:] = both, []
     return [run for run in runs if run]
@@ -168,7 +178,10 @@ def _attention(
         weights, after = guard[1].outputs[0], [softmax, guard[0], guard[1]]
     second = readers[weights][0] if len(readers[weights]) == 1 else None
     chain, axis = to_the_product(softmax.inputs[0]), softmax.settings["axis"]
-    if not chain or not second or second.op != "MatMul" or second.inputs.index(weights) or axis not in (-1, 3):
+    if not chain or not second or second.op != "MatMul" or second.inputs[1] == weights or axis not in (-1, 3):
+        return None
+    shapes = [graph.shapes.get(name, (None, None)) for name in (*chain[0].inputs, second.inputs[1])]
+    if min(map(len, shapes)) < 2 or max(shapes[0][-1] or 0, shapes[1][-2] or 0, shapes[2][-1] or 0) > WIDEST_HEAD:
         return None
     first, operands, scalings, steps = chain[0], [], [], []
     scores = first.outputs[0]
@@ -176,10 +189,10 @@ def _attention(
         part = writers.get(name)
         if part and part.op in ("Mul", "Div") and not part.is_known and readers[name] == [first]:
             for at in (1, 0) if part.op == "Mul" else (1,):
-                if (factor := part.inputs[at]) in graph.single or graph.scalar(factor) is not None:
+                if graph.holds_one_number(factor := part.inputs[at]):
                     scalings.append(part)
                     steps.append(Part(part.op, [scores, factor], part.outputs, {}, [], False))
-                    scores, name = name, part.inputs[1 - at]
+                    scores, name = part.outputs[0], part.inputs[1 - at]
                     break
         operands.append(name)
     for part in chain[1:]:

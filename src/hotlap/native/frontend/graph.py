@@ -37,8 +37,10 @@ class Graph:
     dtypes: dict[str, str] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     """Arrays, or tensors that are read when they are turned into one."""
-    single: set[str] = field(default_factory=set)
-    """The values that are known to hold one number."""
+    shapes: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
+    """As far as inference found them."""
+    reasons: dict[int, str] = field(default_factory=dict)
+    """By its place, why an ONNX node has no native form."""
 
     def readers(self) -> dict[str, list[Part | None]]:
         """None stands for the caller."""
@@ -54,6 +56,9 @@ class Graph:
     def scalar(self, name: str) -> np.ndarray | None:
         constant = self.constants.get(name)
         return np.asarray(constant) if constant is not None and constant.size == 1 else None
+
+    def holds_one_number(self, name: str) -> bool:
+        return self.scalar(name) is not None or set(self.shapes.get(name, [None])) <= {1}
 
     def add_constant(self, value: Any, dtype: str = "float32") -> str:
         name = f"hotlap constant {len(self.constants)}"

@@ -17,22 +17,23 @@ from hotlap.native.views import Unsupported
 from hotlap.rewrites import graphs
 
 _FLOAT = "float32"
+_OTHER_TYPES = "there is no kernel for its types"
 _GIVES_FLAGS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
 _NEEDS_FLOATS = {"Exp", "Tanh", "Sigmoid", "Erf", "Sqrt", "Floor", "Ceil", "IsNaN", *REDUCTIONS}
 _CELL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 
 
-def import_graph(model: ir.Model, varying: set[str]) -> tuple[Graph, dict[int, str]]:
-    """Also why each node that is left to ONNX Runtime is. `varying` names the random values."""
-    graph, reasons = Graph([str(value.name) for value in model.graph.outputs]), {}
+def import_graph(model: ir.Model, varying: set[str]) -> Graph:
+    """`varying` names the random values."""
+    graph = Graph([str(value.name) for value in model.graph.outputs])
     for value in (*model.graph.inputs, *model.graph.initializers.values(), *_results(model.graph)):
         name = str(value.name)
         is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
         graph.dtypes[name] = value.dtype.numpy().name if is_tensor and value.dtype else "other"
         if (tensor := ir.convenience.get_const_tensor(value)) is not None and graph.dtypes[name] in IN_REGISTERS:
             graph.constants[name] = tensor
-        if value.shape is not None and all(size == 1 for size in value.shape):
-            graph.single.add(name)
+        if value.shape is not None:
+            graph.shapes[name] = tuple(size if isinstance(size, int) else None for size in value.shape)
     known = set(model.graph.initializers)
     for place, node in enumerate(model.graph):
         inputs, outputs = inputs_of(node), [value.name or "" for value in node.outputs]
@@ -44,9 +45,9 @@ def import_graph(model: ir.Model, varying: set[str]) -> tuple[Graph, dict[int, s
             except Unsupported as reason:
                 stored = [name for name in inputs if name not in model.graph.initializers]
                 graph.parts.append(Part(FOREIGN, stored, outputs, {}, [place], is_known))
-                reasons[place] = str(reason)
+                graph.reasons[place] = str(reason)
         known.update(outputs if is_known else ())
-    return graph, reasons
+    return graph
 
 
 def _results(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -74,9 +75,7 @@ class _Importer:
     def parts(self) -> list[Part]:
         op, dtypes = self.node.op_type, self.graph.dtypes
         self.require(not self.node.domain, "it is not a standard operator")
-        self.require(
-            all(dtypes[name] in IN_REGISTERS for name in (*self.inputs, *self.outputs) if name), "of its types"
-        )
+        self.require(all(dtypes[name] in IN_REGISTERS for name in (*self.inputs, *self.outputs) if name), _OTHER_TYPES)
         if op in MOVEMENTS:
             self.movement(op)
         elif op in _CELL_ACTIVATIONS:
@@ -100,7 +99,7 @@ class _Importer:
         if not condition:
             raise Unsupported(otherwise)
 
-    def setting(self, name: str, default: Any = None) -> Any:
+    def attribute(self, name: str, default: Any = None) -> Any:
         value = graphs.attribute(self.node, name, default)
         return list(value) if isinstance(value, tuple) else value
 
@@ -123,19 +122,17 @@ class _Importer:
         dtypes = self.graph.dtypes
         dtype = next((dtypes[each] for each in reversed(operands[op == "Where" :]) if isinstance(each, str)), _FLOAT)
         inputs = [each if isinstance(each, str) else self.graph.add_constant(each, dtype) for each in operands]
-        self.require(
-            dtype == _FLOAT or not (op in _NEEDS_FLOATS or (op == "Div" and not self.is_known)), "of its types"
-        )
+        self.require(dtype == _FLOAT or not (op in _NEEDS_FLOATS or (op == "Div" and not self.is_known)), _OTHER_TYPES)
         result = dtypes[self.outputs[0]] if op == "Cast" else "bool" if op in _GIVES_FLAGS else dtype
         return self.add(op, *inputs, dtype=result, **settings)
 
     # Movements
 
     def movement(self, op: str) -> None:
-        settings = {name: self.setting(name) for name in self.node.attributes}
+        settings = {name: self.attribute(name) for name in self.node.attributes}
         deciding = self.inputs if op == "Range" else () if op in ("Concat", "Gather") else self.inputs[1:]
         self.require(self.known.issuperset(filter(None, deciding)), "a shape or an index depends on the inputs' values")
-        self.require(op != "Range" or self.graph.dtypes[self.inputs[0]] != _FLOAT, "of its types")
+        self.require(op != "Range" or self.graph.dtypes[self.inputs[0]] != _FLOAT, _OTHER_TYPES)
         self.require(not settings.pop("batch_dims", 0), "it has batch axes")
         if op == "Split":
             settings |= {"parts": len(self.outputs), "is_even": settings.pop("num_outputs", None) is None}
@@ -143,7 +140,7 @@ class _Importer:
 
     def ConstantOfShape(self, shape: str) -> str:
         self.require(shape in self.known, "a shape depends on the inputs' values")
-        value = np.float32(0) if (given := self.setting("value")) is None else given.numpy().reshape(())
+        value = np.float32(0) if (given := self.attribute("value")) is None else given.numpy().reshape(())
         return self.add("Expand", self.graph.add_constant(value, value.dtype.name), shape)
 
     # Elementwise
@@ -179,31 +176,33 @@ class _Importer:
         """A bound that is left out is the largest finite number."""
         limits = np.finfo(np.float32) if self.graph.dtypes[x] == _FLOAT else np.iinfo(self.graph.dtypes[x])
         for bound in filter(None, (low, high)):
-            self.require(not np.isnan(self.array(bound)).any() and not self.array(bound).ndim, "of its bounds")
+            self.require(
+                not np.isnan(self.array(bound)).any() and not self.array(bound).ndim, "its bounds are not plain numbers"
+            )
         return self.step("Min", self.step("Max", x, low or limits.min), high or limits.max)  # type: ignore[arg-type]
 
     def PRelu(self, x: str, slope: str | float) -> str:
         return self.step("Where", self.step("Less", x, 0), self.step("Mul", x, slope), x)
 
     def LeakyRelu(self, x: str) -> str:
-        return self.PRelu(x, self.setting("alpha", 0.01))
+        return self.PRelu(x, self.attribute("alpha", 0.01))
 
     def Elu(self, x: str) -> str:
-        below = self.step("Mul", self.step("Sub", self.step("Exp", x), 1), self.setting("alpha", 1.0))
+        below = self.step("Mul", self.step("Sub", self.step("Exp", x), 1), self.attribute("alpha", 1.0))
         return self.step("Where", self.step("Less", x, 0), below, x)
 
     def HardSigmoid(self, x: str, alpha: float = 0.2) -> str:
-        line = self.step("Add", self.step("Mul", x, self.setting("alpha", alpha)), self.setting("beta", 0.5))
+        line = self.step("Add", self.step("Mul", x, self.attribute("alpha", alpha)), self.attribute("beta", 0.5))
         return self.step("Max", self.step("Min", line, 1), 0)
 
     def HardSwish(self, x: str) -> str:
         return self.step("Mul", x, self.HardSigmoid(x, 1 / 6))
 
     def Swish(self, x: str) -> str:
-        return self.step("Mul", x, self.step("Sigmoid", self.step("Mul", x, self.setting("alpha", 1.0))))
+        return self.step("Mul", x, self.step("Sigmoid", self.step("Mul", x, self.attribute("alpha", 1.0))))
 
     def Gelu(self, x: str) -> str:
-        if self.setting("approximate") == "tanh":
+        if self.attribute("approximate") == "tanh":
             cubic = self.step("Add", x, self.step("Mul", self._chain("Mul", (x, x, x)), 0.044715))
             odd = self.step("Tanh", self.step("Mul", cubic, math.sqrt(2 / math.pi)))
         else:
@@ -211,17 +210,17 @@ class _Importer:
         return self.step("Mul", x, self.step("Mul", self.step("Add", odd, 1), 0.5))
 
     def BatchNormalization(self, x: str, *weights: str) -> str:
-        self.require(not self.setting("training_mode"), "it is in training mode")
+        self.require(not self.attribute("training_mode"), "it is in training mode")
         scale, bias, mean, variance = (self.array(name).reshape(-1, *[1] * (self.rank() - 2)) for name in weights)
-        factor = scale / np.sqrt(variance + np.float32(self.setting("epsilon", 1e-5)))
+        factor = scale / np.sqrt(variance + np.float32(self.attribute("epsilon", 1e-5)))
         scaled = self.step("Mul", x, self.graph.add_constant(factor))
         return self.step("Add", scaled, self.graph.add_constant(bias - mean * factor))
 
     # Reductions
 
     def _reduced(self, x: str, given: str, compute: Callable[[list[int]], str]) -> str:
-        axes = self.array(given).tolist() if given else self.setting("axes")
-        self.require(axes or not self.setting("noop_with_empty_axes"), "it reduces nothing")
+        axes = self.array(given).tolist() if given else self.attribute("axes")
+        self.require(axes or not self.attribute("noop_with_empty_axes"), "it reduces nothing")
         axes = axes or list(range(self.rank()))
         if len(axes) > 1:
             axes = sorted(axis % self.rank() for axis in axes)
@@ -229,7 +228,7 @@ class _Importer:
         result = compute(axes)
         return (
             result
-            if self.setting("keepdims", 1)
+            if self.attribute("keepdims", 1)
             else self.add("Squeeze", result, self.graph.add_constant(axes, "int64"))
         )
 
@@ -251,20 +250,20 @@ class _Importer:
 
     def Softmax(self, x: str) -> str:
         """Fusion breaks up those that are not part of attention."""
-        axis, value = self.setting("axis", -1), self.node.inputs[0]
+        axis, value = self.attribute("axis", -1), self.node.inputs[0]
         is_last = axis == (len(value.shape) - 1 if value and value.shape is not None else -1)
         return self.add("Softmax", x, axis=-1 if is_last else axis)
 
     def _normalised(self, x: str, axes: list[int], scale: str, bias: str = "", centres: bool = True) -> str:
-        self.require(self.setting("stash_type", 1) == 1, "of its types")
+        self.require(self.attribute("stash_type", 1) == 1, _OTHER_TYPES)
         x = self.step("Sub", x, self.step("ReduceMean", x, axes=axes)) if centres else x
         variance = self.step("ReduceMean", self.step("Mul", x, x), axes=axes)
-        factor = self.step("Div", 1, self.step("Sqrt", self.step("Add", variance, self.setting("epsilon", 1e-5))))
+        factor = self.step("Div", 1, self.step("Sqrt", self.step("Add", variance, self.attribute("epsilon", 1e-5))))
         scaled = self.step("Mul", self.step("Mul", x, factor), scale)
         return self.step("Add", scaled, bias) if bias else scaled
 
     def LayerNormalization(self, x: str, scale: str, bias: str = "") -> str:
-        axis = self.setting("axis", -1)
+        axis = self.attribute("axis", -1)
         axes = list(range(axis if axis < 0 else axis - self.rank(), 0))
         return self._normalised(x, axes, scale, bias, centres=self.node.op_type == "LayerNormalization")
 
@@ -280,21 +279,24 @@ class _Importer:
 
     def _weights(self, name: str) -> np.ndarray:
         weights = self.array(name)
-        self.require(weights.dtype == _FLOAT and weights.size and np.isfinite(weights).all(), "of its weights")
+        self.require(
+            weights.dtype == _FLOAT and weights.size and np.isfinite(weights).all(),
+            "its weights are not finite float32",
+        )
         return weights
 
     def MatMul(self, x: str, other: str) -> str:
-        self.require(self.graph.dtypes[x] == _FLOAT, "of its types")
+        self.require(self.graph.dtypes[x] == _FLOAT, _OTHER_TYPES)
         if other not in self.graph.constants or len(self.graph.constants[other].shape) != 2:
             return self.add("MatMul", x, other)  # for attention to claim
         self._weights(other)
         return self.add("Linear", x, weights=other, transposed=False)
 
     def Gemm(self, x: str, weights: str, bias: str = "") -> str:
-        self._weights(weights)
-        x = self.add("Transpose", x) if self.setting("transA") else x
-        result = self.add("Linear", x, weights=weights, transposed=bool(self.setting("transB")))
-        alpha, beta = self.setting("alpha", 1.0), self.setting("beta", 1.0)
+        self.require(self._weights(weights).ndim == 2, "its weights are not one matrix")
+        x = self.add("Transpose", x, perm=[1, 0]) if self.attribute("transA") else x
+        result = self.add("Linear", x, weights=weights, transposed=bool(self.attribute("transB")))
+        alpha, beta = self.attribute("alpha", 1.0), self.attribute("beta", 1.0)
         result = result if alpha == 1 else self.step("Mul", result, alpha)
         return (
             self.step("Add", result, bias if beta == 1 else self.step("Mul", bias, beta)) if bias and beta else result
@@ -302,10 +304,10 @@ class _Importer:
 
     def Conv(self, x: str, weights: str, bias: str = "") -> str:
         window = list(self._weights(weights).shape[2:])
-        ones, pads = [1] * len(window), self.setting("pads", [0] * 2 * len(window))
-        strides = self.setting("strides", ones)
-        is_plain = self.setting("group", 1) == 1 and self.setting("dilations", ones) == ones
-        is_plain &= self.setting("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        ones, pads = [1] * len(window), self.attribute("pads", [0] * 2 * len(window))
+        strides = self.attribute("strides", ones)
+        is_plain = self.attribute("group", 1) == 1 and self.attribute("dilations", ones) == ones
+        is_plain &= self.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
         cuts_patches = strides == window != ones and not any(pads)
         self.require(is_plain and (len(window) == 1 or cuts_patches), "it is neither along one axis nor cuts patches")
         result = self.add("Convolution", x, weights=weights, strides=strides, pads=pads)
@@ -316,16 +318,18 @@ class _Importer:
     def recurrent(self, op: str) -> None:
         x, given, own, bias, lengths, state, cell, peepholes = [*self.inputs, *[""] * 5][:8]
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[
-            self.setting("direction", "forward")
+            self.attribute("direction", "forward")
         ]
         weights, usual = list(filter(None, (given, own, bias))), _CELL_ACTIVATIONS[op]
-        activations = [name.capitalize() for name in self.setting("activations") or usual * len(backwards)]
+        activations = [name.capitalize() for name in self.attribute("activations") or usual * len(backwards)]
         kind = activations[0] if op == "RNN" else op
         is_usual = activations == usual * len(backwards) or (op == "RNN" and set(activations) == {"Relu"})
-        unusual = peepholes or any(self.setting(name) for name in ("clip", "layout", "input_forget"))
+        unusual = peepholes or any(self.attribute(name) for name in ("clip", "layout", "input_forget"))
         self.require(is_usual and not unusual, "it has peepholes, clipping, or another layout or activation")
-        self.require([*map(self._weights, weights)][1].shape[-1] <= WIDEST_STATE, "its state is too wide")
-        kind += ", reset first" * (op == "GRU" and not self.setting("linear_before_reset"))
+        for name in weights:
+            self._weights(name)
+        self.require(self.array(own).shape[-1] <= WIDEST_STATE, "its state is too wide")
+        kind += ", reset first" * (op == "GRU" and not self.attribute("linear_before_reset"))
         settings = {"kind": kind, "backwards": backwards, "weights": weights}
         self.made.append(
             Part("Recurrent", [x, lengths, state, cell], self.outputs, settings, [self.place], self.is_known)

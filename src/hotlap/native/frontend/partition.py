@@ -35,7 +35,8 @@ def _stages(graph: Graph, foreign: set[Part]) -> dict[Part, int]:
     for part in reversed(graph.parts):
         stage = min(needed[name] for name in part.outputs if name or len(part.outputs) == 1)
         if not part.is_known:
-            stage = stages[part] = stage - (stage + (part in foreign)) % 2
+            is_its_kind = (stage % 2 == 1) == (part in foreign)
+            stage = stages[part] = stage if is_its_kind else stage - 1
         for name in part.inputs:
             needed[name] = min(needed[name], stage)
     return stages
@@ -44,6 +45,7 @@ def _stages(graph: Graph, foreign: set[Part]) -> dict[Part, int]:
 def _stretches(graph: Graph, stages: dict[Part, int]) -> list[Stretch]:
     """A part that depends on shapes alone is repeated wherever it is needed, from the shapes that are handed over."""
     writers, order, stages = graph.writers(), {part: at for at, part in enumerate(graph.parts)}, dict(stages)
+    first = min(stages.values(), default=0)
     for part in graph.parts:
         if (
             part.is_known
@@ -51,7 +53,9 @@ def _stretches(graph: Graph, stages: dict[Part, int]) -> list[Stretch]:
             and not source.is_known
         ):
             stages[part] = stages[source]
-    for name in graph.outputs:
+        elif part.is_known and part.op == FOREIGN and _reads_a_value(part, writers):  # an input that no kernel takes
+            stages[part] = (first - 1) | 1
+    for name in graph.outputs & writers.keys():
         stages.setdefault(writers[name], max(stages.values(), default=0))
     wanted, stretches = set(graph.outputs), []
     for stage in sorted(set(stages.values()), reverse=True):
@@ -73,4 +77,5 @@ def _stretches(graph: Graph, stages: dict[Part, int]) -> list[Stretch]:
 
 
 def _reads_a_value(part: Part, writers: dict[str, Part]) -> bool:
-    return any(name in writers and not writers[name].is_known for name in part.inputs)
+    """Whether it takes the shape of something that is at hand in only one stretch."""
+    return any(not writers[name].is_known if name in writers else part.op == FOREIGN for name in part.inputs)

@@ -15,19 +15,21 @@ from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
 from hotlap.native.kernels.elementwise import LOWEST, ROUNDER, Evaluation, Walk, read, softmax_weight, walk_of
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, hand_on_if, parts_for
-from hotlap.native.kernels.rounding import HEADER, round_row, row_bytes
+from hotlap.native.kernels.rounding import HEADER, LONGEST_LENGTH, round_row, row_bytes
 from hotlap.native.kernels.tiles import steps_for, tile
 from hotlap.native.views import Buffer, View
 
 WIDEST_HEAD = 256
 _KEYS = 128
+_LARGEST_FACTOR = 1e17
+"""Of a query or key. The source may scale them first, where a larger one's product would overflow here."""
 _LARGEST_WEIGHT = 4095  # a block's weights are then as short as a row of int16
 _VECTORS, _MOST_ROWS = 2, 8  # of a tile
 _LEAST_KEYS_FOR_INT16 = 96
 """With fewer, rounding the rows takes longer than it saves."""
 
 
-class Form(NamedTuple):
+class Heads(NamedTuple):
     precision: str
     key_width: int
     value_width: int
@@ -63,7 +65,7 @@ class Attention(Operation):
         query, key, value, *others = self.inputs
         (batch, heads, queries, key_width), (_, _, keys, value_width) = query.shape, value.shape
         is_long = min(keys, queries) >= _LEAST_KEYS_FOR_INT16 and target.dot != "plain"
-        form = Form(self.precision if is_long else "fp32", key_width, value_width)
+        form = Heads(self.precision if is_long else "fp32", key_width, value_width)
         blocks = batch * heads * -(-keys // _KEYS)
         shared: dict[str, int | View | Buffer] = {"batch": batch, "heads": heads, "keys": keys}
         shared |= {"blocks": Buffer(blocks * form.block_bytes)} | _counts("key_counts", self.key_counts)
@@ -125,7 +127,7 @@ def _transpose(f: Function) -> None:
             f.store((width > at).select(corner + result_stride * at, spare), vector, down)
 
 
-def gathering_kernel(k: Kernel, form: Form) -> None:
+def gathering_kernel(k: Kernel, form: Heads) -> None:
     f, kind = k.f, F32.by(k.target.lanes)
     batch, heads, keys = k.integers("batch", "heads", "keys")
     blocks = keys.in_parts_of(_KEYS)
@@ -135,13 +137,17 @@ def gathering_kernel(k: Kernel, form: Form) -> None:
         with f.when(count > 0):
             block = k.pointer("blocks") + unit * form.block_bytes
             values = block + _KEYS * form.key_row
+            peaks = f.variable(0, kind)
             with f.loop(0, count) as at:
                 source, row = _row(k, "key", sequence, head, first + at), block + at * form.key_row
                 if form.precision == "int16":
                     round_row(k.flag, "int16", source, form.key_width, row)
+                    peaks.value = peaks.value.at_least(f.load(row, F32) * LONGEST_LENGTH)
                 else:
                     for column, mask in f.vectors(0, f.value(form.key_width, I64), kind.lanes):
-                        f.store(row + (column * 4 + HEADER), f.load(source + column * 4, kind, mask))
+                        f.store(row + (column * 4 + HEADER), part := f.load(source + column * 4, kind, mask))
+                        peaks.value = peaks.value.at_least(abs(part))
+            hand_on_if(k.flag, peaks.value > _LARGEST_FACTOR)
             source, stride = _row(k, "value", sequence, head, first), k.integer("value.row")
             if form.precision == "int16":
                 f.call((_transpose,), source, stride, count, form.value_width, k.scratch, 4 * _KEYS)
@@ -152,7 +158,7 @@ def gathering_kernel(k: Kernel, form: Form) -> None:
 
 
 def attention_kernel(
-    k: Kernel, form: Form, expression: Expression, operands: tuple[tuple[str, Walk], ...], zeroes_nan: bool
+    k: Kernel, form: Heads, expression: Expression, operands: tuple[tuple[str, Walk], ...], zeroes_nan: bool
 ) -> None:
     batch, heads, queries = k.integers("batch", "heads", "queries")
     lanes = _VECTORS * k.target.lanes
@@ -167,7 +173,7 @@ def attention_kernel(
 class _Queries:
     """One panel of a head's queries. Each of its arrays in scratch memory has a lane for each query."""
 
-    def __init__(self, k: Kernel, form: Form, sequence: Value, head: Value, first: Value, count: Value) -> None:
+    def __init__(self, k: Kernel, form: Heads, sequence: Value, head: Value, first: Value, count: Value) -> None:
         self.k, self.f, self.form, self.count = k, k.f, form, count
         self.sequence, self.head, self.first = sequence, head, first
         self.kind = F32.by(_VECTORS * k.target.lanes)
@@ -213,6 +219,10 @@ class _Queries:
                 f.store(self.scales + at * 4, f.load(row, F32))
             source, stride = self.rounded + HEADER, f.value(form.key_row, I64)
         f.call((_transpose,), source, stride, self.count, steps, self.panel, self.line)
+        peaks = f.variable(f.load(self.scales, self.kind) * LONGEST_LENGTH if self.is_rounded else 0, self.kind)
+        with f.loop(0, 0 if self.is_rounded else steps) as at:
+            peaks.value = peaks.value.at_least(abs(f.load(self.panel + at * self.line, self.kind)))
+        hand_on_if(k.flag, peaks.value > _LARGEST_FACTOR)
 
     def _tiles(
         self, rows: Value, stride: int, count: Operand, panel: Value, steps: Operand
@@ -275,16 +285,14 @@ class _Queries:
     def _write_outputs(self, total: Value, zeroes_nan: bool) -> None:
         k, f, kind = self.k, self.f, self.kind
         is_real, factor = f.first_lanes(self.count, kind.lanes), 1 / total
-        if zeroes_nan:
-            hand_on_if(k.flag, total.differs(total) & is_real)
-            factor = total.equals(0).select(0, factor)
-        strays = f.variable(0, kind)
+        factor = total.equals(0).select(0, factor) if zeroes_nan else factor
+        strays = f.variable(total * 0, kind)
         with f.loop(0, self.form.value_width) as at:
             output = f.load(self.outputs + at * self.line, kind)
             strays.value = output.multiply_add(0, strays.value)
             f.store(self.outputs + at * self.line, output * factor)
-        # An infinite value, times a weight that was cut to 0, may be NaN here alone.
-        hand_on_if(k.flag, strays.value.differs(0) & total.equals(total) & is_real)
+        # Which outputs a NaN or an infinity reaches depends on the order of the sums.
+        hand_on_if(k.flag, strays.value.differs(0) & is_real)
         result = _row(k, "result", self.sequence, self.head, self.first)
         f.call(
             (_transpose,), self.outputs, self.line, self.form.value_width, self.count, result, k.integer("result.row")

@@ -33,32 +33,32 @@ class Cell(NamedTuple):
 
 @dataclass(eq=False)
 class Recurrence(Operation):
-    """Inputs: the inputs' share [steps, batch, directions, panels, gates, panel], and a GRU's last recurrent bias
-    [directions, width]. The result is [steps, directions, batch, width], with each state padded to whole panels.
+    """The result is [steps, directions, batch, width], with each state padded to whole panels. The inputs are:
 
-    `matrix` has its columns in the order of that share. `states` is [3, directions, batch, width]: the state before
-    an even step, the state before an odd one, and an LSTM's cell or a GRU's reset state.
+    - the inputs' share [steps, batch, directions, panels, gates, panel], whose order the matrix's columns have too;
+    - a GRU's last recurrent bias [directions, width];
+    - [3, directions, batch, width]: the state before an even step, the state before an odd one, and an LSTM's cell or
+      a GRU's reset state. It is written too;
+    - perhaps each sequence's length, as int32.
     """
 
     kind: str
     backwards: tuple[bool, ...]
     matrix: Matrix
-    states: View
-    lengths: View | None
-    """int32, for each sequence."""
 
     def launches(self, target: InstructionSet) -> list[Launch]:
-        (shares, bias), matrix, (steps, directions, batch, width) = self.inputs, self.matrix, self.result.shape
+        shares, bias, states, *lengths = self.inputs
+        matrix, (steps, directions, batch, width) = self.matrix, self.result.shape
         cell = Cell(
             self.kind, matrix.precision, self.backwards, matrix.panel, min(batch, target.tile_rows(matrix.precision))
         )
-        arguments: dict[str, int | View | Buffer] = {"shares": shares, "bias": bias, "states": self.states}
+        arguments: dict[str, int | View | Buffer] = {"shares": shares, "bias": bias, "states": states}
         arguments |= {"shares.step": shares.strides[0], "shares.batch": shares.strides[1], "result": self.result}
         arguments |= {"result.step": self.result.strides[0], "result.direction": self.result.strides[1]}
         arguments |= {"result.batch": self.result.strides[2], "panels": matrix.panels, "factors": matrix.factors}
         arguments |= {"steps": steps, "batch": batch, "width": width, "hidden": matrix.width}
         arguments |= {"depth": steps_for(matrix.width, matrix.precision), "stride": row_bytes(width, matrix.precision)}
-        arguments |= {"lengths": self.lengths} if self.lengths else {}
+        arguments |= {"lengths": lengths[0]} if lengths else {}
         units = directions * -(-batch // cell.rows) * width // matrix.panel
         cycles = max(batch, 2) * matrix.panels.size / 4 / target.lanes / 2
         rounds, work = steps * (1 + (self.kind == "GRU, reset first")), steps * batch * matrix.width * matrix.columns
@@ -182,6 +182,6 @@ class _Step:
 
 
 def _checked(k: Kernel, gate: Value) -> Value:
-    """ONNX Runtime's gates clip a NaN to a number, so such a call is left to it."""
+    """ONNX does not say what a gate makes of a NaN, so such a call is left to the source."""
     hand_on_if(k.flag, gate.differs(gate))
     return gate
