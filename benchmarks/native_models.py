@@ -47,16 +47,23 @@ for _ in range(5):
 print(seconds, psutil.Process().memory_info().rss)"""
 
 
+def batches(path, size):
+    """A batch of texts is padded only to its own longest, as a tokenizer pads it."""
+    feeds = calls(path, size)
+    ends = [feed["attention_mask"].sum(1).max() if size > 1 else None for feed in feeds]
+    return [{key: x[:, :end].copy() for key, x in feed.items()} for feed, end in zip(feeds, ends, strict=True)]
+
+
 def measure(name, parts):
     folder, batch = suite_models.prepare(name), 32 if name == "minilm-pooled" else 1
     path, rows = folder / "model.onnx", {}
-    feeds, reference = calls(folder / "held_out.npz", batch), session(path, optimize=False)
+    feeds, reference = batches(folder / "held_out.npz", batch), session(path, optimize=False)
     shapes = {key: value.shape for key, value in feeds[0].items()}
     contestants = {"default session": session(path)}
     with tempfile.TemporaryDirectory() as cache:
         for part in parts:
             has_samples, keywords = PARTS[part]
-            inputs = {"samples": calls(folder / "tuning.npz", batch)} if has_samples else {"shapes": shapes}
+            inputs = {"samples": batches(folder / "tuning.npz", batch)} if has_samples else {"shapes": shapes}
             start = time.perf_counter()
             model = hotlap.tune(path, **inputs, **keywords, cache_dir=cache)
             rows[part] = {"seconds": time.perf_counter() - start, "winner": model.report["winner"]["recipe"]}

@@ -133,12 +133,14 @@ def data(name: str) -> tuple[Arrays, Arrays]:
 
     if name == "minilm":
         return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), passages(160), 128), 96)
-    if name == "minilm-full":  # four paragraphs leave no padding
-        texts = passages(640)
-        joined = [" ".join(texts[at : at + 4]) for at in range(0, len(texts), 4)]
+    if name == "minilm-full":  # five paragraphs leave no padding
+        texts = passages(160)
+        joined = [" ".join(random.Random(at).sample(texts[:96] if at < 96 else texts[96:], 5)) for at in range(160)]
         return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), joined, 128), 96)
-    if name == "minilm-pooled":
-        return _split(tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), passages(512), 128), 384)
+    if name == "minilm-pooled":  # whole sentences, of mixed lengths
+        sentences = list(dict.fromkeys(each for text in passages(300) for each in text.split(". ")))[:512]
+        tokens = tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), sentences, 128)
+        return _split(tokens, 384)
     if name.startswith("distilbert"):  # it shares MiniLM's vocabulary
         lines = Path(__file__).with_name("reviews.txt").read_text(encoding="utf-8").splitlines()[1:]
         if name == "distilbert-full":

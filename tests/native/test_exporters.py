@@ -55,7 +55,10 @@ def exported(bench, module, feed, dynamo, axes):
 
 
 def check(bench, path, feeds, left=()):
-    cleaned, expected = bench.folder / toy.rewriter(path, feeds).make([{"name": "clean"}]), toy.reference(path, feeds)
+    rewriter, expected = toy.rewriter(path, feeds), toy.reference(path, feeds)
+    cleaned = bench.folder / rewriter.make(
+        [step for step in rewriter.survey().exact_rewrites if step["name"] != "trim"]
+    )
     for precision, within in (("fp32", 1e-5), ("int16", 3e-3)):
         results = bench.run(cleaned, feeds, precision, keeps_all=False)
         assert set(bench.left) <= set(left)
@@ -76,6 +79,8 @@ def test_an_encoder(here, name, dynamo):
     module = FirstOutput(model.encoder if name == "whisper" else model, list(feeds[0]))
     check(here, exported(here, module, feeds[0], dynamo, [0] if name in ("vit", "whisper") else [0, 1]), feeds, left)
     assert sum("attention" in label for label in here.labels) == (1 if name == "whisper" else 2)
+    if name in ("distilbert", "roberta"):
+        assert here.labels.count("fp32 attention, skipping") == 2
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])

@@ -11,7 +11,7 @@ from toy import normal
 from hotlap.rewrites.job import NotApplicable
 
 ENCODER = """(INPUT, int64[b, t] mask) => (OUTPUT) {
-    EMBED normed = LayerNormalization(e, gamma)
+    EMBED normed = LayerNormalization<epsilon=1e-12>(e, gamma)
     q = MatMul(normed, wq) k = MatMul(normed, wk) v = MatMul(normed, wv)
     q4 = Reshape(q, heads) k4 = Reshape(k, heads) v4 = Reshape(v, heads)
     qt = Transpose<perm=[0, 2, 1, 3]>(q4) kt = Transpose<perm=[0, 2, 3, 1]>(k4) vt = Transpose<perm=[0, 2, 1, 3]>(v4)
@@ -221,6 +221,17 @@ def test_an_operand_larger_than_the_product(here):
     text = "(float[n, 1, 32] x, float[a, n, k, 8] z) => (float[a, n, k, 8] y) { p = MatMul(x, w) y = Mul(p, z) }"
     feeds = [{"x": normal(3, 1, 32), "z": normal(*shape, 8)} for shape in ((1, 3, 1), (2, 3, 5))]
     here.check(here.write(text, w=normal(32, 8)), feeds)
+
+
+@pytest.mark.parametrize("is_left", [False, True])
+def test_a_large_table_is_held_in_int16(here, is_left):
+    table = normal(20_000, 64) * np.logspace(-20, 20, 20_000, dtype="f")[:, None]
+    table[5] = 0
+    between = "s = Sin(e) y = MatMul(s, w)" if is_left else "y = MatMul(e, w)"
+    text = f"(int64[n] ids) => (float[n, 32] y) {{ e = Gather(table, ids) {between} }}"
+    path, feeds = here.write(text, table=table, w=normal(64, 32)), [{"ids": np.array([at])} for at in (0, 5, 9_000)]
+    here.check(path, feeds, "int16", 1e-3, left=["Gather", "Sin"] * is_left, keeps_all=False)
+    assert is_left or max(file.stat().st_size for file in here.folder.glob("*/model.bin")) < 0.6 * table.nbytes
 
 
 def test_a_feature_in_large_units_is_not_rounded_away(here):

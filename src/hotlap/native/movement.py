@@ -112,7 +112,7 @@ def split(
     lengths = (
         [each] * (parts - 1) + [each if is_even else whole - each * (parts - 1)] if sizes is None else _numbers(sizes)
     )
-    if sum(lengths) != whole or min(lengths) < 1:
+    if sum(lengths) != whole or min(lengths) < 0:
         raise Unsupported("the parts do not make up the tensor")
     x = x if isinstance(x, np.ndarray) else trace.view(x)
     return [_sliced(trace, x, axis, range(sum(lengths[:at]), sum(lengths[: at + 1]))) for at in range(len(lengths))]

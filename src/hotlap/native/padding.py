@@ -103,18 +103,12 @@ class _Padding:
             self.computed.add(operation.inputs[2].buffer)
             self.finite_if[operation.inputs[2].buffer] = None
             self.from_tables.discard(operation.inputs[2].buffer)
-        result, is_first = operation.result.buffer, operation.result.buffer not in self.finite_if  # of a Concat's parts
-        data = operation.inputs[
-            : 3 if isinstance(operation, Attention) else 1 if isinstance(operation, Lookup) else None
-        ]
-        is_bounded = all(x.buffer.array is not None or x.dtype == "bool" or x.buffer in self.from_tables for x in data)
-        if is_bounded and is_first and not isinstance(operation, Recurrence):
-            self.from_tables.add(result)
-        elif not is_bounded:
+        result, data = operation.result.buffer, _data_of(operation)
+        if data is None or not all(view.buffer.array is not None or view.buffer in self.from_tables for view in data):
             self.from_tables.discard(result)
-        is_safe = _keeps_finite(operation.expression) if isinstance(operation, Map | Product) else True
-        sources = self._sources(data) if is_safe and not isinstance(operation, Recurrence) else None
-        earlier = self.finite_if.get(result, frozenset())
+        elif result not in self.finite_if:  # the parts of a Concat share one
+            self.from_tables.add(result)
+        sources, earlier = None if data is None else self._sources(data), self.finite_if.get(result, frozenset())
         self.finite_if[result] = None if sources is None or earlier is None else sources | earlier
 
     def _sources(self, views: list[View]) -> frozenset[View] | None:
@@ -166,9 +160,8 @@ class _Padding:
         for side in term.sources if term.op == "Mul" and pooling.result.order[-1] == 2 else ():
             weight, sources = part_of(expression, side, inputs)
             if sources and self.computed.isdisjoint([view.buffer for view in sources]):
-                if not (
-                    _keeps_finite(expression) and self._are_finite([view for view in inputs if view not in sources])
-                ):
+                rows = _data_of(pooling)
+                if rows is None or not self._are_finite([view for view in rows if view not in sources]):
                     return False
                 f = Formula(weight)
                 f.step("Where", f.test("Equal", f.last, 0), f.constant(0), f.input(len(sources)))
@@ -249,21 +242,36 @@ class _Padding:
 
 
 @functools.lru_cache(256)
-def _keeps_finite(expression: Expression) -> bool:
-    """Whether ordinary inputs give a finite result. A root or a divisor must be known to be positive, as in a norm."""
+def _finite_while(expression: Expression) -> frozenset[int] | None:
+    """The inputs that must be ordinary for the result to be finite, or None if that is not enough.
+
+    A root or a divisor must be known to be positive, as in a norm. A flag is finite whatever it came from.
+    """
     signs: list[int] = []  # 2 if positive, 1 if not negative
+    needs: list[frozenset[int] | None] = []
     for step in expression:
-        given = [signs[at] for at in step.sources]
-        if step.op == "constant" and step.dtype == _FLOAT:
-            if not abs(value := number(step)) < _ORDINARY:
-                return False
-            signs.append((value >= 0) + (value > 1 / _ORDINARY))
-        elif step.op == "Exp" or (step.op == "Sqrt" and not given[0]) or (step.op == "Div" and given[1] < 2):
-            return False
+        given, is_safe, sign = [signs[at] for at in step.sources], True, 0
+        if step.op == "constant":
+            is_safe, sign = abs(value := number(step)) < _ORDINARY, (value >= 0) + (value > _ORDINARY**-2)
+        elif step.op in ("Exp", "Sqrt", "Div"):
+            is_safe = {"Exp": False, "Sqrt": given[0] > 0, "Div": given[-1] == 2}[step.op]
+            sign = given[0] if step.op == "Sqrt" else 0
         elif step.op == "Abs" or (step.op == "Mul" and step.sources[0] == step.sources[1]):
-            signs.append(1)
-        elif step.op == "Max" or (step.op == "Add" and all(given)):
-            signs.append(max(given))
-        else:
-            signs.append(given[0] if step.op in ("Sqrt", "ReduceSum", "ReduceMean") else 0)
-    return True
+            sign = 1
+        elif step.op in ("Max", "ReduceSum", "ReduceMean") or (step.op == "Add" and all(given)):
+            sign = max(given)
+        before = [frozenset({int(step.detail)})] if step.op == "input" else [needs[at] for at in step.sources]
+        found = frozenset[int]().union(*filter(None, before)) if is_safe and None not in before else None
+        needs.append(frozenset() if step.dtype == "bool" else found)
+        signs.append(sign)
+    return needs[-1]
+
+
+def _data_of(operation: Operation) -> list[View] | None:
+    """The inputs whose magnitudes reach the result. None if it may not be finite even when they are."""
+    if isinstance(operation, Map | Product):
+        numbers = _finite_while(operation.expression)
+        return None if numbers is None else [operation.inputs[at] for at in numbers]
+    if isinstance(operation, Attention | Lookup):
+        return operation.inputs[: 3 if isinstance(operation, Attention) else 1]
+    return None if isinstance(operation, Recurrence) else operation.inputs

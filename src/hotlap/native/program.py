@@ -17,7 +17,7 @@ from hotlap.native.threads import aligned_bytes
 
 FILE = "model.json"
 _VERSION = 1
-_DTYPES = ("float32", "int64", "int32", "int8", "uint8", "bool")
+_DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 @dataclass

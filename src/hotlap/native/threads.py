@@ -35,9 +35,9 @@ _IDLE_SPINS, _HIRED_SPINS, _PATIENT_SPINS = 10_000, 100_000, 2_000  # each takes
 # Offsets in bytes. The pool starts with these, and has a seat for each possible caller and then for each helper.
 _CORES, _HELPERS, _ACQUIRE, _RELEASE, _YIELD, _CALLERS = 0, 8, 16, 24, 32, 128
 _SEAT = 256
-# A seat. What the caller writes and a helper waits for is one cache line.
-_RANGE, _LAUNCH, _BASES, _PARTS, _THREADS, _ROUND, _OWNER, _NEXT = range(0, 64, 8)
-_ASLEEP, _LOCK, _SCRATCH, _POOL, _DONE = 64, 72, 80, 88, 128
+# A seat. All that passes between the caller and a helper in a launch is one cache line.
+_RANGE, _LAUNCH, _BASES, _PARTS, _THREADS, _ROUND, _DONE = range(0, 56, 8)
+_OWNER, _NEXT, _ASLEEP, _LOCK, _SCRATCH, _POOL = range(128, 176, 8)
 # A schedule starts with these words, and then has each array's type and size. A launch starts with the next.
 _LAUNCH_COUNT, _MOST_THREADS, _ARRAY_COUNT, _ITS_POOL, _ARRAYS = range(0, 40, 8)
 _KERNEL, _MOST_PARTS, _ROUNDS, _LAUNCH_BYTES, _ARGUMENTS = range(0, 40, 8)
@@ -97,7 +97,8 @@ def _help(f: Function) -> None:
     with f.forever():
         with f.when(_has_parts(_read(seat + _RANGE))):
             other, spins.value = f.variable(seat, PTR), 0
-            with f.loop(0, 1 + _NEIGHBOURS):
+            has_more = _read(seat + _PARTS) > _read(seat + _THREADS)  # than one part for each
+            with f.loop(0, has_more.select(1 + _NEIGHBOURS, 1)):
                 f.call((_drain,), other.value, scratch)
                 other.value = _read(other.value + _NEXT).to(PTR)
         _pause(f)

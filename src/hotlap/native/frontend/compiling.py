@@ -16,7 +16,7 @@ from hotlap.native.frontend.fusion import fuse
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.frontend.importing import import_graph, inputs_of
 from hotlap.native.frontend.partition import Stretch, partition
-from hotlap.native.frontend.precisions import assign_precisions
+from hotlap.native.frontend.precisions import assign_precisions, round_tables
 from hotlap.native.frontend.precisions import forms as forms
 from hotlap.native.kernels.elementwise import IN_REGISTERS
 from hotlap.native.program import Node, Segment, write_program
@@ -47,6 +47,8 @@ def apply(
     passed_on = sorted(graph.outputs - graph.writers().keys())
     if any(graph.dtypes[name] not in IN_REGISTERS for name in passed_on):
         raise NotApplicable("an output is an input or a weight of a type that no kernel takes")
+    if precision != "fp32":
+        round_tables(job, graph)
     fuse(graph)
     stretches = partition(graph, keeps_all)
     if not any(stretch.is_native for stretch in stretches):

@@ -19,7 +19,7 @@ from hotlap.rewrites.sensitivity import Forms
 
 _LEAST_SIDE = 24
 """Of a matrix that is rounded. A narrower one saves less than rounding its rows costs."""
-_MOST_UNEVEN = 30
+_MOST_UNEVEN, _LEAST_TABLE = 30, 1 << 20
 
 
 def assign_precisions(
@@ -70,6 +70,30 @@ def assign_precisions(
             named[mode].append(layer.name)
     if named:
         job.remarks["layers"] = dict(named)
+
+
+def round_tables(job: Job, graph: Graph) -> None:
+    """Large embedding tables in int16, with a scale for each row. They are often half of a model's memory."""
+    protected, readers, parts = graphs.never_int8(job.model), graph.readers(), []
+    for part in graph.parts:
+        table = graph.constants.get(part.inputs[0]) if part.op == "Gather" and not part.is_known else None
+        is_large = table is not None and len(table.shape) == 2 and table.size >= _LEAST_TABLE and table.shape[1] >= 16
+        is_plain = is_large and graph.dtypes[part.inputs[0]] == "float32" and not part.settings.get("axis")
+        if (
+            not is_plain
+            or part.outputs[0] in protected
+            or len(readers[part.inputs[0]]) > 1
+            or not np.isfinite(steps := np.abs(rows := np.asarray(table)).max(1, keepdims=True) / LARGEST_CODE).all()
+        ):
+            parts.append(part)
+        else:
+            stored = graph.add_constant(np.rint(rows / np.maximum(steps, 1e-37)), "int16"), graph.add_constant(steps)
+            codes, scales, floats = names = [f"hotlap table {part.origins[0]}.{at}" for at in range(3)]
+            graph.dtypes |= dict(zip(names, ("int16", "float32", "float32"), strict=True))
+            made = [("Gather", [stored[0], part.inputs[1]], codes), ("Gather", [stored[1], part.inputs[1]], scales)]
+            made += [("Cast", [codes], floats), ("Mul", [floats, scales], part.outputs[0])]
+            parts += [Part(op, inputs, [result], {}, part.origins, False) for op, inputs, result in made]
+    graph.parts = parts
 
 
 def _raw_features(graph: Graph) -> set[str]:

@@ -1,11 +1,10 @@
 """What passes between an operation, its kernel and the threads that run it."""
 
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hotlap.native.codegen.builder import I32, I64, PTR, Function, Operand, Value
+from hotlap.native.codegen.builder import I32, I64, PTR, Function, Operand, Type, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.views import Buffer, View
 
@@ -98,7 +97,8 @@ class Kernel:
 def hand_on_if(flag: Value, condition: Value) -> None:
     """The call's results are then thrown away, but it runs to its end and must stay within its buffers."""
     if condition.type.lanes:
-        condition = condition.folded(operator.or_)
+        bits = Type(f"i{condition.type.lanes}")
+        condition = flag.f.emit(bits, f"bitcast {condition} to {bits}").differs(0)
     with flag.f.when(condition):
         flag.f.store(flag, 1)
 

@@ -19,6 +19,9 @@ from hotlap.native.weights import Matrix
 GATES = {"LSTM": 4, "GRU": 3, "GRU, reset first": 3, "Tanh": 1, "Relu": 1}
 """By kind of cell. A GRU's reset gate may apply to the state before its product."""
 WIDEST_STATE = 8192
+_GATE_CYCLES = 25  # for a vector
+_WARM = 2.5
+"""From one step to the next, threads hand work over so many times more quickly than between launches."""
 
 
 class Cell(NamedTuple):
@@ -60,21 +63,16 @@ class Recurrence(Operation):
         arguments |= {"depth": steps_for(matrix.width, matrix.precision), "stride": row_bytes(width, matrix.precision)}
         arguments |= {"lengths": lengths[0]} if lengths else {}
         units = directions * -(-batch // cell.rows) * width // matrix.panel
-        cycles = max(batch, 2) * matrix.panels.size / 4 / target.lanes / 2
+        cycles = (max(batch, 2) * matrix.panels.size / 8 + _GATE_CYCLES * batch * matrix.columns) / target.lanes
         rounds, work = steps * (1 + (self.kind == "GRU, reset first")), steps * batch * matrix.width * matrix.columns
         label = f"{matrix.precision} recurrence"
-        return [Launch(label, (recurrent_kernel, cell), arguments, parts_for(cycles, units), rounds, work)]
-
-
-def _sigmoid(x: Value) -> Value:
-    """Within 2e-7, which is all that a gate needs, and quicker than through exp."""
-    return tanh(x * 0.5).multiply_add(0.5, 0.5)
+        return [Launch(label, (recurrent_kernel, cell), arguments, parts_for(_WARM * cycles, units), rounds, work)]
 
 
 def recurrent_kernel(k: Kernel, cell: Cell) -> None:
     f = k.f
     batch, width, hidden = k.integers("batch", "width", "hidden")
-    panels, groups = width // cell.panel, batch.in_parts_of(cell.rows)
+    panels, groups = width // cell.panel, batch.in_parts_of(cell.rows) if cell.rows > 1 else 1
     first, last = k.share(panels * groups * len(cell.backwards))
     starts, listed = f.local(PTR, cell.rows), f.variable(-1)
     with f.loop(first, last) as turn:
@@ -120,7 +118,8 @@ class _Step:
         first, stop = (
             (self.is_second_half.select(*ends) for ends in ((2, 0), (3, 2))) if self.has_halves else (0, self.gates)
         )
-        with f.loop(first, stop) as gate:
+        with f.loop(first, stop) as turn:
+            gate = (k.round & 1).equals(0).select(turn, first + stop - 1 - turn)
             weights = k.pointer("panels") + (self.first_gate + gate) * depth * self.line
             sums = k.scratch + gate * (cell.rows * self.line)
             multiply(
@@ -154,9 +153,11 @@ class _Step:
             return f.load(shares + (self.first_gate + gate) * self.line, kind)
 
         def activated(gate: int) -> Value:
-            return _sigmoid(_checked(k, given(gate) + own(gate)))
+            """The sigmoid, by way of tanh: its tails are less exact, which no gate feels."""
+            return tanh((given(gate) + own(gate)) * 0.5).multiply_add(0.5, 0.5)
 
         def keep(new: Value) -> None:
+            hand_on_if(k.flag, new.differs(new))  # ONNX does not say what a gate makes of a NaN
             f.store(after, is_going.select(new, state))
             f.store(result, is_going.select(new, 0))
 
@@ -177,11 +178,5 @@ class _Step:
                 candidate = tanh(given(2) + own(2))
                 keep(f.load(after, kind).multiply_add(state - candidate, candidate))
         else:
-            total = _checked(k, given(0) + own(0))
+            total = given(0) + own(0)
             keep(tanh(total) if cell.kind == "Tanh" else total.at_least(0))
-
-
-def _checked(k: Kernel, gate: Value) -> Value:
-    """ONNX does not say what a gate makes of a NaN, so such a call is left to the source."""
-    hand_on_if(k.flag, gate.differs(gate))
-    return gate
