@@ -17,6 +17,7 @@ from hotlap.model.onnx_file import read_onnx
 from hotlap.model.samples import read_samples
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.search.run import search
+from hotlap.search.trial import Trial
 from hotlap.sources.request import Progress, Request
 from hotlap.sources.staged import StagedOnnx
 from hotlap.system.worker import WorkerError
@@ -100,6 +101,15 @@ def test_the_fastest_wins_with_its_ratio(replay):
     report = replay({"a": 8, "b": 4, "c": 20})
     assert (report["won"], report["speedup"], report["complete"]) == ("b", pytest.approx(2.5), True)
     assert list(dict.fromkeys(report["opened"])) == [BASELINE.name, "a", "b", "c"]
+
+
+def test_int8_is_left_out_where_int16_shows_it_to_be_too_wrong(replay, monkeypatch):
+    monkeypatch.setattr(
+        Trial, "needed_tolerance", property(lambda trial: 1e-3 * trial.recipe.lossy + bool(trial.fault))
+    )
+    script = {"lossy int16": 4, "lossy int8": 2}
+    assert replay(script, tolerance=0.01)["rows"]["lossy int8"]["status"] == "skipped"
+    assert replay(script, tolerance=0.05)["won"] == "lossy int8"
 
 
 def test_the_baseline_wins_a_tie(replay):

@@ -124,6 +124,9 @@ def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
     variations = thread_variations(recipe, scene)
     if scene.goal == "latency" and not scene.is_brief:
         variations = [each for each in variations if each.options["threads"] > 2]
+    *before, step = recipe.rewrites
+    if "fp32" in step.get("modes", {}).values() and "rounds_attention" not in step and {"name": "attention"} in before:
+        variations.append(recipe.varied("attention in int16", rewrites=[*before, {**step, "rounds_attention": True}]))
     if scene.goal == "throughput" and recipe.callers == 1:  # callers divide the cores between them by themselves
         variations += [
             replace(recipe.varied(f"{callers} callers", {"threads": scene.cpu.cores // callers}), callers=callers)

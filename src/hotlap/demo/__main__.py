@@ -27,7 +27,7 @@ def main() -> None:
         model, name = str(built_in.write_model(folder / "built-in.onnx")), "built-in"
         samples = built_in.encode(texts)
     np.savez(folder / "sentences.npz", **samples)  # type: ignore[arg-type]
-    arguments = ["tune", model, "--samples", str(folder / "sentences.npz"), "--tolerance", "0.05"]
+    arguments = ["tune", model, "--samples", str(folder / "sentences.npz")]
     arguments += ["-o", str(folder / f"{name}.lap"), *sys.argv[1:]]
     print("$ hotlap", shlex.join(arguments), file=sys.stderr)
     app.main(arguments)

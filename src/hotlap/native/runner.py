@@ -22,6 +22,7 @@ from hotlap.native.weights import Arena
 from hotlap.system.runtimes import import_runtime
 
 _MOST_SCHEDULES, _MOST_HELD_BYTES = 4096, 128 << 20
+_MOST_SESSION_THREADS, _LEAST_POOL = 256, 4  # each session has a pool of its own
 _LITTLE = 16 << 10
 _NOT_FOR_THESE_SHAPES = (Unsupported, ValueError, IndexError, ZeroDivisionError)  # NumPy's words for it too
 
@@ -169,9 +170,11 @@ class NativeModel:
         program, spare = StoredProgram(path), list[Any]()
         load = Loader(program.tensor, target, Arena())
         self.segments: list[tuple[Segment, Callable[[list[Any]], list[Any] | None]]] = []
+        pools = sum(segment.has_layers for segment in program.segments)
+        pool_size = min(thread_count, max(_LEAST_POOL, _MOST_SESSION_THREADS // max(pools, 1)))
         for segment in program.segments:
             if segment.model:
-                run = _session(program.tensor(segment.model), thread_count if segment.has_layers else 1)
+                run = _session(program.tensor(segment.model), pool_size if segment.has_layers else 1)
                 self.segments.append((segment, partial(run, segment.inputs, segment.outputs)))
             else:
                 self.segments.append((segment, NativeSegment(segment, program, load, thread_count, spare)))

@@ -1,5 +1,6 @@
 """What to try, and in what order: the promising first, so that a short budget still buys most of the gain."""
 
+import math
 from dataclasses import replace
 
 from hotlap.backends.interface import Scene
@@ -105,33 +106,20 @@ def _cannot_catch_up(state: SearchState, recipe: Recipe) -> str | None:
         for trial in state.trials.values()
         if (trial.recipe.backend, trial.recipe.device) == (recipe.backend, recipe.device) and not trial.recipe.lossy
     ]
+    if recipe.lossy and siblings and all(trial.fault in ("unavailable", "failed") for trial in siblings):
+        return f"{recipe.backend} did not run the model at full precision"
     speed, leader = max((trial.speed for trial in siblings), default=0), passing[0]
-    is_behind = leader.recipe.backend != recipe.backend and speed > 0
+    gap = leader.speed / speed if speed and leader.recipe.backend != recipe.backend else None
     if not recipe.lossy:
         # The baseline says little about its runtime on a graph that was rewritten, as to trim padding.
-        is_known = backend_of(recipe).takes == "onnx" and any(
-            trial.recipe.rewrites and trial.speed for trial in siblings
-        )
-        return (
-            f"{recipe.backend} is too far behind"
-            if is_behind and is_known and speed * _MOST_FROM_FORM < leader.speed
-            else None
-        )
-    if siblings and all(trial.fault in ("unavailable", "failed") for trial in siblings):
-        return f"{recipe.backend} did not run the model at full precision"
-    is_out_of_reach = "int16" in leader.recipe.name and _INT8_ERROR * leader.needed_tolerance > state.tolerance
-    if (
-        "int8" in recipe.name
-        and state.is_strict
-        and is_out_of_reach
-        and (not is_behind or speed * _MOST_FROM_FORM < leader.speed)
-    ):
+        is_known = backend_of(recipe).takes == "onnx" and any(each.recipe.rewrites and each.speed for each in siblings)
+        return f"{recipe.backend} is too far behind" if is_known and gap and gap > _MOST_FROM_FORM else None
+    is_too_wrong = "int16" in leader.recipe.name and _INT8_ERROR * leader.needed_tolerance > state.tolerance
+    if "int8" in recipe.name and state.is_strict and is_too_wrong and (not gap or gap > _MOST_FROM_FORM):
         return "the error of int16 shows that int8 needs a larger tolerance"
-    # In so short a call the time goes to the call itself, which no precision shortens.
-    reach = 1.5 if state.latency < 1e-4 else _MOST_FROM_PRECISION
-    if is_behind and speed * reach < leader.speed and "amx_bf16" not in cpu_info().features:
-        return f"{recipe.backend} is too far behind at full precision"
-    return None
+    # In so short a call the time goes to the call itself, which no precision shortens. AMX has no such limit.
+    reach = 1.5 if state.latency < 1e-4 else math.inf if "amx_bf16" in cpu_info().features else _MOST_FROM_PRECISION
+    return f"{recipe.backend} is too far behind at full precision" if gap and gap > reach else None
 
 
 def vary_leaders(state: SearchState, scene: Scene) -> None:

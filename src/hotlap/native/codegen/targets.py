@@ -37,7 +37,7 @@ class InstructionSet:
         return 5 if self.registers >= 32 and self.is_x86 else 4
 
 
-_AVX2 = ("avx2", "fma", "bmi2")
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")  # x86-64-v3
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = {
     each.name: each

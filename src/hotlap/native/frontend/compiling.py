@@ -33,11 +33,13 @@ def apply(
     modes: Mapping[str, str] | None = None,
     is_narrow: bool = False,
     fits: bool = True,
+    rounds_attention: bool = False,
     keeps_all: bool = False,
 ) -> None:
     """Each unit of layers takes `precision` unless `modes` names it.
 
     Linear layers are in int8 only if it `fits` them to the samples. `is_narrow` is as `narrow` in the int8 rewrite.
+    Once some layer needs fp32, attention has it too, unless it `rounds_attention` all the same.
     """
     proto = _typed(job.model, job.feeds[0])
     model = graphs.from_proto(proto, job.model.parent)
@@ -58,6 +60,9 @@ def apply(
     last.inputs += [name for name in passed_on if name not in graph.constants and name not in last.inputs]
     native = [part for stretch in stretches if stretch.is_native for part in stretch.parts]
     assign_precisions(job, model, graph, native, precision, modes or {}, is_narrow if fits else None)
+    if "fp32" in (modes or {}).values() and not rounds_attention:
+        for part in native:
+            part.settings |= {"precision": "fp32"} if part.op == "Attention" else {}
     writer = _Writer(job, proto, model, graph)
     segments = [writer.segment(stretch) for stretch in stretches]
     writer.add_examples(segments)

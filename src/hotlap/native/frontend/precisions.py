@@ -50,7 +50,7 @@ def assign_precisions(
         mode = chosen.get(layer, modes.get(layer.name, precision)) if layer else "fp32"
         is_uneven = bool(layer and mode != "fp32" and part.inputs[0] in raw and _weighs_unevenly(layer))
         if part.op == "Attention":
-            is_rounded = protected is not None and part.outputs[0] not in protected and "fp32" not in modes.values()
+            is_rounded = protected is not None and part.outputs[0] not in protected
             part.settings["precision"] = "int16" if is_rounded else "fp32"
         elif part.op == "Recurrent":
             is_wide = layer and mode != "fp32" and not is_uneven and layer.weight_shape[-1] >= _LEAST_SIDE
