@@ -81,6 +81,7 @@ def machine_for(target: InstructionSet) -> Any:
     # Without the last, LLVM splits VNNI's instruction in two, to shorten a chain that a tile does not wait for.
     features = [*target.features, *(["fast-dpwssd"] if target.dot == "vnni" else [])]
     binding = llvm()
+    features += ["evex512"] if target.lanes == 16 and binding.llvm_version_info < (22,) else []  # 22 takes it as given
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         cpu="x86-64-v3" if target.is_x86 else "", features=",".join(f"+{name}" for name in features), opt=2, jit=True
     )
