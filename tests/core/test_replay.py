@@ -122,6 +122,10 @@ def test_the_speedup_is_the_confirmations_and_not_the_lucky_trials(replay):
     assert (report["won"], report["speedup"]) == ("a", pytest.approx(2))
 
 
+def test_a_lucky_trial_does_not_keep_a_faster_recipe_from_winning(replay):
+    assert replay({"lucky": [0.2, 6], "steady": 2})["won"] == "steady"
+
+
 def test_a_gain_that_does_not_come_again_is_no_gain(replay):
     report = replay({"a": [2, 10]})
     assert report["baseline_won"] and "no better than the baseline" in report["rows"]["a"]["reason"]

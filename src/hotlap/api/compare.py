@@ -138,7 +138,9 @@ def compare(
         notes.append(f"Could not check {quoted(accuracy.unverifiable)}: the reference's is random, or never finite.")
     tuned_to = theirs.model.plan.report.get("tolerance") if theirs.model.plan else None
     if not passed and tuned_to and tuned_to > tolerance:
-        notes.append(f"{theirs.model.name} was tuned to a tolerance of {tuned_to:g}, on real samples.")
+        is_made_up = theirs.model.plan and theirs.model.plan.report.get("samples", {}).get("generated")
+        inputs = "generated inputs" if is_made_up else "real samples"
+        notes.append(f"{theirs.model.name} was tuned to a tolerance of {tuned_to:g}, on {inputs}.")
     found = _divergence(ours, theirs, judge, accuracy, tolerance, notes) if layers and not passed else None
     return Comparison(
         passed=passed,

@@ -152,7 +152,7 @@ def _plan_facts(plan: Plan) -> dict[str, Any]:
         "recipe": recipe.name,
         "backend": recipe.backend,
         "device": recipe.device,
-        "rewrites": [step["name"] for step in recipe.rewrites],
+        "rewrites": [step["name"].rpartition(".")[2] for step in recipe.rewrites],
         "options": {key: value for key, value in recipe.options.items() if key != "files"},
         "routes": [
             {"recipe": route.recipe.name, "device": route.recipe.device, "shapes": route.buckets}

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Arena:
             wanted = max(size, min(4 * self._used, _MOST_AT_ONCE)) + _HUGE_PAGE
             private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
             memory = mmap.mmap(-1, wanted + _HUGE_PAGE, **private)
-            if hasattr(mmap, "MADV_HUGEPAGE") and self._used + size >= _HUGE_PAGE // 16:
+            if sys.platform == "linux" and self._used + size >= _HUGE_PAGE // 16:
                 with contextlib.suppress(OSError):  # the kernel may lack them
                     memory.madvise(mmap.MADV_HUGEPAGE)
             self._free = np.frombuffer(memory, np.uint8)

@@ -41,4 +41,4 @@ def show_exported_plan(result: dict[str, Any]) -> None:
     print(f"Exported '{result['recipe']}'")
     for file in result["files"]:
         print(f"Wrote {file}")
-    print("It raises for a call outside the limits under checked_for in settings.json.")
+    print("The exported model raises for a call outside any limits under checked_for in settings.json.")

@@ -110,8 +110,7 @@ class Confirmation:
             trial = next((t for t in safe if t.recipe.key not in done), None)
             if not trial or (self._baseline_competes and not self._is_worth_confirming(trial)):
                 break
-            # A winner that hands many calls on may be slower, as it is really called, than the next in line.
-            if any(each.fast_share == 1 or each.winner.speed * LEAST_GAIN >= trial.speed for each in confirmed):
+            if not all(self._may_beat(trial, each) for each in confirmed):
                 break
             spare = 0 if confirmed else self._seconds_for_the_baseline()
             try:
@@ -147,6 +146,14 @@ class Confirmation:
                 state.attempt(state.fallback)
                 return self.choose([t for t in state.passing() if not t.recipe.lossy])
         raise self._nothing_passed()
+
+    def _may_beat(self, trial: Trial, verdict: Verdict) -> bool:
+        """A winner may be slower than the next in line: if it hands many calls on, or if its own trial was lucky."""
+        if verdict.fast_share < 1:
+            return trial.speed > LEAST_GAIN * verdict.winner.speed
+        return (
+            self._state.request.goal in ("latency", "throughput") and trial.speed > _CLEAR_GAIN * verdict.winner.speed
+        )
 
     def finished(self, verdict: Verdict) -> Verdict:
         state = self._state
