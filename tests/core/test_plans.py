@@ -89,7 +89,7 @@ def test_asking_again_is_cached_and_another_tolerance_reuses_the_trials(tuned):
 
 def test_changed_weights_or_a_damaged_entry_miss_the_cache(tuned, tmp_path):
     cache = shutil.copytree(tuned.folder / "cache", tmp_path / "copied")
-    options = {"tolerance": 0.05, "cache_dir": cache, "budget": 0.01}
+    options = {"tolerance": 0.05, "cache_dir": cache, "budget": 0.01, "without": "native"}
     assert hotlap.tune(tuned.path, tuned.samples, html=tmp_path / "r.html", **options).report["cached"]
     assert tuned.report["winner"]["recipe"] in (tmp_path / "r.html").read_text(encoding="utf-8")
     for file in cache.rglob("model.*"):

@@ -85,7 +85,7 @@ def test_mixing_keeps_only_the_sensitive_layer_in_float(tmp_path):
     }
     path = toy.write(tmp_path / "m.onnx", text, w2=normal(2048, 2048, scale=0.03), w3=normal(2048, 512), **weights)
     feeds = [{"x": normal(32, 256, seed=seed)} for seed in range(56)]
-    model = hotlap.tune(path, feeds[:48], tolerance=0.05)
+    model = hotlap.tune(path, feeds[:48], tolerance=0.05, without="native")  # whose int16 would need no mix
     mixes = [t for t in model.report["trials"] if "in fp32" in t["recipe"] and t["status"] == "ok"]
     assert trials(model.report)["ort fitted int8"]["status"] == "inaccurate"
     assert any("1 in fp32" in trial["recipe"] for trial in mixes)

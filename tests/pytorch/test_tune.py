@@ -197,7 +197,7 @@ def test_a_compiled_winner_loads_without_its_module_or_a_compiler(tmp_path, monk
     assert "it is machine code" in caplog.text
     torch.testing.assert_close(elsewhere(x), module(x))
     rebuilt = hotlap.load(plan.folder, module=module)
-    assert "'torch inductor' passed its probes" in caplog.text
+    assert f"'{plan.routes[0].recipe.name.replace('aot ', '')}' passed its probes" in caplog.text
     torch.testing.assert_close(rebuilt(x), module(x))
 
 
