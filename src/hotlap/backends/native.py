@@ -1,7 +1,6 @@
 """hotlap's own compiler, in hotlap/native."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.interface import (
@@ -129,7 +128,7 @@ def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
         variations.append(recipe.varied("attention in int16", rewrites=[*before, {**step, "rounds_attention": True}]))
     if scene.goal == "throughput" and recipe.callers == 1:  # callers divide the cores between them by themselves
         variations += [
-            replace(recipe.varied(f"{callers} callers", {"threads": scene.cpu.cores // callers}), callers=callers)
+            recipe.varied(f"{callers} callers", {"threads": scene.cpu.cores // callers}, callers=callers)
             for callers in caller_counts(scene)
         ]
     return variations

@@ -81,8 +81,8 @@ def _typed(path: Path, feed: Feed) -> onnx.ModelProto:
     del proto.graph.value_info[:]  # an exporter's may hold the sizes of its example
     inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     typed = {each.name for each in (*inferred.graph.value_info, *inferred.graph.output) if each.type.ByteSize()}
-    read = {name for node in proto.graph.node for name in node.input}
-    if not (missing := [name for node in proto.graph.node for name in node.output if name in read - typed - {""}]):
+    untyped = {name for node in proto.graph.node for name in node.input} - typed - {""}
+    if not (missing := [name for node in proto.graph.node for name in node.output if name in untyped]):
         return inferred
     for name, value in zip(missing, graphs.session(path, missing).run(missing, feed), strict=True):
         if isinstance(value, np.ndarray):
