@@ -181,3 +181,13 @@ def test_a_fast_configuration_with_a_wrong_result_is_not_used(triton, caplog):
     for timed in (4, 0):  # the second has the first's timings
         assert Accumulator(triton, (8, 16, 32, 64), source=whole_blocks_only)(224) == (32, timed)
     assert "[3]" in caplog.text
+
+
+def test_a_later_run_avoids_wrong_configurations_when_no_other_was_timed(triton):
+    def fresh():
+        return Accumulator(triton, (64, 128, 8, 16, 32), source=whole_blocks_only, top=2, explore=4)
+
+    assert [fresh()(size)[1] for size in (128, 256, 384, 512)] == [5] * 4
+    for timed in (2, 0):  # the two fastest, 64 and 128, both leave out the last 32 values or more
+        block, count = fresh()(352)
+        assert block in (8, 16, 32) and count == timed

@@ -134,7 +134,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
         finally:
             self.nargs = None
         # If everything failed, launching one anyway raises Triton's own account of why.
-        choices = [at for at in timed + reserve if at not in wrong] or [0]
+        choices = [at for at in timed + reserve if at not in wrong] or [min(set(range(len(configs))) - wrong)]
         if any(math.isfinite(times[at]) for at in times) and fresh:
             timings = [(described[at], times[at] if math.isfinite(times[at]) else None) for at in fresh]
             advisor.add(Record(problem, timings, complete=len(times) == len(configs)))
