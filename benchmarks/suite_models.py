@@ -5,6 +5,7 @@ photograph with it.
 """
 
 import io
+import json
 import random
 import shutil
 import subprocess
@@ -18,13 +19,17 @@ from hotlap.system.settings import cache_root
 
 FOLDER = cache_root().with_name("hotlap-benchmarks")
 NAMES = ["minilm", "distilbert", "distilbert-full", "resnet50", "vit", "whisper", "lstm", "mlp"]
+NAMES += ["resnet18", "mobilenet", "detr", "piper"]
 HUB = {
     "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
     "distilbert": ("AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50"),
     "vit": ("AutoModelForImageClassification", "google/vit-base-patch16-224"),
     "whisper": ("WhisperModel", "openai/whisper-tiny"),
+    "detr": ("AutoModelForObjectDetection", "facebook/detr-resnet-50"),
 }
+TIMM = {"resnet18": "resnet18.a1_in1k", "mobilenet": "mobilenetv3_large_100.ra_in1k"}
+PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 TUNING_PHOTOS = ["astronaut.png", "coffee.png", "rocket.jpg", "ihc.png", "coins.png", "grass.png", "retina.jpg"]
 HELD_OUT_PHOTOS = ["chelsea.png", "motorcycle_left.png", "camera.png", "hubble_deep_field.jpg", "brick.png"]
@@ -59,6 +64,15 @@ def module(name: str):
             weights = mask.unsqueeze(-1).expand(hidden.size()).float()
             return torch.nn.functional.normalize((hidden * weights).sum(1) / weights.sum(1).clamp(min=1e-9))
 
+    class Detections(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, pixels):
+            found = self.inner(pixels)
+            return found.logits, found.pred_boxes
+
     torch.manual_seed(0)
     nn = torch.nn
     if name == "mlp":
@@ -67,9 +81,18 @@ def module(name: str):
         return FirstOutput(nn.LSTM(32, 128, num_layers=2, batch_first=True)).eval()
     if name == "minilm-pooled":
         return Pooled(module("minilm")).eval()
+    if name in (*TIMM, "detr"):
+        try:
+            import timm
+        except ImportError:
+            sys.exit(f"Export the {name} case once where timm is installed: python benchmarks/suite_models.py {name}")
+    if name in TIMM:
+        return timm.create_model(TIMM[name], pretrained=True).eval()
     name = name.removesuffix("-full")
     kind, repo = HUB[name]
     model = getattr(transformers, kind).from_pretrained(repo)
+    if name == "detr":
+        return Detections(model).eval()
     keywords = ("input_ids", "attention_mask", "token_type_ids") if name in ("minilm", "distilbert") else ()
     return FirstOutput(model.encoder if name == "whisper" else model, keywords).eval()
 
@@ -78,18 +101,18 @@ def _split(arrays: Arrays, tuning: int) -> tuple[Arrays, Arrays]:
     return {k: v[:tuning] for k, v in arrays.items()}, {k: v[tuning:] for k, v in arrays.items()}
 
 
-def crops(files: list[str], count: int, repo: str) -> Arrays:
+def crops(files: list[str], count: int, name: str) -> Arrays:
     import skimage
     from PIL import Image
     from transformers import ImageProcessingMixin
 
-    config, _ = ImageProcessingMixin.get_image_processor_dict(repo)
-    rng, made = np.random.default_rng(0), []
+    config, _ = ImageProcessingMixin.get_image_processor_dict(HUB["resnet50" if name in TIMM else name][1])
+    rng, made, size = np.random.default_rng(0), [], (640, 480) if name == "detr" else (224, 224)
     for index in range(count):
         photo = Image.open(Path(skimage.data_dir) / files[index % len(files)]).convert("RGB")
         side = int(min(photo.size) * rng.uniform(0.5, 1.0))
         left, top = (int(rng.integers(0, extent - side + 1)) for extent in photo.size)
-        pixels = np.asarray(photo.crop((left, top, left + side, top + side)).resize((224, 224))) / 255
+        pixels = np.asarray(photo.crop((left, top, left + side, top + side)).resize(size)) / 255
         made.append(((pixels - config["image_mean"]) / config["image_std"]).transpose(2, 0, 1))
     return {"pixel_values": np.array(made, np.float32)}
 
@@ -115,6 +138,22 @@ def _speech(count: int) -> Arrays:
         clips.append(resample_poly(audio / 32768, 16000, rate))
     extractor = WhisperFeatureExtractor.from_pretrained(HUB["whisper"][1])
     return {"input_features": extractor(clips, sampling_rate=16000, return_tensors="np").input_features}
+
+
+def _phonemes(count: int) -> Arrays:
+    """Sentences as Piper's ids, padded to one length. Its noise is scaled by 0, so that answers can be compared."""
+    from huggingface_hub import hf_hub_download
+
+    ids = json.loads(Path(hf_hub_download(PIPER[0], f"{PIPER[1]}.json")).read_text("utf-8"))["phoneme_id_map"]
+    sentences = dict.fromkeys(each for text in passages(300) for each in text.split(". ") if 30 < len(each) < 90)
+    rows = []
+    for sentence in list(sentences)[:count]:
+        spoken = subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", "en-us"], input=sentence.encode()).decode()
+        sounds = [each for each in "^" + " ".join(spoken.split()) + "." if each in ids]
+        rows.append([number for sound in sounds for number in (*ids[sound], *ids["_"])] + ids["$"])
+    lengths = np.array([len(row) for row in rows])
+    padded = np.array([row + [0] * (lengths.max() - len(row)) for row in rows])
+    return {"input": padded, "input_lengths": lengths, "scales": np.float32([[0, 1, 0]] * count)}
 
 
 def _signals(shape: tuple[int, ...]) -> Arrays:
@@ -148,8 +187,10 @@ def data(name: str) -> tuple[Arrays, Arrays]:
         tokens = tokenize(hf_hub_download(MINILM_ONNX, "tokenizer.json"), lines, 128)
         del tokens["token_type_ids"]
         return _split(tokens, 84)
-    if name in ("resnet50", "vit"):
-        return crops(TUNING_PHOTOS, 63, HUB[name][1]), crops(HELD_OUT_PHOTOS, 30, HUB[name][1])
+    if name in ("resnet50", "vit", "detr", *TIMM):
+        return crops(TUNING_PHOTOS, 28 if name == "detr" else 63, name), crops(HELD_OUT_PHOTOS, 30, name)
+    if name == "piper":
+        return _split(_phonemes(48), 32)
     if name == "whisper":
         return _split(_speech(36), 24)
     return _split(_signals((60, 32) if name == "lstm" else (100,)), 96)
@@ -162,10 +203,11 @@ def prepare(name: str) -> Path:
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     tuning, held_out = data(name)
-    if name in ("minilm", "minilm-full"):
+    if name in ("minilm", "minilm-full", "piper"):
         from huggingface_hub import hf_hub_download
 
-        shutil.copyfile(hf_hub_download(MINILM_ONNX, "onnx/model.onnx"), folder / "model.onnx")
+        published = PIPER if name == "piper" else (MINILM_ONNX, "onnx/model.onnx")
+        shutil.copyfile(hf_hub_download(*published), folder / "model.onnx")
     else:
         import torch
 
@@ -173,7 +215,8 @@ def prepare(name: str) -> Path:
         example = tuple(torch.from_numpy(array[:1]) for array in tuning.values())
         torch.onnx.export(
             module(name), example, folder / "model.onnx", dynamo=False, opset_version=17,
-            input_names=list(tuning), output_names=["output"], dynamic_axes=dict.fromkeys(tuning, free),
+            input_names=list(tuning), output_names=["output", "boxes"][: 1 + (name == "detr")],
+            dynamic_axes=dict.fromkeys(tuning, free),
         )  # fmt: skip
     np.savez(folder / "tuning.npz", **tuning)
     np.savez(folder / "held_out.npz", **held_out)

@@ -51,7 +51,7 @@ def pictures(name, folder):
         "documents": ["page.png", "text.png", folder / "page0.png", folder / "page1.png"],
         "microscopy": ["cell.png", "microaneurysms.png"],
     }
-    return {kind: suite_models.crops(files, COUNT, suite_models.HUB[name][1]) for kind, files in kinds.items()}
+    return {kind: suite_models.crops(files, COUNT, name) for kind, files in kinds.items()}
 
 
 def unlike_calls(name):

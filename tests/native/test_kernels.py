@@ -76,6 +76,7 @@ def test_functions_at_every_magnitude(everywhere):
     erf = np.vectorize(math.erf)
     functions = {"Exp": np.exp, "Tanh": np.tanh, "Erf": erf, "Sigmoid": lambda x: 1 / (1 + np.exp(-x)), "Sqrt": np.sqrt}
     functions |= {"Relu": lambda x: np.maximum(x, 0), "Floor": np.floor, "Neg": np.negative}
+    functions |= {"Log": np.log, "Softplus": lambda x: np.logaddexp(x, 0)}
     outputs, nodes = ", ".join(f"float[n] {op}_" for op in functions), " ".join(f"{op}_ = {op}(x)" for op in functions)
     x = np.concatenate([SPECIAL, np.linspace(-12, 12, 2001, dtype=np.float32)])
     (actual,) = everywhere.run(everywhere.write(f"(float[n] x) => ({outputs}) {{ {nodes} }}"), [{"x": x}])

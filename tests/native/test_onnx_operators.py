@@ -14,7 +14,8 @@ MUST_RUN = """Abs Add And BatchNormalization Cast Ceil Clip Concat Div Elu Equal
 Gather GatherElements GatherND Gelu Gemm GlobalAveragePool Greater HardSigmoid HardSwish Identity InstanceNormalization
 IsNaN LSTM LayerNormalization LeakyRelu Less MatMul Max Min Mul Neg Not Or PRelu Pow RMSNormalization RNN Reciprocal
 ReduceL2 ReduceMax ReduceMean ReduceSum ReduceSumSquare Relu Reshape Shape Sigmoid Size Slice Softmax Split Sqrt Squeeze
-Sub Sum Tanh Transpose Unsqueeze Where Xor"""
+Sub Sum Tanh Transpose Unsqueeze Where Xor AveragePool Conv ConvTranspose DepthToSpace GlobalMaxPool Log LogSoftmax
+MaxPool Mish Pad Resize Softplus SpaceToDepth Tile"""
 
 
 def forms(case):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.native.kernels.lookup import Lookup
+from hotlap.native.kernels.maps import leading
 from hotlap.native.trace import Regrouped, Tensor, Trace, regrouped
 from hotlap.native.views import Unsupported, View, common_shape
 
@@ -23,6 +24,10 @@ def _axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise Unsupported("an axis is outside its tensor")
     return axis % rank
+
+
+def _plain(trace: Trace, x: Tensor) -> np.ndarray | View:
+    return x if isinstance(x, np.ndarray) else trace.view(x)
 
 
 def _with_shape(trace: Trace, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -114,7 +119,7 @@ def split(
     )
     if sum(lengths) != whole or min(lengths) < 0:
         raise Unsupported("the parts do not make up the tensor")
-    x = x if isinstance(x, np.ndarray) else trace.view(x)
+    x = _plain(trace, x)
     return [_sliced(trace, x, axis, range(sum(lengths[:at]), sum(lengths[: at + 1]))) for at in range(len(lengths))]
 
 
@@ -127,10 +132,84 @@ def concat(trace: Trace, *parts: Tensor, axis: int) -> Tensor:
     views = [trace.view(part) for part in parts if part.shape[axis]]
     shape, start = list(views[0].shape), 0
     shape[axis] = sum(view.shape[axis] for view in views)
-    result = View.new(views[0].dtype, shape)
+    result = View.new(views[0].dtype, shape, leading(views).layout)
     for view in views:
         trace.copy(view, result.sliced(axis, range(start, start := start + view.shape[axis])))
     return result
+
+
+def pad(
+    trace: Trace,
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    mode: str = "constant",
+) -> Tensor:
+    amounts, added = _numbers(pads), [(0, 0)] * x.ndim
+    named = range(x.ndim) if axes is None else [_axis(axis, x.ndim) for axis in _numbers(axes)]
+    for axis, before, after in zip(named, amounts[: len(named)], amounts[len(named) :], strict=True):
+        added[axis] = (before, after)
+    if mode != "constant":
+        for axis, (before, after) in enumerate(added):
+            x = concat(trace, *_with_edges(trace, x, axis, before, after, mode), axis=axis) if before or after else x
+        return x
+    grown, x = [(max(before, 0), max(after, 0)) for before, after in added], _plain(trace, x)
+    filling = np.asarray(0 if value is None else _numbers(value), x.dtype).reshape(())
+    if isinstance(x, np.ndarray):
+        x = np.pad(x, grown, constant_values=filling)
+    elif any(map(any, grown)):
+        whole, middle = trace.bordered(x, grown, trace.view(filling))
+        trace.copy(x, middle)
+        x = whole
+    for axis, (before, after) in enumerate(added):
+        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
+            raise Unsupported("more is cut than there is")
+        x = _sliced(trace, x, axis, range(-min(before, 0), x.shape[axis] + min(after, 0)))
+    return x
+
+
+def _with_edges(trace: Trace, x: Tensor, axis: int, before: int, after: int, mode: str) -> list[Tensor]:
+    size, x = x.shape[axis], _plain(trace, x)
+    if min(before, after) < 0 or (mode != "edge" and max(before, after) > size - (mode == "reflect")):
+        raise Unsupported("padding is negative, or longer than what it repeats")
+    left, right = {
+        "edge": (range(1), range(size - 1, size)),
+        "reflect": (range(before, 0, -1), range(size - 2, size - 2 - after, -1)),
+        "wrap": (range(size - before, size), range(after)),
+    }[mode]
+
+    def edge(picks: range, count: int) -> list[Tensor]:
+        shape = np.array([*x.shape[:axis], count, *x.shape[axis + 1 :]])
+        return [expand(trace, _sliced(trace, x, axis, picks), shape)] if count else []
+
+    return [*edge(left, before), x, *edge(right, after)]
+
+
+def tile(trace: Trace, x: Tensor, repeats: Tensor) -> Tensor:
+    pairs = list(zip(_numbers(repeats), x.shape, strict=True))
+    apart = _with_shape(trace, x, [size for _, own in pairs for size in (1, own)])
+    return _with_shape(trace, expand(trace, apart, np.array(pairs).ravel()), [count * own for count, own in pairs])
+
+
+def depth_to_space(trace: Trace, x: Tensor, blocksize: int | list[int], mode: str = "DCR") -> Tensor:
+    """A list gives each axis its own block size."""
+    batch, depth, *sizes = x.shape
+    blocks, count = [blocksize] * 2 if isinstance(blocksize, int) else blocksize, len(sizes)
+    channels, is_outer = depth // math.prod(blocks), mode == "CRD"
+    apart = _with_shape(trace, x, [batch, *([channels, *blocks] if is_outer else [*blocks, channels]), *sizes])
+    pairs = [axis for at in range(count) for axis in (2 + count + at, 1 + is_outer + at)]
+    moved = transpose(trace, apart, [0, 1 if is_outer else 1 + count, *pairs])
+    return _with_shape(trace, moved, [batch, channels, *[n * block for n, block in zip(sizes, blocks, strict=True)]])
+
+
+def space_to_depth(trace: Trace, x: Tensor, blocksize: int) -> Tensor:
+    batch, channels, height, width = x.shape
+    height, width = height // blocksize, width // blocksize
+    apart = _with_shape(trace, x, [batch, channels, height, blocksize, width, blocksize])
+    return _with_shape(
+        trace, transpose(trace, apart, [0, 3, 5, 1, 2, 4]), [batch, channels * blocksize**2, height, width]
+    )
 
 
 def _checked(indices: np.ndarray, sizes: Any) -> np.ndarray:
@@ -182,5 +261,6 @@ MOVEMENTS: dict[str, Callable[..., Any]] = {
     "Size": lambda trace, x: np.array(math.prod(x.shape), np.int64),
     "Range": range_, "Reshape": reshape, "Flatten": flatten, "Squeeze": squeeze, "Unsqueeze": unsqueeze,
     "Transpose": transpose, "Expand": expand, "Slice": slice_, "Split": split, "Concat": concat, "Gather": gather,
-    "GatherND": gather_nd, "GatherElements": gather_elements,
+    "GatherND": gather_nd, "GatherElements": gather_elements, "Pad": pad, "Tile": tile,
+    "DepthToSpace": depth_to_space, "SpaceToDepth": space_to_depth,
 }  # fmt: skip

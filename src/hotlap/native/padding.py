@@ -96,7 +96,7 @@ class _Padding:
     # Forwards
 
     def _follow(self, operation: Operation) -> None:
-        is_layer = isinstance(operation, Product | Attention | Recurrence)
+        is_layer = not isinstance(operation, Map | Lookup | RoundRows)
         if is_layer or any(view.buffer in self.computed for view in operation.inputs):
             self.computed.add(operation.result.buffer)
         if isinstance(operation, Recurrence):  # it also writes its states
@@ -220,7 +220,7 @@ class _Padding:
             if operation.is_across or before < self.batch * self.length:
                 return False
         if isinstance(operation, Product | RoundRows):
-            has_a_row_each = math.prod(operation.result.shape[:2]) == self.batch * self.length
+            has_a_row_each = math.prod(operation.result.shape[:-1]) == self.batch * self.length
             return has_a_row_each and self._has_token_rows(operation.result)
         return isinstance(operation, Map) and self._has_token_rows(operation.result)
 
@@ -253,8 +253,8 @@ def _finite_while(expression: Expression) -> frozenset[int] | None:
         given, is_safe, sign = [signs[at] for at in step.sources], True, 0
         if step.op == "constant":
             is_safe, sign = abs(value := number(step)) < _ORDINARY, (value >= 0) + (value > _ORDINARY**-2)
-        elif step.op in ("Exp", "Sqrt", "Div"):
-            is_safe = {"Exp": False, "Sqrt": given[0] > 0, "Div": given[-1] == 2}[step.op]
+        elif step.op in ("Exp", "Log", "Sqrt", "Div"):
+            is_safe = step.op != "Exp" and given[-1] > (step.op != "Sqrt")
             sign = given[0] if step.op == "Sqrt" else 0
         elif step.op == "Abs" or (step.op == "Mul" and step.sources[0] == step.sources[1]):
             sign = 1
@@ -274,4 +274,4 @@ def _data_of(operation: Operation) -> list[View] | None:
         return None if numbers is None else [operation.inputs[at] for at in numbers]
     if isinstance(operation, Attention | Lookup):
         return operation.inputs[: 3 if isinstance(operation, Attention) else 1]
-    return None if isinstance(operation, Recurrence) else operation.inputs
+    return operation.inputs if isinstance(operation, RoundRows) else None

@@ -12,7 +12,8 @@ import numpy as np
 
 from hotlap.native import threads
 from hotlap.native.codegen.targets import InstructionSet
-from hotlap.native.layers import LAYERS, Loader, Traced
+from hotlap.native.layers import LAYERS
+from hotlap.native.lowering import Loader, Traced
 from hotlap.native.movement import MOVEMENTS
 from hotlap.native.program import Node, Segment, StoredProgram
 from hotlap.native.schedule import Schedule, schedule

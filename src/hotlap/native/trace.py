@@ -14,7 +14,7 @@ import numpy as np
 from hotlap.native.expressions import REDUCTIONS, Expression, Step, part_of
 from hotlap.native.kernels.launch import Operation
 from hotlap.native.kernels.maps import Map, leading
-from hotlap.native.views import Shape, Unsupported, View, common_shape, merged
+from hotlap.native.views import Shape, Unsupported, View, channels_last, common_shape, merged
 
 
 class Regrouped(NamedTuple):
@@ -53,7 +53,12 @@ class Trace:
         if type(tensor) is View:
             return tensor
         if isinstance(tensor, Regrouped):
-            return self.reshaped(self.copy(tensor.view), tensor.shape)
+            view, groups = tensor
+            order = (
+                channels_last(len(groups)) if len(groups) > 3 and view.order[-1] in groups[1] else range(len(groups))
+            )
+            whole = View.new(view.dtype, view.shape, [axis for at in order for axis in groups[at]])
+            return self.reshaped(self.copy(view, whole), tensor.shape)
         assert isinstance(tensor, np.ndarray)
         if (key := id(tensor)) in self._constants:
             return self._constants[key]
@@ -79,6 +84,18 @@ class Trace:
             distinct = view.with_axes((*view.compact().shape[:-1], view.shape[-1]), view.strides)
             self.memo[key] = self.copy(distinct).broadcast(view.shape)
         return self.memo[key]
+
+    def bordered(self, view: View, pads: Sequence[tuple[int, int]], value: View | None) -> tuple[View, View]:
+        """A new tensor that is so much larger on each side, with its border filled if given a value, and its middle."""
+        shape = [before + size + after for size, (before, after) in zip(view.shape, pads, strict=True)]
+        moving = [axis for axis in view.order if view.strides[axis]]
+        order = iter(moving)
+        whole = middle = View.new(view.dtype, shape, [next(order) if at in moving else at for at in range(view.ndim)])
+        for axis, (before, after) in enumerate(pads):
+            for edge in filter(None, (range(before), range(shape[axis] - after, shape[axis]))) if value else ():
+                self.copy(value, middle.sliced(axis, edge))  # type: ignore[arg-type]
+            middle = middle.sliced(axis, range(before, shape[axis] - after))
+        return whole, middle
 
     def reshaped(self, view: View, shape: Sequence[int]) -> View:
         return view.reshaped(shape) or self.reshaped(self.copy(view), shape)

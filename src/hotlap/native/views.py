@@ -87,6 +87,12 @@ class View(NamedTuple):
         return flat is not None and flat.has_dense_rows
 
     @property
+    def layout(self) -> list[int] | None:
+        """The `order` for a tensor that is made from this one: channels stay last."""
+        is_picture = self.ndim > 2 and self.strides[1] == ITEM_SIZES[self.dtype] and any(self.strides[2:])
+        return channels_last(self.ndim) if is_picture else None
+
+    @property
     def has_dense_rows(self) -> bool:
         return self.shape[-1] == 1 or self.strides[-1] == ITEM_SIZES[self.dtype]
 
@@ -124,6 +130,10 @@ class View(NamedTuple):
         """None if no strides give that shape."""
         strides = _restrided(self.shape, self.strides, tuple(shape))
         return None if strides is None else self.with_axes(shape, strides)
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
 
 
 # Every new shape of a call is traced afresh, and one layer's arithmetic on shapes is the next one's.

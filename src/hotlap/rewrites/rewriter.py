@@ -24,7 +24,7 @@ Step = dict[str, Any]
 
 _SLIGHT_SHARE = 0.01
 _NESTED = ("linear", "gru")
-_MATRICES, _MOST_IMAGES = ("MatMul", "Gemm", "LSTM", "GRU", "RNN"), 0.85
+_MATRICES = LAYERS - {"Einsum"}
 _EXACT = {
     "widen": "float16 widened",
     "denormals": "denormals zeroed",
@@ -93,7 +93,6 @@ class Rewriter:
         work: dict[str, float] = defaultdict(float)
         for layer in layers:
             work[layer.kind] += layer.work(rows[layer.name])
-        images = sum(layer.work(rows[layer.name]) for layer in layers if len(layer.weight_shape) > 3)
         units = units_of(layers)
         slight = _slight(units, rows, sum(work.values()))
         memory_bound = sum(layer.work(0) for layer in layers) > sum(work.values()) / 2
@@ -113,8 +112,7 @@ class Rewriter:
             has_protected_floats=facts.has_protected_floats,
             needs_checks=bool(hazards.found or unreached),
             has_unreached_parts=bool(unreached),
-            has_matrix_work=any(node.op_type in _MATRICES for node in model.graph)
-            and images <= _MOST_IMAGES * sum(work.values()),
+            has_matrix_work=any(node.op_type in _MATRICES for node in model.graph),
             operators=frozenset(operator_forms(model, hazards)),
             trims_padding={"name": "trim"} in steps,
             table_sizes=facts.table_sizes,

@@ -160,6 +160,19 @@ def joined(parts: Sequence[Value]) -> Value:
     return first.shuffled(range(2 * first.type.lanes), second)
 
 
+def each_folded(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A vector of what each one's `folded` gives. Their number is a power of two, and at most that of their lanes."""
+    count, values = len(vectors), list(vectors)
+    while len(values) > 1:
+        places = range(2 * values[0].type.lanes)
+        pairs = zip(values[::2], values[1::2], strict=True)
+        values = [combine(one.shuffled(places[::2], other), one.shuffled(places[1::2], other)) for one, other in pairs]
+    (value,) = values
+    while len(places := range(value.type.lanes)) > count:
+        value = combine(value.shuffled(places[::2]), value.shuffled(places[1::2]))
+    return value
+
+
 class Variable:
     def __init__(self, f: "Function", initial: Value) -> None:
         self._f, self._type, self._place = f, initial.type, f.local(initial.type)
@@ -229,7 +242,10 @@ class Function:
 
     def counting(self, type: Type) -> Value:
         """0, 1, 2 and so on."""
-        return Value(self, type, f"<{', '.join(f'{type.element} {at}' for at in range(type.lanes))}>")
+        return self.constants(type, range(type.lanes))
+
+    def constants(self, type: Type, numbers: Sequence[int]) -> Value:
+        return Value(self, type.by(len(numbers)), f"<{', '.join(f'{type.element} {each}' for each in numbers)}>")
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
         return self.counting(I32.by(lanes)) < count.at_most(lanes).to(I32)

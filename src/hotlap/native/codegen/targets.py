@@ -30,11 +30,11 @@ class InstructionSet:
         """The columns of a product that are computed together."""
         return self.lanes * (4 if self.registers >= 32 else 2)
 
-    def tile_rows(self, precision: str) -> int:
+    def tile_rows(self, precision: str, panel: int) -> int:
         """As many as leave registers for a step's weights, and for products that no instruction adds at once."""
-        if precision == "fp32" or self.dot in ("vnni", "sdot"):
-            return 6
-        return 5 if self.registers >= 32 and self.is_x86 else 4
+        adds_at_once = precision == "fp32" or self.dot in ("vnni", "sdot")
+        sums = self.panel // self.lanes * (6 if adds_at_once else 5 if self.registers >= 32 and self.is_x86 else 4)
+        return min(8, (sums + 1) // (panel // self.lanes))
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")  # x86-64-v3

@@ -12,14 +12,16 @@ from hotlap.native.expressions import EXACT, REDUCTIONS
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.kernels.elementwise import IN_REGISTERS, OPERATIONS
 from hotlap.native.kernels.recurrent import WIDEST_STATE
+from hotlap.native.kernels.windows import MOST_TAPS
 from hotlap.native.movement import MOVEMENTS
+from hotlap.native.resizing import PLACES
 from hotlap.native.views import Unsupported
 from hotlap.rewrites import graphs
 
 _FLOAT = "float32"
 _OTHER_TYPES = "there is no kernel for its types"
 _GIVES_FLAGS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
-_NEEDS_FLOATS = {"Exp", "Tanh", "Sigmoid", "Erf", "Sqrt", "Floor", "Ceil", "IsNaN", *REDUCTIONS}
+_NEEDS_FLOATS = {"Exp", "Tanh", "Sigmoid", "Erf", "Log", "Softplus", "Sqrt", "Floor", "Ceil", "IsNaN", *REDUCTIONS}
 _CELL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 
 
@@ -61,6 +63,20 @@ def inputs_of(node: ir.Node) -> list[str]:
     return list(
         dict.fromkeys(str(value.name) for value in values if value and value.name and value.graph is node.graph)
     )
+
+
+def _by_phase(weights: np.ndarray, strides: list[int], dilations: list[int], groups: int) -> tuple[np.ndarray, bool]:
+    """A transposed convolution's weights for an ordinary one, and whether zeros had to be added."""
+    channels, columns, *window = weights.shape
+    taps = [(size - 1) * gap // stride + 1 for size, gap, stride in zip(window, dilations, strides, strict=True)]
+    spread = np.zeros((channels, columns, *np.multiply(taps, strides)), np.float32)
+    spread[(..., *[slice(0, size * gap, gap) for size, gap in zip(window, dilations, strict=True)])] = weights
+    apart = spread.reshape(groups, -1, columns, *[size for pair in zip(taps, strides, strict=True) for size in pair])
+    along, phases = range(3, apart.ndim, 2), range(4, apart.ndim, 2)
+    order = [0, *([*phases, 2] if groups == 1 else [2, *phases]), 1, *along]
+    return np.flip(apart, tuple(along)).transpose(order).reshape(
+        -1, channels // groups, *taps
+    ), spread.size > weights.size
 
 
 class _Importer:
@@ -134,6 +150,9 @@ class _Importer:
         self.require(self.known.issuperset(filter(None, deciding)), "a shape or an index depends on the inputs' values")
         self.require(op != "Range" or self.graph.dtypes[self.inputs[0]] != _FLOAT, _OTHER_TYPES)
         self.require(not settings.pop("batch_dims", 0), "it has batch axes")
+        self.require(op != "SpaceToDepth" or settings.pop("mode", "DCR") == "DCR", "its blocks are in another order")
+        if op == "Pad" and settings.get("mode", "constant") != "constant" and self.inputs[1] in self.graph.constants:
+            self.require(self.array(self.inputs[1]).min() >= 0, "runtimes differ on repeating an edge that is cut")
         if op == "Split":
             settings |= {"parts": len(self.outputs), "is_even": settings.pop("num_outputs", None) is None}
         self.made.append(Part(op, self.inputs, self.outputs, settings, [self.place], self.is_known))
@@ -201,6 +220,9 @@ class _Importer:
     def Swish(self, x: str) -> str:
         return self.step("Mul", x, self.step("Sigmoid", self.step("Mul", x, self.attribute("alpha", 1.0))))
 
+    def Mish(self, x: str) -> str:
+        return self.step("Mul", x, self.step("Tanh", self.step("Softplus", x)))
+
     def Gelu(self, x: str) -> str:
         if self.attribute("approximate") == "tanh":
             cubic = self.step("Add", x, self.step("Mul", self._chain("Mul", (x, x, x)), 0.044715))
@@ -247,6 +269,14 @@ class _Importer:
 
     def GlobalAveragePool(self, x: str) -> str:
         return self.step("ReduceMean", x, axes=list(range(2, self.rank())))
+
+    def GlobalMaxPool(self, x: str) -> str:
+        return self.step("ReduceMax", x, axes=list(range(2, self.rank())))
+
+    def LogSoftmax(self, x: str) -> str:
+        axes = [self.attribute("axis", -1)]
+        shifted = self.step("Sub", x, self.step("ReduceMax", x, axes=axes))
+        return self.step("Sub", shifted, self.step("Log", self.step("ReduceSum", self.step("Exp", shifted), axes=axes)))
 
     def Softmax(self, x: str) -> str:
         """Fusion breaks up those that are not part of attention."""
@@ -302,18 +332,78 @@ class _Importer:
             self.step("Add", result, bias if beta == 1 else self.step("Mul", bias, beta)) if bias and beta else result
         )
 
-    def Conv(self, x: str, weights: str, bias: str = "") -> str:
-        window = list(self._weights(weights).shape[2:])
-        ones, pads = [1] * len(window), self.attribute("pads", [0] * 2 * len(window))
-        strides = self.attribute("strides", ones)
-        is_plain = self.attribute("group", 1) == 1 and self.attribute("dilations", ones) == ones
-        is_plain &= self.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
-        cuts_patches = strides == window != ones and not any(pads)
-        self.require(is_plain and (len(window) == 1 or cuts_patches), "it is neither along one axis nor cuts patches")
-        result = self.add("Convolution", x, weights=weights, strides=strides, pads=pads)
+    def _window(self, window: list[int]) -> dict[str, Any]:
+        ones, automatic = [1] * len(window), self.attribute("auto_pad", "NOTSET")
+        pads = self.attribute("pads", [0] * 2 * len(window)) if automatic == "NOTSET" else [0] * 2 * len(window)
+        settings = {name: self.attribute(name, ones) for name in ("strides", "dilations")}
+        self.require(min(pads) >= 0 and self.attribute("kernel_shape", window) == window, "its settings are unusual")
+        is_same = automatic.startswith("SAME")
+        self.require(not is_same or settings["dilations"] == ones, "runtimes differ on dilation with automatic padding")
+        return {**settings, "pads": automatic if is_same else pads}
+
+    def _with_bias(self, result: str, bias: np.ndarray | None, axes: int) -> str:
         return (
-            self.step("Add", result, self.graph.add_constant(self.array(bias).reshape(-1, *ones))) if bias else result
+            result if bias is None else self.step("Add", result, self.graph.add_constant(bias.reshape(-1, *[1] * axes)))
         )
+
+    def Conv(self, x: str, weights: str, bias: str = "") -> str:
+        window, groups = list(self._weights(weights).shape[2:]), self.attribute("group", 1)
+        settings = self._window(window)
+        cuts_patches = settings["strides"] == window and not any(settings["pads"]) and groups == 1
+        self.require(len(window) < 3 or cuts_patches, "it slides along three axes")
+        result = self.add("Convolution", x, weights=weights, groups=groups, **settings)
+        return self._with_bias(result, self.array(bias) if bias else None, len(window))
+
+    def ConvTranspose(self, x: str, weights: str, bias: str = "") -> str:
+        """As a convolution with a set of channels for each place between the strides, which then go to their places."""
+        stored, groups = self._weights(weights), self.attribute("group", 1)
+        count, settings = stored.ndim - 2, self._window(list(stored.shape[2:]))
+        strides, pads, extra = settings["strides"], settings["pads"], self.attribute("output_padding", [0] * count)
+        self.require(count < 3 and not self.attribute("output_shape"), "it has three axes, or a shape of its own")
+        self.require(not isinstance(pads, str), "runtimes differ on its automatic padding")
+        phases, has_gaps = _by_phase(stored, strides, settings["dilations"], groups)
+        spans = [
+            (size - 1) * dilation + 1 for size, dilation in zip(stored.shape[2:], settings["dilations"], strict=True)
+        ]
+        before, after, starts, ends = [], [], [], []
+        for at, (stride, taps) in enumerate(zip(strides, phases.shape[2:], strict=True)):
+            surplus = taps * stride - spans[at] + pads[count + at] - extra[at]  # at the end of all that is reached
+            skipped, dropped = min(pads[at] // stride, taps - 1), min(surplus // stride, taps - 1)
+            before.append(taps - 1 - skipped)
+            after.append(taps - 1 - dropped)
+            starts.append(pads[at] - skipped * stride)
+            ends.append(dropped * stride - surplus or 2**31 - 2)
+        settings = {"strides": [1] * count, "pads": before + after, "groups": groups, "has_gaps": has_gaps}
+        result = self.add("Convolution", x, weights=self.graph.add_constant(phases), **settings)
+        places = math.prod(strides)
+        biases = (np.tile if groups == 1 else np.repeat)(self.array(bias), places) if bias else None
+        result = self._with_bias(result, biases, count)
+        result = self.add("DepthToSpace", result, blocksize=strides, mode="DCR" if groups == 1 else "CRD")
+        cut = [self.graph.add_constant(each, "int64") for each in (starts, ends, range(2, 2 + count))]
+        return self.add("Slice", result, *cut)
+
+    def MaxPool(self, x: str) -> str:
+        window = self.attribute("kernel_shape")
+        self.require(len(window) < 3 and math.prod(window) <= MOST_TAPS, "it has three axes, or a very large window")
+        self.require(self.graph.dtypes[x] == _FLOAT, _OTHER_TYPES)
+        settings, rounds_up = self._window(window), bool(self.attribute("ceil_mode"))
+        is_automatic = self.attribute("auto_pad", "NOTSET") != "NOTSET"
+        self.require(not (rounds_up and is_automatic), "runtimes differ on rounding up with automatic padding")
+        settings |= {"rounds_up": rounds_up, "counts_padding": bool(self.attribute("count_include_pad"))}
+        return self.add("Pooling", x, is_maximum=self.node.op_type == "MaxPool", window=window, **settings)
+
+    AveragePool = MaxPool
+
+    def Resize(self, x: str, _: str = "", *amounts: str) -> str:
+        self.require(self.graph.dtypes[x] == _FLOAT, _OTHER_TYPES)
+        self.require(self.known.issuperset(filter(None, amounts)), "its size depends on the inputs' values")
+        places = self.attribute("coordinate_transformation_mode", "half_pixel")
+        is_plain = self.attribute("keep_aspect_ratio_policy", "stretch") == "stretch" and places in PLACES
+        is_plain &= not (self.attribute("antialias") or self.attribute("exclude_outside"))
+        self.require(is_plain, "it crops, smooths or keeps an aspect ratio")
+        settings = {"mode": self.attribute("mode", "nearest"), "places": places, "axes": self.attribute("axes", [])}
+        settings |= {"rounding": self.attribute("nearest_mode", "round_prefer_floor")}
+        return self.add("Resize", x, *amounts, sharpness=self.attribute("cubic_coeff_a", -0.75), **settings)
 
     def recurrent(self, op: str) -> None:
         x, given, own, bias, lengths, state, cell, peepholes = [*self.inputs, *[""] * 5][:8]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hotlap.native.frontend.graph import Graph, Part
+from hotlap.native.frontend.methods import fastest_method
 from hotlap.native.frontend.partition import LAYERS
 from hotlap.native.kernels.rounding import LARGEST_CODE, LONGEST_LENGTH, WIDEST_INT8
 from hotlap.rewrites import graphs
@@ -39,12 +40,13 @@ def assign_precisions(
     layers = [] if protected is None else find_layers(model, protected)
     units = units_of(layers)
     chosen = {layer: modes.get(unit.name, precision) for unit in units for layer in unit.layers}
-    in_int8 = {unit.name: "rows" for unit in units if _can_be_int8(unit) and chosen[unit.layers[0]] == "int8"}
+    in_int8 = {unit.name: how for unit in units if chosen[unit.layers[0]] == "int8" and (how := _int8_variant(unit))}
     fits = fits_for(job, units, narrow, in_int8) if in_int8 and narrow is not None else {}
     fitted = {layer: (unit, at) for unit in units if unit.name in fits for at, layer in enumerate(unit.layers)}
     places = {node: at for at, node in enumerate(model.graph)}
+    nodes = [[value.name for value in node.outputs] for node in model.graph]
     by_place, named = {places[layer.node]: layer for layer in layers}, defaultdict(list)
-    raw = _raw_features(graph)
+    raw, pictures = _raw_features(graph), _result_sizes(job, model, parts)
     for part in parts:
         layer = next((by_place[origin] for origin in part.origins if origin in by_place), None)
         mode = chosen.get(layer, modes.get(layer.name, precision)) if layer else "fp32"
@@ -56,11 +58,16 @@ def assign_precisions(
             is_wide = layer and mode != "fp32" and not is_uneven and layer.weight_shape[-1] >= _LEAST_SIDE
             part.settings |= {"precision": mode, "input_precision": "int16" if is_wide else "fp32"}
         elif part.op in ("Linear", "Convolution"):
-            if layer in fitted:
+            if not layer and protected is not None and part.inputs[0] not in raw:  # a transposed convolution
+                mode = "fp32" if protected.intersection(nodes[part.origins[0]]) or "fp32" in modes.values() else "int16"
+            if mode != "fp32":
+                mode = "fp32" if is_uneven or not _gains(graph, part) else "int8" if layer in fitted else "int16"
+            if part in pictures:
+                mode, patch = fastest_method(graph.constants[part.settings["weights"]].shape, pictures[part], mode)
+                part.settings |= {"patch": patch} if patch else {}
+            if mode == "int8" and layer:
                 unit, at = fitted[layer]
                 part.settings |= _stored_fit(graph, unit, fits[unit.name], at)
-            elif mode != "fp32":
-                mode = "int16" if layer and _gains(layer) and not is_uneven else "fp32"
             part.settings["precision"] = mode
             if mode != "fp32":
                 part.settings["steps"] = [
@@ -118,13 +125,36 @@ def _weighs_unevenly(layer: Layer) -> bool:
     return bool(peaks.max() > _MOST_UNEVEN * peaks[peaks > 0].min(initial=np.inf))
 
 
-def _gains(layer: Layer) -> bool:
-    first, *rest = layer.weight_shape
-    return min(first, math.prod(rest)) >= _LEAST_SIDE
+def _gains(graph: Graph, part: Part) -> bool:
+    """Each tap of a convolution is a matrix, unless it cuts patches."""
+    first, second, *window = graph.constants[part.settings["weights"]].shape
+    if window and part.settings["strides"] == window and not any(part.settings["pads"]):
+        second *= math.prod(window)
+    return min(first // part.settings.get("groups", 1), second) >= _LEAST_SIDE
 
 
-def _can_be_int8(unit: Unit) -> bool:
-    return unit.kind == "linear" and all(_gains(x) and max(x.weight_shape) <= WIDEST_INT8 for x in unit.layers)
+def _result_sizes(job: Job, model: ir.Model, parts: list[Part]) -> dict[Part, tuple[int, ...]]:
+    """On the first sample, for the convolutions that Winograd's method fits."""
+    nodes, watched = list(model.graph), {}
+    for part in parts:
+        settings, node = part.settings, nodes[part.origins[0]]
+        if part.op == "Convolution" and settings["strides"] == settings.get("dilations") == [1, 1]:
+            watched |= {part: node.outputs[0]} if settings["groups"] == 1 else {}
+    shapes = graphs.shapes_seen(job.model, watched.values(), job.feeds[0])
+    return {part: shapes[value] for part, value in watched.items()}
+
+
+def _int8_variant(unit: Unit) -> str | None:
+    """How it is fitted, if it can be. A convolution's channels are not shifted, since its padding would be too."""
+    if not all(_LEAST_SIDE <= min(x.weight_shape[:2]) <= max(x.weight_shape) <= WIDEST_INT8 for x in unit.layers):
+        return None
+    if unit.kind == "linear":
+        return "rows"
+    return (
+        "static"
+        if all(graphs.attribute(x.node, "group", 1) == 1 and len(x.weight_shape) < 5 for x in unit.layers)
+        else None
+    )
 
 
 def _stored_fit(graph: Graph, unit: Unit, fit: Fit, at: int) -> dict[str, object]:
@@ -135,12 +165,13 @@ def _stored_fit(graph: Graph, unit: Unit, fit: Fit, at: int) -> dict[str, object
     offsets = fit.biases[at] - (0 if layer.bias is None else layer.bias)
     parts = {"scales": graph.add_constant(fit.scales[at] / factor), "offsets": graph.add_constant(offsets / factor)}
     weights = graph.add_constant(fit.codes[at], "int8")
-    return {"weights": weights, "transposed": False, "fit": {**parts, "smoothing": smoothing}}
+    settings = {"weights": weights, "fit": {**parts, "smoothing": smoothing}}
+    return settings | ({"transposed": False} if unit.kind == "linear" else {})
 
 
 def forms(job: Job, precision: str, is_narrow: bool = False, fits: bool = True, **_: object) -> Forms:
     units = units_of(find_layers(graphs.load(job.model), graphs.never_int8(job.model)))
-    in_int8 = {unit.name: "rows" for unit in units if precision == "int8" and fits and _can_be_int8(unit)}
+    in_int8 = {unit.name: how for unit in units if precision == "int8" and fits and (how := _int8_variant(unit))}
     found = fits_for(job, units, is_narrow, in_int8) if in_int8 else {}
 
     def add(editor: graphs.Editor, unit: Unit) -> dict[str, list[ir.Value]]:

@@ -91,6 +91,24 @@ def sigmoid(x: Value) -> Value:
     return 1 / (exp(-x) + 1)
 
 
+def log(x: Value) -> Value:
+    """Twice the inverse tanh of (m - 1) / (m + 1), for the mantissa m within a factor of √2 from 1."""
+    is_tiny = x < 1e-30  # subnormal numbers have no exponent to read
+    bits = is_tiny.select(x * 2.0**64, x).bits_as(I32)
+    exponent = (bits - 0x3F3504F3) >> 23
+    mantissa = (bits - (exponent << 23)).bits_as(F32)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    whole = exponent.to(F32) - is_tiny.to(F32) * 64
+    result = whole.multiply_add(math.log(2), ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)]))
+    return (x > 0).select((x < math.inf).select(result, x), x.equals(0).select(-math.inf, x * math.nan))
+
+
+def softplus(x: Value) -> Value:
+    small = exp(-abs(x))
+    rounded = small + 1
+    return x.at_least(0) + rounded.equals(1).select(small, log(rounded) * small / (rounded - 1))
+
+
 def _extreme(choose: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     def either_nan(left: Value, right: Value) -> Value:
         chosen = choose(left, right)
@@ -106,6 +124,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.invert, "Where": Value.select,
     "Exp": exp, "Tanh": tanh, "Sigmoid": sigmoid, "Relu": lambda x: x.at_least(0), "IsNaN": lambda x: x.differs(x),
     "Erf": lambda x: _saturating(x, *_ERF), "RoughErf": lambda x: _saturating(x, *_ROUGH_ERF),
+    "Log": log, "Softplus": softplus,
     "Sqrt": lambda x: x.unary("sqrt"), "Floor": lambda x: x.unary("floor"), "Ceil": lambda x: x.unary("ceil"),
 }  # fmt: skip
 

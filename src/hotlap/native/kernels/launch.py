@@ -10,9 +10,11 @@ from hotlap.native.views import Buffer, View
 
 WORKSPACE = 1
 """The base whose first word a kernel sets to hand the call on."""
-SCRATCH_BYTES = 256 << 10
+SCRATCH_BYTES = 1 << 20
 _WORK_OF_A_PART = 2000
 """In cycles: about twice what it costs to hand a part to another thread."""
+
+Arguments = dict[str, int | View | Buffer]
 
 
 @dataclass(slots=True)
@@ -22,7 +24,7 @@ class Launch:
     label: str
     kernel: tuple[Hashable, ...]
     """A function that takes a `Kernel`, followed by its options."""
-    arguments: dict[str, int | View | Buffer]
+    arguments: Arguments
     parts: int = 1
     """The most that are worth making."""
     rounds: int = 1
@@ -94,12 +96,16 @@ class Kernel:
         return f.load(listed, I32).to(I64), lambda at: f.load(listed + (at + 1) * 4, I32).to(I64)
 
 
+def any_lane(condition: Value) -> Value:
+    if not condition.type.lanes:
+        return condition
+    bits = Type(f"i{condition.type.lanes}")
+    return condition.f.emit(bits, f"bitcast {condition} to {bits}").differs(0)
+
+
 def hand_on_if(flag: Value, condition: Value) -> None:
     """The call's results are then thrown away, but it runs to its end and must stay within its buffers."""
-    if condition.type.lanes:
-        bits = Type(f"i{condition.type.lanes}")
-        condition = flag.f.emit(bits, f"bitcast {condition} to {bits}").differs(0)
-    with flag.f.when(condition):
+    with flag.f.when(any_lane(condition)):
         flag.f.store(flag, 1)
 
 

@@ -111,15 +111,24 @@ def map_kernel(k: Kernel, expression: Expression, layout: Layout, has_limit: boo
     count, row_at = k.rows()
     per_token = k.integer("per_token") if k.has("tokens") else 1
     spans = size.in_parts_of(span)
-    with f.loop(*k.share(count * per_token * spans)) as unit:
-        row, start = unit // spans, unit % spans * span
+    first, stop = k.share(count * per_token * spans)
+    done, last = f.variable(first), layout.outer_axes - 1
+    with f.forever() as leave_if:
+        leave_if((unit := done.value) >= stop)
+        row, start, run = unit // spans, unit % spans * span, f.value(1, I64)
         row = row_at(row // per_token) * per_token + row % per_token
         origins = [k.pointer(f"view{at}") for at in views]
         for axis in reversed(range(layout.outer_axes)):
             extent = k.integer(f"extent{axis}")
             index, row = (row % extent, row // extent) if axis else (row, row)
             origins = [origin + index * k.integer(f"stride{at}.{axis}") for at, origin in enumerate(origins)]
-        _Row(k, expression, layout, origins, start, (start + span).at_most(size)).compute(has_limit)
+            if axis == last and not k.has("tokens"):  # short rows would spend their time on these divisions
+                run = spans.equals(1).select((extent - index).at_most(stop - unit), 1)
+        strides = [k.integer(f"stride{at}.{last}") if layout.outer_axes else 0 for at in views]
+        with f.loop(0, run) as step:
+            moved = [origin + step * stride for origin, stride in zip(origins, strides, strict=True)]
+            _Row(k, expression, layout, moved, start, (start + span).at_most(size)).compute(has_limit)
+        done.value = unit + run
 
 
 class _Row:

@@ -2,28 +2,32 @@
 
 The work is a grid of blocks of rows by panels of columns. With many rows, each thread keeps to its own rows, which it
 also has in its cache from the launch before. With few, threads share the rows and split the weights.
+
+A convolution is a sum of such products, one for each tap of its window, over rows that lie at a fixed offset.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hotlap.native.codegen.builder import I32, I64, PTR, Value
+from hotlap.native.codegen.builder import F32, I32, I64, PTR, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
-from hotlap.native.kernels.elementwise import Evaluation, Walk, read, walk_of, write
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
-from hotlap.native.kernels.rounding import HEADER, restored, row_address, row_strides
-from hotlap.native.kernels.tiles import multiply, steps_for
-from hotlap.native.views import ITEM_SIZES
+from hotlap.native.kernels.rounding import HEADER, restored
+from hotlap.native.kernels.rows import Epilogue, pieces, row_address, row_arguments, row_stride, runs
+from hotlap.native.kernels.tiles import Stretch, Taps, multiply_up_to, steps_for
+from hotlap.native.views import View
 from hotlap.native.weights import Matrix
 
-MOST_OPERANDS = 16
 _MOST_ROWS = 192
-"""Of a block. Their sums and addresses fill a thread's scratch memory."""
+"""Of a block. Their sums and addresses are in a thread's scratch memory."""
 _LEAST_OWN_ROWS = 48
 """With fewer to each thread, fetching all the weights costs more than fetching the others' rows."""
 _PANEL_BYTES = 96 << 10
 """Of a panel's weights, the most that a block's rows are taken through at a time."""
+_LISTED = 8
+"""The addresses that are written at once."""
 
 
 class Form(NamedTuple):
@@ -33,96 +37,101 @@ class Form(NamedTuple):
     """The columns fill their last panel."""
     is_tall: bool
     """There may be more than one row."""
+    taps: Taps
 
 
 @dataclass(eq=False)
 class Product(Operation):
-    """Every view is [groups, rows, columns]. The first input holds the rows, as floats or as `RoundRows` left them.
+    """Every view is [groups, lines, rows, columns]. The first holds the rows, as floats or as `RoundRows` left them.
 
     The expression's input 0 is the product, and its others are the other inputs.
     """
 
     matrix: Matrix
     expression: Expression
+    offsets: View | None = None
+    """int64: how many bytes each tap lies after a row's start. The first view's columns reach to the last one's end."""
 
     def launches(self, target: InstructionSet) -> list[Launch]:
-        matrix, (groups, length, columns) = self.matrix, self.result.shape
+        matrix, (*outer, columns) = self.matrix, self.result.shape
         steps = steps_for(matrix.width, matrix.precision)
-        stretches = -(-steps * 4 * matrix.panel // _PANEL_BYTES)
-        arguments = {"rows": groups * length, "length": length, "columns": columns, "steps": steps}
-        arguments |= {"stretch": -(-steps // stretches), "panels": matrix.panels, "factors": matrix.factors}  # type: ignore[dict-item]
-        for at, view in enumerate([*self.inputs, self.result]):
-            arguments |= row_strides(f"view{at}", view)  # type: ignore[arg-type]
-        if self.tokens:
-            arguments["tokens"] = self.tokens.rows  # type: ignore[assignment]
-        operands = tuple([(view.dtype, walk_of(view.strides[-1], view.dtype)) for view in self.inputs[1:]])
-        rows = self.tokens.batch * self.tokens.longest if self.tokens else groups * length
-        form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1)
-        kernel = (product_kernel, form, self.expression, operands)
-        work, panels = rows * matrix.width * columns, -(-columns // matrix.panel)
-        cycles = max(rows, 2) * steps * panels * matrix.panel / target.lanes / 2
-        parts = parts_for(cycles, panels * -(-rows // target.tile_rows(matrix.precision)))
-        return [Launch(f"{matrix.precision} product", kernel, dict(arguments), parts, multiply_adds=work)]
+        units, unit_steps = (matrix.taps, steps) if self.offsets else (steps, 1)
+        stretches = -(-units * unit_steps * 4 * matrix.panel // _PANEL_BYTES)
+        arguments = row_arguments([*self.inputs, self.result])
+        arguments |= {"columns": columns, "units": units, "unit_steps": unit_steps, "stretch": -(-units // stretches)}
+        arguments |= {"panels": matrix.panels, "factors": matrix.factors}
+        arguments |= {"offsets": self.offsets} if self.offsets else {}
+        arguments |= {"tokens": self.tokens.rows} if self.tokens else {}
+        rows = self.tokens.batch * self.tokens.longest if self.tokens else math.prod(outer)
+        taps: Taps = "none" if not self.offsets else "steps" if (steps, matrix.precision) == (1, "fp32") else "rows"
+        form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1, taps)
+        kernel = (product_kernel, form, Epilogue.of(self.expression, self.inputs[1:]))
+        work, panels = rows * matrix.taps * matrix.width * columns, -(-columns // matrix.panel)
+        cycles = max(rows, 2) * (units * unit_steps + 4) * panels * matrix.panel / target.lanes / 2
+        parts = parts_for(cycles, panels * -(-rows // target.tile_rows(matrix.precision, matrix.panel)))
+        label = f"{matrix.precision} {'convolution' if self.offsets else 'product'}"
+        return [Launch(label, kernel, arguments, parts, multiply_adds=work)]
 
 
-def product_kernel(k: Kernel, form: Form, expression: Expression, operands: tuple[tuple[str, Walk], ...]) -> None:
-    f, (precision, width, whole, tall) = k.f, form
-    tile_rows = k.target.tile_rows(precision) if tall else 1
-    length, columns, steps, stretch = k.integers("length", "columns", "steps", "stretch")
-    count, row_at = k.rows()
-    panels = columns.in_parts_of(width)
-    blocks = count.in_parts_of(_MOST_ROWS)
+def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
+    f, (precision, width, whole, tall, taps) = k.f, form
+    tile_rows = k.target.tile_rows(precision, width) if tall else 1
+    columns, units, unit_steps, stretch = k.integers("columns", "units", "unit_steps", "stretch")
+    count, panels = k.rows()[0], columns.in_parts_of(width)
+    tiles = count.in_parts_of(tile_rows)
+    blocks = tiles.in_parts_of(_MOST_ROWS // tile_rows)
     by_rows = (count >= k.threads * _LEAST_OWN_ROWS) | (panels < k.threads * 2)
-    rounded_up = blocks.in_parts_of(k.threads) * k.threads
-    blocks = by_rows.select(rounded_up.at_most(count.in_parts_of(tile_rows)), blocks)
-    sums = k.scratch
-    tables = [sums + _MOST_ROWS * (4 * width + 8 * at) for at in range(len(operands) + 2)]
-    listed, first_offset = f.variable(-1), 0 if precision == "fp32" else HEADER
+    blocks = by_rows.select((blocks.in_parts_of(k.threads) * k.threads).at_most(tiles), blocks)
+    sums, listed = k.scratch, f.variable(-1)
+    tables = [sums + (_MOST_ROWS * 4 * width + (_MOST_ROWS + 2 * _LISTED) * 8 * at) for at in (0, *epilogue.views)]
     with f.loop(*k.share(blocks * panels)) as unit:
         block, panel = unit // panels, unit % panels
-        first = count * block // blocks
-        rows = count * (block + 1) // blocks - first
-        with f.when(listed.value.differs(block)), f.loop(0, rows) as at:
-            listed.value, row = block, row_at(first + at)
-            group, row = row // length, row % length
-            for view, table in enumerate(tables):
-                f.store(table + at * 8, row_address(k, f"view{view}", group, row))
-        factors = k.pointer("factors") + panel * (12 * width)
-        mask = None if whole else f.first_lanes(columns - panel * width, width)
-        with f.loop(0, steps, stretch) as step:
-            weights, taken = k.pointer("panels") + (panel * steps + step) * (4 * width), (steps - step).at_most(stretch)
+        first = tiles * block // blocks * tile_rows
+        rows = (tiles * (block + 1) // blocks * tile_rows).at_most(count) - first
+        with f.when(listed.value.differs(block)):
+            listed.value = block
+            _list_rows(k, tables, first, rows)
+        factors = k.pointer("factors") + panel * (4 * width) * (3 if taps == "none" else units + 2)
+        masks = [None if whole else f.first_lanes(columns - panel * width - at, lanes) for at, lanes in pieces(width)]
+        with f.loop(0, units, stretch) as done:
+            taken = (units - done).at_most(stretch)
+            weights = k.pointer("panels") + (panel * units + done) * unit_steps * (4 * width)
             with f.loop(0, rows, tile_rows) as top:
-                height, tile = (rows - top).at_most(tile_rows), sums + top * (4 * width)
+                height, tile = (rows - top).at_most(tile_rows), sums + (stretch < units).select(top * (4 * width), 0)
                 # The first few tiles each fetch a part of the weights that come next.
-                share = top // tile_rows
-                ahead = (share < max(width // 16, 1)).select(weights + taken * (4 * width + share * 64), weights)
-                stretch_of = (tables[0] + top * 8, step * 4 + first_offset, weights, taken, tile, (step > 0).to(I64))
-                for each in range(1, tile_rows + 1):
-                    with f.when(height.equals(each)):
-                        multiply(f, precision, each, width // k.target.lanes, *stretch_of, ahead if tall else None)
-                with f.when((step + taken).equals(steps)), f.loop(top, top + height) as at:
-                    source, *others, result = (f.load(table + at * 8, PTR) for table in tables)
-                    product = restored(f.load(sums + at * (4 * width), I32.by(width)), precision, source, factors)
-                    _finish(k, expression, operands, product, others, result, panel * width, mask)
+                share, following = top // tile_rows, taken * unit_steps
+                ahead = (share < max(width // 16, 1)).select(weights + following * (4 * width + share * 64), weights)
+                start = HEADER * (precision != "fp32")
+                part = Stretch(tables[0] + top * 8, done * 4 + start, weights, taken, tile, (done > 0).to(I64))
+                if taps != "none":
+                    part = part._replace(offset=start, steps=unit_steps, taps=taken)
+                    part = part._replace(
+                        offsets=k.pointer("offsets") + done * 8, totals=factors + (done + 2) * 4 * width
+                    )
+                multiply_up_to(
+                    f, precision, tile_rows, height, width, part._replace(ahead=ahead if tall else None), taps
+                )
+                with f.when((done + taken).equals(units)), f.loop(0, height) as row:
+                    source, *addresses = (f.load(table + (top + row) * 8, PTR) for table in tables)
+                    for (at, lanes), mask in zip(pieces(width), masks, strict=True):
+                        product = f.load(tile + (row * (4 * width) + 4 * at), I32.by(lanes))
+                        product = _as_floats(form, product, source, factors + 4 * at)
+                        epilogue.finish(k, product, addresses, panel * width + at, mask)
 
 
-def _finish(
-    k: Kernel,
-    expression: Expression,
-    operands: tuple[tuple[str, Walk], ...],
-    product: Value,
-    rows: list[Value],
-    result: Value,
-    column: Value,
-    mask: Value | None,
-) -> None:
-    lanes = product.type.lanes
+def _list_rows(k: Kernel, tables: list[Value], first: Value, rows: Value) -> None:
+    f = k.f
+    with runs(k, first, first + rows) as (at, count, place):
+        for view, table in enumerate(tables):
+            start, stride = row_address(k, view, place).to(I64), row_stride(k, view)
+            with f.loop(0, count, _LISTED) as row:
+                f.store(table + (at - first + row) * 8, (f.counting(I64.by(_LISTED)) + row) * stride + start)
+    # A short tile may be run as a taller one.
+    f.store(tables[0] + rows * 8, f.value(f.load(tables[0], I64), I64.by(_LISTED)))
 
-    def operand(number: int) -> Value:
-        if not number:
-            return product
-        dtype, walk = operands[number - 1]
-        return read(rows[number - 1] + column * (ITEM_SIZES[dtype] * (walk == "dense")), dtype, lanes, walk, mask)
 
-    value = Evaluation(expression, lanes, k.flag, operand, mask).result()
-    write(result + column * ITEM_SIZES[expression[-1].dtype], value, mask)
+def _as_floats(form: Form, sums: Value, row: Value, factors: Value) -> Value:
+    if form.taps == "none" or form.precision == "fp32":
+        return restored(sums, form.precision, row, factors, form.panel)
+    scales, offsets = (sums.f.load(factors + at * 4 * form.panel, F32.by(sums.type.lanes)) for at in range(2))
+    return sums.bits_as(F32).multiply_add(scales, offsets)

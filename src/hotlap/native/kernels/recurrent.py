@@ -12,7 +12,7 @@ from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.kernels.elementwise import tanh
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, hand_on_if, parts_for
 from hotlap.native.kernels.rounding import HEADER, restored, round_row, row_bytes
-from hotlap.native.kernels.tiles import multiply, steps_for
+from hotlap.native.kernels.tiles import Stretch, multiply, steps_for
 from hotlap.native.views import Buffer, View
 from hotlap.native.weights import Matrix
 
@@ -53,7 +53,11 @@ class Recurrence(Operation):
         shares, bias, states, *lengths = self.inputs
         matrix, (steps, directions, batch, width) = self.matrix, self.result.shape
         cell = Cell(
-            self.kind, matrix.precision, self.backwards, matrix.panel, min(batch, target.tile_rows(matrix.precision))
+            self.kind,
+            matrix.precision,
+            self.backwards,
+            matrix.panel,
+            min(batch, target.tile_rows(matrix.precision, target.panel)),
         )
         arguments: dict[str, int | View | Buffer] = {"shares": shares, "bias": bias, "states": states}
         arguments |= {"shares.step": shares.strides[0], "shares.batch": shares.strides[1], "result": self.result}
@@ -122,9 +126,7 @@ class _Step:
             gate = (k.round & 1).equals(0).select(turn, first + stop - 1 - turn)
             weights = k.pointer("panels") + (self.first_gate + gate) * depth * self.line
             sums = k.scratch + gate * (cell.rows * self.line)
-            multiply(
-                f, cell.precision, cell.rows, cell.panel // k.target.lanes, self.starts, offset, weights, depth, sums
-            )
+            multiply(f, cell.precision, cell.rows, cell.panel, Stretch(self.starts, offset, weights, depth, sums))
         with f.loop(0, (self.batch - self.top).at_most(cell.rows)) as at:
             self._finish(at, self.top + at)
 
@@ -147,7 +149,7 @@ class _Step:
         def own(gate: int) -> Value:
             sums = f.load(k.scratch + (gate * cell.rows + at) * self.line, I32.by(kind.lanes))
             factors = k.pointer("factors") + (self.first_gate + gate) * (3 * self.line)
-            return restored(sums, cell.precision, f.load(self.starts + at * 8, PTR), factors)
+            return restored(sums, cell.precision, f.load(self.starts + at * 8, PTR), factors, cell.panel)
 
         def given(gate: int) -> Value:
             return f.load(shares + (self.first_gate + gate) * self.line, kind)

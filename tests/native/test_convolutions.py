@@ -1,0 +1,198 @@
+"""Convolutions, pooling, resizing and padding against ONNX Runtime, with each tensor against a guard page."""
+
+import numpy as np
+import pytest
+import toy
+
+from hotlap.native.frontend import precisions
+
+ERRORS = {"fp32": 5e-6, "int16": 1.5e-3, "int8": 0.06}
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def attributes(**given):
+    texts = (f'"{x}"' if isinstance(x, str) else np.asarray(x).tolist() for x in given.values())
+    return f"<{', '.join(f'{name}={text}' for name, text in zip(given, texts, strict=True))}>"
+
+
+def picture(body, axes=2, turned=False, inputs=""):
+    """`body` makes y from x. A picture that is `turned` arrives with its channels last, as from TensorFlow."""
+    sizes = ", ".join("HW"[:axes])
+    head = f"(float[N, {sizes}, C] given{inputs})" if turned else f"(float[N, C, {sizes}] given{inputs})"
+    start = f"Transpose{attributes(perm=[0, axes + 1, *range(1, axes + 1)])}" if turned else "Identity"
+    return f"{head} => (float[n, c, {sizes.lower()}] y) {{ x = {start}(given) {body} }}"
+
+
+def pictures(rng, channels, least, turned=False, more=(0, 6, 21)):
+    shapes = [
+        (rng.integers(1, 3), channels, *(np.add(least, rng.integers(0, extra + 1, len(least))))) for extra in more
+    ]
+    return [{"given": np.moveaxis(x, 1, -1).copy() if turned else x} for x in (normal(rng, *each) for each in shapes)]
+
+
+def window(rng, axes, most=5):
+    size, dilations = rng.integers(1, most + 1, axes), rng.choice([1, 1, 2, 3], axes)
+    settings = {"kernel_shape": size, "strides": rng.choice([1, 1, 2, 3], axes), "dilations": dilations}
+    return {**settings, "pads": rng.integers(0, np.tile(size, 2))}, (size - 1) * dilations + 1
+
+
+CHANNELS = {  # groups, and the inputs and outputs of each
+    "dense": lambda rng: (1, rng.choice([24, 33, 64, 70]), rng.choice([24, 33, 48, 80, 130])),
+    "narrow": lambda rng: (1, rng.choice([1, 3, 17]), rng.choice([1, 5, 32])),
+    "grouped": lambda rng: (rng.choice([2, 3, 8]), rng.choice([1, 4, 26]), rng.choice([2, 4, 25])),
+    "depthwise": lambda rng: (rng.choice([2, 16, 37]), 1, 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [*((kind, "fp32") for kind in CHANNELS), ("dense", "int16"), ("grouped", "int16"), ("dense", "int8")],
+)
+def test_convolutions_of_any_geometry(everywhere, kind, precision, monkeypatch):
+    monkeypatch.setattr(precisions, "fastest_method", lambda weights, result, precision: (precision, 0))
+    for rng in everywhere.cases(6):
+        axes, turned, (groups, width, columns) = rng.integers(1, 3), rng.integers(2), CHANNELS[kind](rng)
+        settings, span = window(rng, axes, 12 if axes == 1 else 4)
+        text = picture(f"c = Conv{attributes(group=groups, **settings)}(x, w, b) y = LeakyRelu(c)", axes, turned)
+        w, b = normal(rng, groups * columns, width, *settings["kernel_shape"]), normal(rng, groups * columns)
+        feeds = pictures(rng, groups * width, span, turned)
+        path, narrow = everywhere.write(text, w=w, b=b), bool(rng.integers(2))
+        everywhere.check(path, feeds, precision, ERRORS[precision], samples=feeds, is_narrow=narrow)
+        assert kind != "dense" or any(precision in label for label in everywhere.labels)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int16"])
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd(everywhere, side, precision, monkeypatch):
+    monkeypatch.setattr(precisions, "fastest_method", lambda weights, result, precision: (precision, side))
+    for rng, width, columns in zip(everywhere.cases(4), [33, 64, 640, 24], [33, 130, 80, 24], strict=False):
+        pads, skip = ([1] * 4, "Add(c, x)") if width == columns else (rng.integers(0, 3, 4), "Relu(c)")
+        text = picture(f"c = Conv{attributes(pads=pads)}(x, w, b) y = {skip}")
+        path = everywhere.write(text, w=normal(rng, columns, width, 3, 3), b=normal(rng, columns))
+        feeds = pictures(rng, width, [3, 3], more=(0, 6, 40))
+        # Both sides round to within half a step, of a length of 46,330. Larger patches magnify that 8-fold.
+        rounding = (width / 6) ** 0.5 / 46_330 * {2: 3, 4: 8}[side]
+        everywhere.check(path, feeds, precision, rounding if precision == "int16" else ERRORS[precision])
+        assert f"{precision} Winograd convolution" in everywhere.labels
+    for value in (np.nan, np.inf):
+        feeds[-1]["given"][0, 0, 1, 1] = value
+        assert everywhere.run(path, feeds[-1:], precision) == [None]
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+@pytest.mark.parametrize("op", ["Conv", "MaxPool", "AveragePool"])
+def test_automatic_padding(here, op, mode):
+    for rng in here.cases(4):
+        size = rng.integers(2, 5, 2)
+        settings = attributes(auto_pad=mode, kernel_shape=size, strides=rng.integers(1, 3, 2))
+        text = picture(f"y = {op}{settings}(x{', w' * (op == 'Conv')})")
+        here.check(here.write(text, w=normal(rng, 8, 5, *size)), pictures(rng, 5, size))
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_transposed_convolutions(everywhere, kind):
+    for rng in everywhere.cases(6):
+        axes, (groups, width, columns) = rng.integers(1, 3), CHANNELS[kind](rng)
+        settings, _ = window(rng, axes)
+        settings["output_padding"] = rng.integers(0, settings["strides"])
+        text = picture(f"c = ConvTranspose{attributes(group=groups, **settings)}(x, w, b) y = Relu(c)", axes)
+        w, b = normal(rng, groups * width, columns, *settings["kernel_shape"]), normal(rng, groups * columns)
+        everywhere.check(everywhere.write(text, w=w, b=b), pictures(rng, groups * width, [5] * axes))
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_pooling(everywhere, op):
+    for rng in everywhere.cases(12):
+        axes, turned = rng.integers(1, 3), rng.integers(2)
+        settings, span = window(rng, axes, rng.choice([3, 13]))
+        settings |= {"ceil_mode": rng.integers(2)} | ({"count_include_pad": rng.integers(2)} if op != "MaxPool" else {})
+        path = everywhere.write(picture(f"y = {op}{attributes(**settings)}(x)", axes, turned), 19)
+        everywhere.check(path, pictures(rng, rng.choice([1, 16, 21]), span, turned))
+
+
+SPREADING = {
+    "direct": "y = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(x, dense)",
+    "depthwise": "y = Conv<group=32, pads=[1, 1, 1, 1]>(x, thin)",
+    "joined groups": "y = Conv<group=16>(x, pairs)",
+    "transposed": "y = ConvTranspose<strides=[2, 2]>(x, dense)",
+    "maximum": "y = MaxPool<kernel_shape=[3, 3]>(x)",
+    "mean": "y = AveragePool<kernel_shape=[3, 3]>(x)",
+    "linear": 'y = Resize<mode="linear">(x, , twice)',
+    "nearest": "y = Resize(x, , twice)",
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int16"])
+@pytest.mark.parametrize("kind", SPREADING)
+def test_a_nan_goes_where_the_source_takes_it_or_is_handed_on(here, kind, precision):
+    (rng,) = here.cases(1)
+    weights = {name: normal(rng, 32, width, 3, 3) for name, width in {"dense": 32, "thin": 1, "pairs": 2}.items()}
+    path = here.write(picture(SPREADING[kind]), twice=np.float32([1, 1, 2, 2]), **weights)
+    for value in (np.nan, np.inf, -np.inf):
+        feed = {"given": normal(rng, 2, 32, 9, 9)}
+        feed["given"][0, 3, 4, 5] = value
+        if here.run(path, [feed], precision) != [None]:
+            here.check(path, [feed], precision, ERRORS[precision])
+        else:
+            assert kind not in ("depthwise", "mean", "nearest")
+
+
+def test_each_pixel_has_its_own_scale(here):
+    (rng,) = here.cases(1)
+    path = here.write(picture("y = Conv<strides=[2, 2]>(x, w)"), w=normal(rng, 32, 32, 3, 3))
+    feed = {"given": normal(rng, 2, 32, 9, 9) * np.float32([1e-20, 1])[:, None, None, None]}
+    feed["given"][1, :, 0, 0] = 1e20
+    ((got,),), ((want,),) = here.run(path, [feed], "int16"), toy.reference(path, [feed])
+    misses, sizes = (np.linalg.norm(each.astype(float), axis=1) for each in (got - want, want))
+    assert (misses < ERRORS["int16"] * sizes).all()
+
+
+@pytest.mark.parametrize("places", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("mode", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "linear", "cubic"])
+def test_resizing(here, mode, places):
+    settings = {"mode": mode} if mode in ("linear", "cubic") else {"nearest_mode": mode}
+    node = f"Resize{attributes(coordinate_transformation_mode=places, **settings)}"
+    for rng in here.cases(8):
+        scales, turned = np.float32([1, 1, *rng.choice([0.3, 0.5, 1, 1.1, 1.5, 2, 3, 4], 2)]), rng.integers(2)
+        by_size = "whole = Shape<end=2>(x) sizes = Concat<axis=0>(whole, new) y = NODE(x, , , sizes)"
+        text = picture(rng.choice([by_size, "y = NODE(x, , scales)"]).replace("NODE", node), 2, turned)
+        path = here.write(text, scales=scales, new=rng.integers(1, 30, 2))
+        here.check(path, pictures(rng, rng.choice([1, 3, 20]), [4, 4], turned, (0, 2, 6, 10, 21, 40)))
+
+
+def test_resizing_on_every_instruction_set(everywhere):
+    for rng, mode in zip(everywhere.cases(2), ["linear", "nearest"], strict=False):
+        text = picture(f'y = Resize<mode="{mode}">(x, , scales)', 2, mode == "nearest")
+        path = everywhere.write(text, scales=np.float32([1, 1, 1.5, 3]))
+        everywhere.check(path, pictures(rng, 19, [2, 2], mode == "nearest"))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_padding(here, mode):
+    for rng in here.cases(6):
+        pads, turned = (
+            rng.integers(-2 * (mode == "constant"), 4, 8) * np.tile([0, rng.integers(2), 1, 1], 2),
+            rng.integers(2),
+        )
+        path = here.write(
+            picture(f'y = Pad<mode="{mode}">(x, pads, value)', 2, turned), 19, pads=pads, value=np.float32(7)
+        )
+        here.check(path, pictures(rng, 6, [5, 5], turned), within=0)
+
+
+def test_a_network_keeps_its_channels_last(everywhere):
+    """Only its result is copied to another layout, and a gate is worked out once for each channel."""
+    (rng,) = everywhere.cases(1)
+    text = picture("""a = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, stem) n = BatchNormalization(a, one, b, b, one)
+        h = HardSwish(n) d = Conv<group=32, pads=[1, 1, 1, 1]>(h, thin, b) mean = GlobalAveragePool(d)
+        e = Conv(mean, square, b) gate = HardSigmoid(e) gated = Mul(d, gate) p = Conv(gated, square) s = Add(p, h)
+        up = Resize(s, , twice) down = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(up)
+        both = Concat<axis=1>(down, s) mixed = DepthToSpace<blocksize=2>(both) y = Conv(mixed, last)""")
+    shapes = {"stem": (32, 3, 3, 3), "thin": (32, 1, 3, 3), "square": (32, 32, 1, 1), "last": (5, 16, 1, 1), "b": [32]}
+    weights = {name: normal(rng, *shape) / 4 for name, shape in shapes.items()}
+    path = everywhere.write(text, one=np.ones(32, "f"), twice=np.float32([1, 1, 2, 2]), **weights)
+    for precision in ("fp32", "int16"):
+        everywhere.check(path, pictures(rng, 3, [8, 8], more=(0, 9, 90)), precision, ERRORS[precision])
