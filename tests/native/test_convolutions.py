@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import toy
 
+from hotlap.native import bands
 from hotlap.native.frontend import precisions
 
 ERRORS = {"fp32": 5e-6, "int16": 1.5e-3, "int8": 0.06}
@@ -183,8 +184,7 @@ def test_padding(here, mode):
         here.check(path, pictures(rng, 6, [5, 5], turned), within=0)
 
 
-def test_a_network_keeps_its_channels_last(everywhere):
-    """Only its result is copied to another layout, and a gate is worked out once for each channel."""
+def test_a_network_of_every_kind_of_layer(everywhere):
     (rng,) = everywhere.cases(1)
     text = picture("""a = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, stem) n = BatchNormalization(a, one, b, b, one)
         h = HardSwish(n) d = Conv<group=32, pads=[1, 1, 1, 1]>(h, thin, b) mean = GlobalAveragePool(d)
@@ -196,3 +196,84 @@ def test_a_network_keeps_its_channels_last(everywhere):
     path = everywhere.write(text, one=np.ones(32, "f"), twice=np.float32([1, 1, 2, 2]), **weights)
     for precision in ("fp32", "int16"):
         everywhere.check(path, pictures(rng, 3, [8, 8], more=(0, 9, 90)), precision, ERRORS[precision])
+    large = [{"given": normal(rng, 1, 3, 150, 140)}]
+    everywhere.check(path, large, "int16", ERRORS["int16"])
+    assert "elementwise + rounding + int16 product" in everywhere.labels
+
+
+def random_network(rng):
+    """Layers that each read earlier ones, of any width and at one size, with a last one that may have strides."""
+    lines, weights, widths = [], {}, {"x": 24}
+
+    def weight(*shape):
+        weights[name := f"w{len(weights)}"] = normal(rng, *shape) / np.float32(np.prod(shape[1:])) ** 0.5
+        return name
+
+    for at in range(count := rng.integers(3, 9)):
+        names, stride = list(widths), rng.integers(1, 3) if at >= count - 1 else 1
+        x, other, y = names[-1] if rng.random() < 0.85 else rng.choice(names), rng.choice(names), f"t{at}"
+        width, size, gap = widths[x], rng.choice([3, 5]), rng.choice([1, 1, 2])
+        new, sliding = (
+            rng.choice([24, 40]),
+            {"pads": [size // 2 * gap] * 4, "dilations": [gap] * 2, "strides": [stride] * 2},
+        )
+        kind = rng.choice(
+            ["pointwise"] * 4 + ["depthwise"] * 3 + ["dense", "pool", "join", "add", "gate", "half", "norm"]
+        )
+        if kind in ("pointwise", "dense"):
+            settings, size = (sliding, size) if kind == "dense" else ({"group": 1}, 1)
+            lines += [f"{y}c = Conv{attributes(**settings)}({x}, {weight(new, width, size, size)}) {y} = Relu({y}c)"]
+            width = new
+        elif kind == "depthwise":
+            lines += [f"{y} = Conv{attributes(group=width, **sliding)}({x}, {weight(width, 1, size, size)})"]
+        elif kind == "pool":
+            lines += [f"{y} = MaxPool{attributes(kernel_shape=[size] * 2, **sliding)}({x})"]
+        elif kind == "add" and widths[other] == width:
+            lines += [f"{y} = Add({x}, {other})"]
+        elif kind in ("gate", "norm"):
+            mean = f"GlobalAveragePool({x})" if kind == "gate" else f"ReduceMean({x}, channels)"
+            lines += [f"{y}m = {mean} {y}s = Sigmoid({y}m) {y} = Mul({x}, {y}s)"]
+        elif kind == "half" and width % 2 == 0:
+            lines += [f"{y}a, {y}b = Split<axis=1, num_outputs=2>({x}) {y}n = Neg({y}b)"]
+            lines += [f"{y} = Concat<axis=1>({y}a, {y}b, {y}n)"]
+            width += width // 2
+        else:
+            lines += [f"{y} = Concat<axis=1>({other}, {x})"]
+            width += widths[other]
+        widths[y] = width
+    return " ".join([*lines, f"y = Conv({y}, {weight(rng.choice([1, 24]), width, 1, 2)})"]), weights
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int16"])
+def test_random_networks_in_narrow_bands(here, precision, monkeypatch):
+    for name, value in {
+        "_LEAST_BYTES": 0,
+        "_LEAST_ROWS": 4,
+        "_LEAST_BAND": 3,
+        "_BAND_BYTES": 9000,
+        "_MOVING": 100,
+    }.items():
+        monkeypatch.setattr(bands, name, value)
+    chained = set()
+    for rng in here.cases(16):
+        (body, weights), turned = random_network(rng), rng.integers(2)
+        path = here.write(picture(body, 2, turned), channels=[1], **weights)
+        here.check(path, pictures(rng, 24, [4, 4], turned), precision, ERRORS[precision])
+        chained.update(part for label in here.labels if "+" in label for part in label.split(" + "))
+    assert chained >= {f"{precision} product", "depthwise convolution", "elementwise"}
+
+
+def test_parts_are_computed_where_they_are_joined(here):
+    (rng,) = here.cases(1)
+    body = "a = Conv(x, w) b = Conv(a, w) c = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(b) j = Concat<axis=1>(a, b, c)"
+    text = picture(f"{body} p = Conv(j, v) y = GlobalAveragePool(p)", turned=True)
+    path = here.write(text, w=normal(rng, 20, 20, 1, 1), v=normal(rng, 8, 60, 1, 1))
+    here.check(path, pictures(rng, 20, [3, 3], True))
+    assert "copy" not in here.labels
+
+
+def test_a_change_of_layout_is_copied_in_squares(everywhere):
+    (rng,) = everywhere.cases(1)
+    path = everywhere.write(picture("y = Identity(x)", turned=True))
+    everywhere.check(path, [*pictures(rng, 7, [3, 3], True), *pictures(rng, 45, [3, 3], True)], within=0)
+    assert everywhere.labels == ["transposition"]

@@ -41,10 +41,10 @@ def test_every_case_that_native_takes(here, monkeypatch):
 
     from hotlap.native.frontend import compiling
 
-    def only_whole(graph, keeps_all):
+    def only_whole(graph, *others):
         if any(part.op == "Foreign" for part in graph.parts):
             raise NotApplicable
-        return partition(graph, keeps_all)
+        return partition(graph, *others)
 
     partition = compiling.partition
     monkeypatch.setattr(compiling, "partition", only_whole)

@@ -111,7 +111,7 @@ def propose(scene: Scene) -> list[Recipe]:
     recipes = [recipe("fp32", 8)]
     if scene.may_round and survey.work:
         recipes.append(recipe("int16", 9 if scene.may_lose_precision else 7))
-    if scene.may_calibrate and scene.may_lose_precision and survey.share("linear") > 0.3:
+    if scene.may_calibrate and scene.may_lose_precision and survey.share("linear", "conv") > 0.3:
         recipes.append(recipe("int8", 1.9 if scene.is_strict else 7, calibrated=True))
     elif scene.may_lose_precision and survey.share("lstm", "gru") > 0.3:
         recipes.append(recipe("int8", 7))

@@ -80,9 +80,9 @@ def random_values(graph: onnx.GraphProto) -> set[str]:
     return _Flow(graph).random_values()
 
 
-def protected_values(graph: onnx.GraphProto) -> set[str]:
+def protected_values(graph: onnx.GraphProto, is_silenced: bool = False) -> set[str]:
     """Values that must stay exact: they decide a shape or an index, or feed an output that cannot be checked."""
-    return _Flow(graph).protected_values()
+    return _Flow(graph).protected_values(is_silenced)
 
 
 def values_without_data(graph: onnx.GraphProto) -> set[str]:
@@ -158,7 +158,7 @@ class _Flow:
         nodes = [node for node in self.graph.node if any(map(is_random, all_nodes([node])))]
         return self.downstream(name for node in nodes for name in node.output)
 
-    def protected_values(self) -> set[str]:
+    def protected_values(self, is_silenced: bool = False) -> set[str]:
         deciders: set[str] = set()
         for node in self.graph.node:
             inner = {other.op_type for graph in subgraphs(node) for other in all_nodes(graph.node)}
@@ -173,7 +173,9 @@ class _Flow:
         # An id that arrives as a float must reach its table whole. One that layers computed is a result.
         computed = self.downstream(node.output[0] for node in self.graph.node if node.op_type in LAYERS)
         deciders.update({node.input[1] for node in self.graph.node if node.op_type.startswith("Gather")} - computed)
-        return self.upstream(deciders | ({value.name for value in self.graph.output} & self.random_values()))
+        outputs = {value.name for value in self.graph.output}
+        random = outputs & self.random_values()
+        return self.upstream(deciders if is_silenced and random == outputs else deciders | random)
 
     def copies_of(self, names: list[str], through: set[str]) -> set[str]:
         def step(value: str) -> list[str]:

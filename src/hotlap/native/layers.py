@@ -120,7 +120,7 @@ def recurrent_node(
         added = outer_bias.broadcast((steps, batch, input_matrix.columns))
         shares = View.new("float32", added.shape)
         multiply(trace, rows, input_matrix, of_two("Add"), [added], shares)
-        states = trace.copy(trace.view(ZERO), View.new("float32", (3, directions, batch, width)))
+        states = trace.copy(ZERO, View.new("float32", (3, directions, batch, width)))
 
         def state(which: int) -> View:
             picked = states.sliced(0, range(which, which + 1)).sliced(3, range(hidden))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ Traced = Callable[..., Any]
 Compute = Callable[[Expression, list[View], View], None]
 """Adds a layer's operations, given the steps that follow it, their other inputs, and the result to fill."""
 
-ZERO = np.zeros((), np.float32)
+ZERO, _NO_CODES = View.of(np.zeros((), np.float32)), View.of(np.zeros((), np.int32))
 _PLAIN: Expression = (Step("input", "float32", (), "0"),)
 
 
@@ -101,13 +102,15 @@ def as_read(trace: Trace, rows: View, matrix: Matrix, pads: Sequence[tuple[int, 
     pads = (*pads, (0, 0)) if any(map(any, pads)) else ()
     if matrix.precision == "fp32":
         return padded(trace, trace.with_dense_rows(rows), pads)
-    if (key := (rows, matrix.precision, matrix.smoothing, pads)) not in trace.memo:
-        whole = middle = View.new("int32", (*rows.shape[:-1], row_bytes(matrix.width, matrix.precision) // 4))
-        if pads:
-            whole, middle = trace.bordered(whole, pads, trace.view(np.zeros((), np.int32)))
-        source, codes = as_rows(trace, [trace.with_dense_rows(rows), middle])
+
+    def round_into(result: View) -> View:
+        source, codes = as_rows(trace, [trace.with_dense_rows(rows), result])
         trace.add(RoundRows([source, *([matrix.smoothing] if matrix.smoothing else [])], codes, matrix.precision))
-        trace.memo[key] = whole
+        return result
+
+    if (key := (rows, matrix.precision, matrix.smoothing, pads)) not in trace.memo:
+        plain = View.new("int32", (*rows.shape[:-1], row_bytes(matrix.width, matrix.precision) // 4))
+        trace.memo[key] = trace.bordered(plain, pads, _NO_CODES, round_into) if pads else round_into(plain)
     return trace.memo[key]
 
 
@@ -115,8 +118,7 @@ def padded(trace: Trace, view: View, pads: Sequence[tuple[int, int]]) -> View:
     if not any(map(any, pads)):
         return view
     if (key := ("padded", view, *pads)) not in trace.memo:
-        trace.memo[key], middle = trace.bordered(view, pads, trace.view(ZERO))
-        trace.copy(view, middle)
+        trace.memo[key] = trace.bordered(view, pads, ZERO, partial(trace.copy, view))
     return trace.memo[key]
 
 

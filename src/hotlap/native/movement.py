@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,14 @@ def concat(trace: Trace, *parts: Tensor, axis: int) -> Tensor:
     axis = _axis(axis, parts[0].ndim)
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise Unsupported("tensors of different shapes are joined")
-    views = [trace.view(part) for part in parts if part.shape[axis]]
+    views: list[View] = []
+    for view in [trace.view(part) for part in parts if part.shape[axis]]:
+        last = views[-1] if views else view
+        follows = last.strides[axis] and view.offset == last.offset + last.shape[axis] * last.strides[axis]
+        if follows and (view.buffer, view.strides) == (last.buffer, last.strides):  # as the halves of a Split do
+            joined = (*view.shape[:axis], last.shape[axis] + view.shape[axis], *view.shape[axis + 1 :])
+            view = views.pop().with_axes(joined, view.strides)
+        views.append(view)
     shape, start = list(views[0].shape), 0
     shape[axis] = sum(view.shape[axis] for view in views)
     result = View.new(views[0].dtype, shape, leading(views).layout)
@@ -159,9 +167,7 @@ def pad(
     if isinstance(x, np.ndarray):
         x = np.pad(x, grown, constant_values=filling)
     elif any(map(any, grown)):
-        whole, middle = trace.bordered(x, grown, trace.view(filling))
-        trace.copy(x, middle)
-        x = whole
+        x = trace.bordered(x, grown, trace.view(filling), partial(trace.copy, x))
     for axis, (before, after) in enumerate(added):
         if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
             raise Unsupported("more is cut than there is")

@@ -20,7 +20,7 @@ from hotlap.native.kernels.products import Product
 from hotlap.native.kernels.recurrent import Recurrence
 from hotlap.native.kernels.rounding import RoundRows
 from hotlap.native.trace import Trace
-from hotlap.native.views import Buffer, View, merged
+from hotlap.native.views import Buffer, View
 
 _VISIBLE, _HIDDEN, _HIDDEN_FROM_ANY_SCORE = -100.0, -1e4, -1e37
 """Beside a key whose mask is over the first, one whose mask is at most another has a weight of exactly 0.
@@ -225,13 +225,7 @@ class _Padding:
         return isinstance(operation, Map) and self._has_token_rows(operation.result)
 
     def _has_token_rows(self, view: View) -> bool:
-        """Whether its first axes go through the batch's tokens, each of which has its own equal part of the buffer."""
-        count, shape = self.batch * self.length, view.shape
-        row, rest = divmod(view.buffer.size, count)
-        axes = next((at for at in range(len(shape), 0, -1) if math.prod(shape[:at]) == count), 0)
-        if rest or min(view.strides, default=0) < 0 or merged(shape[:axes], [view.strides]) != [(count, [row])]:
-            return False
-        return view.reach - (count - 1) * row <= row
+        return view.has_rows(self.batch * self.length)
 
     def _picks_first_tokens(self, view: View) -> bool:
         row, rest = divmod(view.buffer.size, self.batch * self.length)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from hotlap.native import threads
+from hotlap.native.bands import in_bands
 from hotlap.native.codegen import jit
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.kernels.launch import WORKSPACE, Launch, launched
 from hotlap.native.padding import skip_padding
+from hotlap.native.relocation import without_copies
 from hotlap.native.trace import Tensor, Trace
 from hotlap.native.views import Buffer, Shape, Unsupported, View
 
@@ -46,7 +48,8 @@ def launches_of(
         view.buffer.base = WORKSPACE + 1 + len(inputs) + len(outputs)
         outputs.append(view)
     skip_padding(trace, outputs)
-    return [launch for operation in trace.operations for launch in operation.launches(target)], outputs
+    operations = in_bands(without_copies(trace.operations), outputs)
+    return [launch for operation in operations for launch in operation.launches(target)], outputs
 
 
 def place(launches: list[Launch]) -> int:

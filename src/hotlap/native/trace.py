@@ -6,7 +6,7 @@ some operation fills. So whatever an exporter wrote to reshape or transpose a te
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,17 +85,28 @@ class Trace:
             self.memo[key] = self.copy(distinct).broadcast(view.shape)
         return self.memo[key]
 
-    def bordered(self, view: View, pads: Sequence[tuple[int, int]], value: View | None) -> tuple[View, View]:
-        """A new tensor that is so much larger on each side, with its border filled if given a value, and its middle."""
-        shape = [before + size + after for size, (before, after) in zip(view.shape, pads, strict=True)]
-        moving = [axis for axis in view.order if view.strides[axis]]
-        order = iter(moving)
-        whole = middle = View.new(view.dtype, shape, [next(order) if at in moving else at for at in range(view.ndim)])
+    def bordered(
+        self, like: View, pads: Sequence[tuple[int, int]], value: View, fill: Callable[[View], object]
+    ) -> View:
+        """A new tensor that is so much larger on each side, with the value there. `fill` is given its middle."""
+        shape = [before + size + after for size, (before, after) in zip(like.shape, pads, strict=True)]
+        moving = [axis for axis in like.order if like.strides[axis]]
+        order, edges = iter(moving), []
+        whole = middle = View.new(like.dtype, shape, [next(order) if at in moving else at for at in range(like.ndim)])
         for axis, (before, after) in enumerate(pads):
-            for edge in filter(None, (range(before), range(shape[axis] - after, shape[axis]))) if value else ():
-                self.copy(value, middle.sliced(axis, edge))  # type: ignore[arg-type]
+            sides = [
+                middle.sliced(axis, cut) for cut in (range(before), range(shape[axis] - after, shape[axis])) if cut
+            ]
+            if sides and before == after:  # both in one launch
+                sides = [
+                    sides[0].with_axes((2, *sides[0].shape), (sides[1].offset - sides[0].offset, *sides[0].strides))
+                ]
+            edges += sides
             middle = middle.sliced(axis, range(before, shape[axis] - after))
-        return whole, middle
+        fill(middle)
+        for edge in edges:
+            self.copy(value, edge)
+        return whole
 
     def reshaped(self, view: View, shape: Sequence[int]) -> View:
         return view.reshaped(shape) or self.reshaped(self.copy(view), shape)

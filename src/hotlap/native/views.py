@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 ITEM_SIZES = {"float32": 4, "int64": 8, "int32": 4, "int16": 2, "bool": 1, "uint8": 1}
+DTYPE_NAMES = {np.dtype(name): name for name in ITEM_SIZES}  # NumPy is slow to name one
 _MOST_BYTES = 1 << 46  # sizes are multiplied in 64 bits
 
 Shape = tuple[int, ...]
@@ -58,10 +59,10 @@ class View(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> "View":
         stored = np.asarray(without_repeats(array), order="C")
-        if stored.dtype.name not in ITEM_SIZES:
+        if (dtype := DTYPE_NAMES.get(stored.dtype)) is None:
             raise Unsupported(f"no kernel takes {stored.dtype}")
         strides = tuple([stride * (size > 1) for size, stride in zip(stored.shape, stored.strides, strict=True)])
-        return cls(Buffer(stored.nbytes, stored), stored.dtype.name, array.shape, strides)
+        return cls(Buffer(stored.nbytes, stored), dtype, array.shape, strides)
 
     @property
     def ndim(self) -> int:
@@ -79,7 +80,7 @@ class View(NamedTuple):
     @property
     def order(self) -> list[int]:
         """As for `new`. Axes that take no room come first."""
-        return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]) or -math.inf)
+        return list(_order(self.strides))
 
     @property
     def is_contiguous(self) -> bool:
@@ -95,6 +96,14 @@ class View(NamedTuple):
     @property
     def has_dense_rows(self) -> bool:
         return self.shape[-1] == 1 or self.strides[-1] == ITEM_SIZES[self.dtype]
+
+    def has_rows(self, count: int) -> bool:
+        """Whether its first axes go through so many rows, each of which has its own equal part of the buffer."""
+        shape, (row, rest) = self.shape, divmod(self.buffer.size, count)
+        axes = next((at for at in range(len(shape), 0, -1) if math.prod(shape[:at]) == count), 0)
+        if rest or min(self.strides, default=0) < 0 or merged(shape[:axes], [self.strides]) != [(count, [row])]:
+            return False
+        return self.reach - (count - 1) * row <= row
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0) -> "View":
         return tuple.__new__(View, (self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + moved))
@@ -137,6 +146,11 @@ def channels_last(rank: int) -> list[int]:
 
 
 # Every new shape of a call is traced afresh, and one layer's arithmetic on shapes is the next one's.
+
+
+@functools.lru_cache(256)
+def _order(strides: Shape) -> Shape:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]) or -math.inf))
 
 
 @functools.lru_cache(256)

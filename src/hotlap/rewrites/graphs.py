@@ -85,7 +85,8 @@ def protected(path: Path) -> set[str]:
 def never_int8(path: Path) -> set[str]:
     """Protected values, and those that no data reaches: they fold away, and OpenVINO fails on them in int8."""
     graph = skeleton(path).graph
-    return protected_values(graph) | values_without_data(graph)
+    # A model whose outputs are all random is tuned only if its noise can be scaled to 0, and is then checked in full.
+    return protected_values(graph, is_silenced=True) | values_without_data(graph)
 
 
 def protected_nodes(path: Path) -> list[str]:

@@ -80,6 +80,11 @@ def read_scene(state: SearchState) -> Scene:
     split, signature = state.split, state.source.signature
     # Rewrites spare what feeds an output that the graph shows to be random; they cannot spare any other.
     blind = split.kinds != state.source.output_kinds or split.has_blind_output
+    # With the noise scaled to 0 every output is checked, but on values that nothing should be fitted to.
+    is_silenced = {*state.source.output_kinds.values()} == {
+        "unverifiable"
+    } and "unverifiable" not in split.kinds.values()
+    may_round = not blind or (is_silenced and not split.has_blind_output)
     return Scene(
         survey,
         signature,
@@ -92,7 +97,7 @@ def read_scene(state: SearchState) -> Scene:
         may_calibrate=bool(split.calibration) and all(spec.is_tensor for spec in signature.inputs),
         has_common_shapes=signature.is_dynamic and bool(common_shapes(split)),
         is_strict=state.is_strict,
-        may_round=bool(split.held_out or split.generated) and state.tolerance > 0 and not blind,
+        may_round=bool(split.held_out or split.generated) and state.tolerance > 0 and may_round,
         module=state.source.module_traits,
     )
 

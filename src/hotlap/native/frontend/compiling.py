@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from hotlap.native.frontend.fusion import fuse
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.frontend.importing import import_graph, inputs_of
 from hotlap.native.frontend.partition import Stretch, partition
-from hotlap.native.frontend.precisions import assign_precisions, round_tables
+from hotlap.native.frontend.precisions import assign_precisions, round_tables, work_by_place
 from hotlap.native.frontend.precisions import forms as forms
 from hotlap.native.kernels.elementwise import IN_REGISTERS
 from hotlap.native.program import Node, Segment, write_program
@@ -52,7 +53,7 @@ def apply(
     if precision != "fp32":
         round_tables(job, graph)
     fuse(graph)
-    stretches = partition(graph, keeps_all)
+    stretches = partition(graph, keeps_all, partial(work_by_place, job, model))
     if not any(stretch.is_native for stretch in stretches):
         raise NotApplicable("it has no kernel for any of the layers")
     last = [stretch for stretch in stretches if stretch.is_native][-1]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from hotlap.native.convolutions import FEW_CHANNELS
 from hotlap.native.expressions import EXACT, REDUCTIONS
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.kernels.elementwise import IN_REGISTERS, OPERATIONS
@@ -351,7 +352,14 @@ class _Importer:
         settings = self._window(window)
         cuts_patches = settings["strides"] == window and not any(settings["pads"]) and groups == 1
         self.require(len(window) < 3 or cuts_patches, "it slides along three axes")
-        result = self.add("Convolution", x, weights=weights, groups=groups, **settings)
+        columns, channels = (stored := self.array(weights)).shape[:2]
+        if columns == 1 and channels >= FEW_CHANNELS and len(window) < 3 and 1 < math.prod(window) <= MOST_TAPS:
+            # One column would leave a product's other lanes idle.
+            weights = self.graph.add_constant(stored.swapaxes(0, 1))
+            result = self.add("Convolution", x, weights=weights, groups=channels, **settings)
+            result = self.step("ReduceSum", result, axes=[1])
+        else:
+            result = self.add("Convolution", x, weights=weights, groups=groups, **settings)
         return self._with_bias(result, self.array(bias) if bias else None, len(window))
 
     def ConvTranspose(self, x: str, weights: str, bias: str = "") -> str:

@@ -1,11 +1,15 @@
 """Cutting a graph into the fewest stretches that each run natively or in ONNX Runtime."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 
 LAYERS = ("Linear", "Convolution", "Attention", "Recurrent")
+_SLIVER, _ALL_SLIVERS = 0.04, 0.2
+"""Of the largest stretch's work, and of all the work."""
 
 
 @dataclass
@@ -16,16 +20,32 @@ class Stretch:
     outputs: list[str] = field(default_factory=list)
 
 
-def partition(graph: Graph, keeps_all: bool) -> list[Stretch]:
-    """A native stretch with no layer gains less than its two crossings cost, and goes too unless `keeps_all`."""
-    foreign = {part for part in graph.parts if part.op == FOREIGN}
+def partition(graph: Graph, keeps_all: bool, work: Callable[[], Mapping[int, float]]) -> list[Stretch]:
+    """`work` measures each layer's, by its place.
+
+    Unless `keeps_all`, a native stretch goes too if it has no layer, or only a sliver of the work. It would gain less
+    than its two crossings cost, and than it takes to lay out for each new shape.
+    """
+    foreign, is_weighed = {part for part in graph.parts if part.op == FOREIGN}, False
     while True:
         stages = _stages(graph, foreign)
-        with_layers = {stage for part, stage in stages.items() if part.op in LAYERS}
-        idle = {part for part, stage in stages.items() if part not in foreign and stage not in with_layers}
+        kept = {stage for part, stage in stages.items() if part.op in LAYERS and part not in foreign}
+        if len(kept) > 1 and not (keeps_all or is_weighed):
+            kept, is_weighed = kept - _slivers(stages, kept, work()), True
+        idle = {part for part, stage in stages.items() if part not in foreign and stage not in kept}
         if keeps_all or not idle:
             return _stretches(graph, stages)
         foreign |= idle
+
+
+def _slivers(stages: dict[Part, int], native: set[int], work: Mapping[int, float]) -> set[int]:
+    totals = dict.fromkeys(native, 0.0)
+    for part, stage in stages.items():
+        if stage in native:
+            totals[stage] += sum(work.get(origin, 0) for origin in part.origins)
+    small = sorted((total, stage) for stage, total in totals.items() if total < _SLIVER * max(totals.values()))
+    so_far = itertools.accumulate(total for total, _ in small)
+    return {stage for (_, stage), sum_ in zip(small, so_far, strict=True) if sum_ < _ALL_SLIVERS * sum(totals.values())}
 
 
 def _stages(graph: Graph, foreign: set[Part]) -> dict[Part, int]:

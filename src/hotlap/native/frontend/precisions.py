@@ -15,7 +15,7 @@ from hotlap.rewrites import graphs
 from hotlap.rewrites.int8.emit import emit_linear
 from hotlap.rewrites.int8.fitting import Fit, fits_for
 from hotlap.rewrites.job import Job
-from hotlap.rewrites.layers import Layer, Unit, find_layers, units_of
+from hotlap.rewrites.layers import Layer, Unit, find_layers, measure_rows, units_of
 from hotlap.rewrites.sensitivity import Forms
 
 _LEAST_SIDE = 24
@@ -77,6 +77,13 @@ def assign_precisions(
             named[mode].append(layer.name)
     if named:
         job.remarks["layers"] = dict(named)
+
+
+def work_by_place(job: Job, model: ir.Model) -> dict[int, float]:
+    """Of each layer, on the first sample."""
+    layers, places = find_layers(model, set()), {node: at for at, node in enumerate(model.graph)}
+    rows = measure_rows(job.model, layers, job.feeds[0])
+    return {places[layer.node]: layer.work(rows[layer.name]) for layer in layers}
 
 
 def round_tables(job: Job, graph: Graph) -> None:
@@ -175,26 +182,50 @@ def forms(job: Job, precision: str, is_narrow: bool = False, fits: bool = True, 
     found = fits_for(job, units, is_narrow, in_int8) if in_int8 else {}
 
     def add(editor: graphs.Editor, unit: Unit) -> dict[str, list[ir.Value]]:
-        if unit.name in found:
+        if unit.name in found and unit.kind == "linear":
             return {"int8": emit_linear(editor, unit, found[unit.name], "rows", "onnxruntime")}
-        return {"int16": _in_int16(editor, unit)} if precision == "int16" and unit.kind == "linear" else {}
+        if unit.name in found:
+            return {"int8": _convolved_in_int8(editor, unit, found[unit.name])}
+        is_wide = unit.kind == "linear" or min(min(layer.weight_shape[:2]) for layer in unit.layers) >= _LEAST_SIDE
+        return {"int16": _in_int16(editor, unit)} if precision == "int16" and is_wide else {}
 
     return add
 
 
+def _applied(
+    editor: graphs.Editor, layer: Layer, source: ir.Value, weights: np.ndarray, bias: np.ndarray | None
+) -> ir.Value:
+    if layer.kind == "conv":
+        settings = {name: attribute.value for name, attribute in layer.node.attributes.items()}
+        return editor.add("Conv", source, weights.astype(np.float32), bias, **settings)
+    result = editor.add("MatMul", source, weights.astype(np.float32))
+    return result if bias is None else editor.add("Add", result, bias)
+
+
+def _rounded(editor: graphs.Editor, source: ir.Value, *steps: ir.Value) -> ir.Value:
+    step = editor.add("Max", *steps, np.float32(1e-30))
+    return editor.add("Mul", editor.add("Round", editor.add("Div", source, step)), step)
+
+
+def _convolved_in_int8(editor: graphs.Editor, unit: Unit, fit: Fit) -> list[ir.Value]:
+    ones = [1] * (fit.codes[0].ndim - 2)
+    x = editor.add("Mul", unit.layers[0].source, (1 / fit.step).reshape(-1, *ones).astype(np.float32))
+    high, low = (editor.add("Relu", editor.with_axes("ReduceMax", each, [1])) for each in (x, editor.add("Neg", x)))
+    x = _rounded(editor, x, editor.add("Div", editor.add("Add", high, low), np.float32(254)))
+    parts = zip(unit.layers, fit.codes, fit.scales, fit.biases, strict=True)
+    return [
+        _applied(editor, layer, x, codes * scale.reshape(-1, 1, *ones), bias) for layer, codes, scale, bias in parts
+    ]
+
+
 def _in_int16(editor: graphs.Editor, unit: Unit) -> list[ir.Value]:
-    source = unit.layers[0].source
-    by_length = editor.add("Div", editor.with_axes("ReduceL2", source, [-1]), np.float32(LONGEST_LENGTH))
-    by_peak = editor.add(
-        "Div", editor.with_axes("ReduceMax", editor.add("Abs", source), [-1]), np.float32(LARGEST_CODE)
-    )
-    step = editor.add("Max", by_length, by_peak, np.float32(1e-30))
-    rounded, results = editor.add("Mul", editor.add("Round", editor.add("Div", source, step)), step), []
+    source, channels = unit.layers[0].source, [-1 if unit.kind == "linear" else 1]
+    by_length = editor.add("Div", editor.with_axes("ReduceL2", source, channels), np.float32(LONGEST_LENGTH))
+    peaks = editor.with_axes("ReduceMax", editor.add("Abs", source), channels)
+    rounded, results = _rounded(editor, source, by_length, editor.add("Div", peaks, np.float32(LARGEST_CODE))), []
     for layer in unit.layers:
-        weights = layer.weights
-        steps = (
-            np.maximum(np.linalg.norm(weights, axis=0) / LONGEST_LENGTH, np.abs(weights).max(0) / LARGEST_CODE) + 1e-30
-        )
-        result = editor.add("MatMul", rounded, (np.rint(weights / steps) * steps).astype(np.float32))
-        results.append(result if layer.bias is None else editor.add("Add", result, layer.bias))
+        weights, along = layer.weights, {"axis": int(layer.kind == "conv"), "keepdims": True}
+        lengths, largest = np.linalg.norm(weights, **along), np.abs(weights).max(**along)  # type: ignore[call-overload]
+        steps = np.maximum(lengths / LONGEST_LENGTH, largest / LARGEST_CODE) + 1e-30
+        results.append(_applied(editor, layer, rounded, np.rint(weights / steps) * steps, layer.bias))
     return results

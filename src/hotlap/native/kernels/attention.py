@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from hotlap.native.codegen.builder import F32, I32, I64, PTR, Function, Operand, Value
+from hotlap.native.codegen.builder import F32, I32, I64, Operand, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
 from hotlap.native.kernels.elementwise import LOWEST, ROUNDER, Evaluation, Walk, read, softmax_weight, walk_of
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, hand_on_if, parts_for
 from hotlap.native.kernels.rounding import HEADER, LONGEST_LENGTH, round_row, row_bytes
 from hotlap.native.kernels.tiles import steps_for, tile
+from hotlap.native.kernels.transposing import transpose
 from hotlap.native.views import Buffer, View
 
 WIDEST_HEAD = 256
@@ -106,27 +107,6 @@ def _count(k: Kernel, name: str, sequence: Value, most: Value) -> Value:
     return k.f.load(k.pointer(name) + sequence * k.integer(f"{name}.batch"), F32).to(I64).at_most(most)
 
 
-def _transpose(f: Function) -> None:
-    """[rows, columns] words of 32 bits, a square of vectors at a time."""
-    source, source_stride, rows, columns, result, result_stride = f.parameters(PTR, I64, I64, I64, PTR, I64)
-    lanes = f.target.lanes
-    kind, spare = F32.by(lanes), f.local(F32.by(lanes))
-    low = [at // 2 + at % 2 * lanes for at in range(lanes)]
-    high = [at + lanes // 2 for at in low]
-    with f.loop(0, rows, lanes) as top, f.loop(0, columns, lanes) as left:
-        height, width = rows - top, columns - left
-        across, down = f.first_lanes(width, lanes), f.first_lanes(height, lanes)
-        # Past the last row it reads that row again, and past the last column it writes to a spare vector.
-        corner = source + (top * source_stride + left * 4)
-        vectors = [f.load(corner + (height - 1).at_most(at) * source_stride, kind, across) for at in range(lanes)]
-        for _ in range(lanes.bit_length() - 1):
-            pairs = zip(vectors[: lanes // 2], vectors[lanes // 2 :], strict=True)
-            vectors = [one.shuffled(half, other) for one, other in pairs for half in (low, high)]
-        corner = result + (left * result_stride + top * 4)
-        for at, vector in enumerate(vectors):
-            f.store((width > at).select(corner + result_stride * at, spare), vector, down)
-
-
 def gathering_kernel(k: Kernel, form: Heads) -> None:
     f, kind = k.f, F32.by(k.target.lanes)
     batch, heads, keys = k.integers("batch", "heads", "keys")
@@ -150,11 +130,11 @@ def gathering_kernel(k: Kernel, form: Heads) -> None:
             hand_on_if(k.flag, peaks.value > _LARGEST_FACTOR)
             source, stride = _row(k, "value", sequence, head, first), k.integer("value.row")
             if form.precision == "int16":
-                f.call((_transpose,), source, stride, count, form.value_width, k.scratch, 4 * _KEYS)
+                f.call((transpose,), source, stride, count, form.value_width, k.scratch, 4 * _KEYS)
                 with f.loop(0, form.value_width) as at:
                     round_row(k.flag, "int16", k.scratch + at * (4 * _KEYS), count, values + at * form.value_row)
             else:
-                f.call((_transpose,), source, stride, count, form.value_width, values + HEADER, form.value_row)
+                f.call((transpose,), source, stride, count, form.value_width, values + HEADER, form.value_row)
 
 
 def attention_kernel(
@@ -218,7 +198,7 @@ class _Queries:
                 round_row(k.flag, "int16", source + at * stride, form.key_width, row)
                 f.store(self.scales + at * 4, f.load(row, F32))
             source, stride = self.rounded + HEADER, f.value(form.key_row, I64)
-        f.call((_transpose,), source, stride, self.count, steps, self.panel, self.line)
+        f.call((transpose,), source, stride, self.count, steps, self.panel, self.line)
         peaks = f.variable(f.load(self.scales, self.kind) * LONGEST_LENGTH if self.is_rounded else 0, self.kind)
         with f.loop(0, 0 if self.is_rounded else steps) as at:
             peaks.value = peaks.value.at_least(abs(f.load(self.panel + at * self.line, self.kind)))
@@ -295,5 +275,5 @@ class _Queries:
         hand_on_if(k.flag, strays.value.differs(0) & is_real)
         result = _row(k, "result", self.sequence, self.head, self.first)
         f.call(
-            (_transpose,), self.outputs, self.line, self.form.value_width, self.count, result, k.integer("result.row")
+            (transpose,), self.outputs, self.line, self.form.value_width, self.count, result, k.integer("result.row")
         )

@@ -65,13 +65,16 @@ class Kernel:
 
     def __init__(self, f: Function, names: tuple[str, ...]) -> None:
         self.f, self.target, self._places = f, f.target, {name: 16 * at for at, name in enumerate(names)}
-        self._words, self._bases, self.scratch, self._part, self._parts, self.threads, self.round = f.parameters(
+        self._words, self.bases, self.scratch, self._part, self._parts, self.threads, self.round = f.parameters(
             PTR, PTR, PTR, I64, I64, I64, I64
         )
-        self.flag = f.load(self._bases + 8 * WORKSPACE, PTR)
+        self.flag = f.load(self.bases + 8 * WORKSPACE, PTR)
 
     def has(self, name: str) -> bool:
         return name in self._places
+
+    def words_from(self, name: str) -> Value:
+        return self._words + self._places[name]
 
     def integer(self, name: str) -> Value:
         return self.f.load(self._words + (self._places[name] + 8), I64)
@@ -81,7 +84,7 @@ class Kernel:
 
     def pointer(self, name: str) -> Value:
         base = self.f.load(self._words + self._places[name], I64)
-        return self.f.load(self._bases + base * 8, PTR) + self.integer(name)
+        return self.f.load(self.bases + base * 8, PTR) + self.integer(name)
 
     def share(self, units: Value) -> tuple[Value, Value]:
         """This part's range."""

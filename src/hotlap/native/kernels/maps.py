@@ -14,10 +14,12 @@ from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import REDUCTIONS, Expression
 from hotlap.native.kernels.elementwise import Evaluation, Walk, read, walk_of, write
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
+from hotlap.native.kernels.transposing import transposition
 from hotlap.native.views import ITEM_SIZES, View, merged
 
 _SPAN = 2048
 """Of a long row that several threads may share."""
+_PLAIN_TERMS = 16
 
 
 class Layout(NamedTuple):
@@ -44,6 +46,8 @@ class Map(Operation):
     """Whether each input spanned the reduced axis before it was broadcast."""
     limit: View | None = None
     """float32, broadcast like the result: where the terms of a sum end."""
+    pixels: int = 0
+    """Of its result, if it is to be computed in bands."""
 
     def launches(self, target: InstructionSet) -> list[Launch]:
         views = [*self.inputs, self.result, *([self.limit] if self.limit else [])]
@@ -51,8 +55,10 @@ class Map(Operation):
         order = [axis for axis in self.result.order if axis != reduced]
         axes = merged([shape[axis] for axis in order], [[each[axis] for axis in order] for each in strides])
         depth = None if reduced is None else (shape[reduced], [each[reduced] for each in strides])
-        across = self.is_across
-        if self.tokens and axes and not depth and (width := self.result.size // self._token_count()) < axes[-1][0]:
+        across, parted = self.is_across, self.tokens.batch * self.tokens.length if self.tokens else self.pixels
+        if len(self.expression) == 1 and not parted and (launch := transposition(views[0], self.result, axes)):
+            return [launch]
+        if parted and axes and not depth and (width := self.result.size // parted) < axes[-1][0]:
             size, steps = axes.pop()  # a row must not run on into the next token's
             axes += [(size // width, [step * width for step in steps]), (width, steps)]
         count, is_wide = len(self.inputs), reduced is None or self.result.shape[reduced] > 1
@@ -66,8 +72,8 @@ class Map(Operation):
         span = size if depth and not across else lanes if across else _SPAN
         rows = math.prod([extent for extent, _ in axes])
         arguments: dict[str, int | View] = {"size": size, "span": span, "rows": rows}
-        if self.tokens:
-            arguments |= {"tokens": self.tokens.rows, "per_token": rows // self._token_count()}
+        arguments |= {"per_token": rows // parted} if parted else {}
+        arguments |= {"tokens": self.tokens.rows} if self.tokens else {}
         if depth and across:
             arguments["depth"] = depth[0]
         for axis, (extent, _) in enumerate(axes):
@@ -87,10 +93,6 @@ class Map(Operation):
         label = "copy" if len(self.expression) == 1 else "elementwise" if reduced is None else "reduction"
         return [Launch(label, (map_kernel, self.expression, layout, self.limit is not None), dict(arguments), parts)]
 
-    def _token_count(self) -> int:
-        assert self.tokens
-        return self.tokens.batch * self.tokens.length
-
     @property
     def is_across(self) -> bool:
         """Whether an axis other than the reduced one is the fastest in memory."""
@@ -109,7 +111,7 @@ def map_kernel(k: Kernel, expression: Expression, layout: Layout, has_limit: boo
     f, views = k.f, range(len(layout.dtypes) + 1 + has_limit)
     size, span = k.integers("size", "span")
     count, row_at = k.rows()
-    per_token = k.integer("per_token") if k.has("tokens") else 1
+    per_token = k.integer("per_token") if k.has("per_token") else 1
     spans = size.in_parts_of(span)
     first, stop = k.share(count * per_token * spans)
     done, last = f.variable(first), layout.outer_axes - 1
@@ -192,19 +194,29 @@ class _Row:
     def _reduction(self, op: str, source: int) -> Value:
         f, kind = self.k.f, F32.by(self.layout.lanes)
         neutral, combine = (-math.inf, Value.at_least) if op == "ReduceMax" else (0.0, Value.__add__)
+        if self.layout.across and op != "ReduceMax":
+            result = self._sum_across(source)
+            return result / self.depth.to(F32) if op == "ReduceMean" else result
         total, stray = f.variable(neutral, kind), f.variable(0, kind)
         for lane, depth, mask in self._positions():
             term = self._evaluation(lane, depth, mask).step(source)
             term = term if mask is None else mask.select(term, neutral)
-            if self.layout.across and op != "ReduceMax":
-                # Kahan's summation, since here one chain of additions runs the whole length of the axis.
-                term, before = term - stray.value, total.value
-                lost = before + term - before - term
-                stray.value = (abs(lost) < math.inf).select(lost, 0)
-            elif op == "ReduceMax":
+            if op == "ReduceMax":
                 stray.value = term.differs(term).select(term, stray.value)
             total.value = combine(total.value, term)
         if op == "ReduceMax":  # whether a runtime's maximum sees a NaN depends on where it is
             self._evaluation(self.start, None, None).require(stray.value.equals(0))
         result = total.value if self.layout.across else f.value(total.value.folded(combine), kind)
         return result / self.depth.to(F32) if op == "ReduceMean" else result
+
+    def _sum_across(self, source: int) -> Value:
+        """A few terms at a time, and those sums by Kahan's method, since one chain would run the whole axis."""
+        f, kind = self.k.f, F32.by(self.layout.lanes)
+        total, stray = f.variable(0, kind), f.variable(0, kind)
+        with f.loop(0, self.depth, _PLAIN_TERMS) as first:
+            term = f.variable(-stray.value, kind)
+            with f.loop(first, (first + _PLAIN_TERMS).at_most(self.depth)) as depth:
+                term.value += self._evaluation(self.start, depth, self.mask).step(source)
+            lost = total.value + term.value - total.value - term.value
+            total.value, stray.value = total.value + term.value, (abs(lost) < math.inf).select(lost, 0)
+        return total.value

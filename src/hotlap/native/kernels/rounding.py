@@ -15,7 +15,7 @@ from hotlap.native.kernels.launch import Kernel, Launch, Operation, any_lane, ha
 from hotlap.native.kernels.rows import row_address, row_arguments, row_stride, runs
 from hotlap.native.kernels.tiles import CODE_SIZES
 
-HEADER = 64
+HEADER = 32
 """Bytes before a row's codes. They start with its scale and its zero's code."""
 LONGEST_LENGTH, LARGEST_CODE = 46330, 32760  # each with room for the rounding of floats
 WIDEST_INT8 = 2**31 // (255 * 128)
@@ -25,8 +25,9 @@ _WIDEST_TOGETHER = 640
 
 
 def row_bytes(width: int, precision: str) -> int:
-    """An odd number of cache lines, so that rows do not compete for the same places in a cache."""
-    return 64 * ((HEADER // 64 + -(-width * CODE_SIZES[precision] // 64)) | 1)
+    """With room for whole vectors. Long rows take an odd number of lines, so as not to compete for a cache's places."""
+    size = HEADER + (width + -width % 32) * CODE_SIZES[precision]
+    return size if size < 256 and precision != "fp32" else 64 * (-(-size // 64) | 1)
 
 
 @dataclass(eq=False)

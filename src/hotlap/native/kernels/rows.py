@@ -1,5 +1,6 @@
 """What the kernels of layers share: finding rows in views of [groups, lines, rows, columns], and finishing them."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,12 +17,17 @@ MOST_OPERANDS = 16
 Place = tuple[Value, Value, Value]
 
 
+@functools.cache
+def _names(view: int) -> list[str]:
+    return [f"view{view}", *[f"stride{view}.{axis}" for axis in range(3)]]
+
+
 def row_arguments(views: Sequence[View]) -> Arguments:
     """The last one gives the number of rows."""
     groups, lines, length, _ = views[-1].shape
     arguments: Arguments = {"rows": groups * lines * length, "lines": lines, "length": length}
     for at, view in enumerate(views):
-        arguments |= {f"view{at}": view, **{f"stride{at}.{axis}": view.strides[axis] for axis in range(3)}}
+        arguments.update(zip(_names(at), (view, *view.strides), strict=False))
     return arguments
 
 
