@@ -6,6 +6,7 @@ The peak is the tile's own instruction on registers alone, on every core, timed 
 import argparse
 import collections
 import functools
+import re
 import statistics
 import tempfile
 import time
@@ -59,6 +60,11 @@ def peak(precision, target):
     return rate
 
 
+def precision_of(label):
+    """Of the last layer in a chain. Winograd's method counts as the products that it replaces."""
+    return ["fp32", *re.findall("|".join(CODE_SIZES), label)][-1]
+
+
 def measure(name, precision, target, scratch):
     folder = suite_models.prepare(name)
     feeds, source = calls(folder / "tuning.npz")[:32], read_onnx(folder / "model.onnx")
@@ -71,9 +77,9 @@ def measure(name, precision, target, scratch):
     while time.perf_counter() < deadline or len(next(iter(times.values()))) < 7:
         totals = collections.defaultdict(lambda: np.zeros(2))
         for each in timed():
-            is_large = "product" in each.label and each.multiply_adds >= LARGE
+            is_large = each.label == f"{precision} product" and each.multiply_adds >= LARGE
             totals[f"{each.label}{', large' * is_large}"] += each.seconds, each.multiply_adds
-        kinds = {label: label.rpartition(" ")[0].removesuffix(" product,") for label in totals if totals[label][1]}
+        kinds = {label: precision_of(label) for label in totals if totals[label][1]}
         rates = {kind: peak(kind, target)() for kind in set(kinds.values())}
         for label, (seconds, work) in totals.items():
             times[label].append(seconds)
@@ -82,7 +88,7 @@ def measure(name, precision, target, scratch):
     print(f"\n{name} in {precision}: {whole * 1e3:.3g} ms")
     for label, seconds in times.items():
         of_peak = f"{statistics.median(shares[label]):4.0%} of the peak" if shares[label] else ""
-        print(f"  {label:28}{statistics.median(seconds) / whole:6.1%} of the time  {of_peak}")
+        print(f"  {label:60}{statistics.median(seconds) / whole:6.1%} of the time  {of_peak}")
     if large := shares.get("int16 product, large"):
         check("large int16 products", f"{statistics.median(large):.0%}", statistics.median(large) >= TARGET, "80%")
 

@@ -19,7 +19,7 @@ from hotlap.system.settings import cache_root
 
 FOLDER = cache_root().with_name("hotlap-benchmarks")
 NAMES = ["minilm", "distilbert", "distilbert-full", "resnet50", "vit", "whisper", "lstm", "mlp"]
-NAMES += ["resnet18", "mobilenet", "detr", "piper"]
+NAMES += ["resnet18", "mobilenet", "detr"]
 HUB = {
     "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
     "distilbert": ("AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),

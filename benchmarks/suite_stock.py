@@ -12,13 +12,13 @@ ort, ov = import_runtime("onnxruntime"), import_runtime("openvino")
 CALIBRATION_SAMPLES = 32
 
 
-def session(path, optimize=True):
+def session(path, optimize=True, outputs=0):
     options = ort.SessionOptions()
     options.log_severity_level = 3
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     run = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"]).run
-    return lambda feed: run(None, feed)[0]
+    return lambda feed: run(None, feed)[outputs]
 
 
 def _compiled(path, feed=None, **properties):

@@ -265,8 +265,8 @@ def test_random_networks_in_narrow_bands(here, precision, monkeypatch):
 
 def test_parts_are_computed_where_they_are_joined(here):
     (rng,) = here.cases(1)
-    body = "a = Conv(x, w) b = Conv(a, w) c = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(b) j = Concat<axis=1>(a, b, c)"
-    text = picture(f"{body} p = Conv(j, v) y = GlobalAveragePool(p)", turned=True)
+    body = "a = Conv(x, w) b = Conv(a, w) c = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(b)"
+    text = picture(f"{body} j = Concat<axis=1>(a, b, c) p = Conv(j, v) y = GlobalAveragePool(p)", turned=True)
     path = here.write(text, w=normal(rng, 20, 20, 1, 1), v=normal(rng, 8, 60, 1, 1))
     here.check(path, pictures(rng, 20, [3, 3], True))
     assert "copy" not in here.labels

@@ -84,7 +84,7 @@ def finished(
 
 def _last_of_its_shape(expression: Expression, shapes: list[Shape]) -> int | None:
     """The one step through which a layer reaches the steps that are larger than it, as a gate reaches its picture."""
-    own, larger = {0}, set()
+    own, larger = {0}, set[int]()
     for at, step in enumerate(expression):
         is_larger = step.op == "input" and common_shape([shapes[0], shapes[int(step.detail)]]) != shapes[0]
         if is_larger or larger.intersection(step.sources):

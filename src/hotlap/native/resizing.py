@@ -51,7 +51,7 @@ def resize_node(load: Loader, mode: str, places: str, rounding: str, sharpness: 
             or not (given > 0).all() & (given < 1e9).all()
         ):
             raise Unsupported("a tensor is resized to nothing, or by what depends on the inputs' values")
-        olds = np.float32([view.shape[axis] for axis in named])
+        olds = np.array([view.shape[axis] for axis in named], np.float32)
         news, factors = (given, given.astype(np.float32) / olds) if has_sizes else (np.trunc(given * olds), given)
         changed = [(axis, int(new), scale) for axis, new, scale in zip(named, news, factors, strict=True) if scale != 1]
         if places == "tf_half_pixel_for_nn" and (mode, rounding) != ("nearest", "floor"):

@@ -71,7 +71,7 @@ def _by_phase(weights: np.ndarray, strides: list[int], dilations: list[int], gro
     channels, columns, *window = weights.shape
     taps = [(size - 1) * gap // stride + 1 for size, gap, stride in zip(window, dilations, strides, strict=True)]
     spread = np.zeros((channels, columns, *np.multiply(taps, strides)), np.float32)
-    spread[(..., *[slice(0, size * gap, gap) for size, gap in zip(window, dilations, strict=True)])] = weights
+    spread[:, :, *[slice(0, size * gap, gap) for size, gap in zip(window, dilations, strict=True)]] = weights
     apart = spread.reshape(groups, -1, columns, *[size for pair in zip(taps, strides, strict=True) for size in pair])
     along, phases = range(3, apart.ndim, 2), range(4, apart.ndim, 2)
     order = [0, *([*phases, 2] if groups == 1 else [2, *phases]), 1, *along]

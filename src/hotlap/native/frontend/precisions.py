@@ -142,7 +142,7 @@ def _gains(graph: Graph, part: Part) -> bool:
 
 def _result_sizes(job: Job, model: ir.Model, parts: list[Part]) -> dict[Part, tuple[int, ...]]:
     """On the first sample, for the convolutions that Winograd's method fits."""
-    nodes, watched = list(model.graph), {}
+    nodes, watched = list(model.graph), dict[Part, ir.Value]()
     for part in parts:
         settings, node = part.settings, nodes[part.origins[0]]
         if part.op == "Convolution" and settings["strides"] == settings.get("dilations") == [1, 1]:
