@@ -199,8 +199,18 @@ class Chain(Operation):
             launches.append(launch)
         label = " + ".join(dict.fromkeys(launch.label for launch in launches))
         parts = min(sum(launch.parts for launch in launches), images * (self.lines // least))
+        pairs = [pair for launch in launches for pair in launch.overwrites if pair[0] not in slots]
         work = sum(launch.multiply_adds for launch in launches)
-        return [Launch(label, (chain_kernel, tuple(stages), self.before), arguments, parts, multiply_adds=work)]
+        return [
+            Launch(
+                label,
+                (chain_kernel, tuple(stages), self.before),
+                arguments,
+                parts,
+                multiply_adds=work,
+                overwrites=pairs,
+            )
+        ]
 
 
 def chain_kernel(k: Kernel, stages: tuple[Stage, ...], before: int) -> None:

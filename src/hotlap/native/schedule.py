@@ -60,6 +60,9 @@ def place(launches: list[Launch]) -> int:
     last = {buffer: at for at, buffers in enumerate(uses) for buffer in buffers}
     end, free, taken = threads.WORKSPACE_HEADER, list[tuple[int, int]](), dict[Buffer, tuple[int, int]]()
     for at, buffers in enumerate(uses):
+        for result, operand in launches[at].overwrites:
+            if not result.base and operand in taken and last[operand] == at and buffers.count(operand) == 1:
+                result.base, result.address, taken[result] = WORKSPACE, operand.address, taken.pop(operand)
         for buffer in buffers:
             if not buffer.base:
                 # The latest to be freed is still in the cache.

@@ -1,6 +1,6 @@
 """What passes between an operation, its kernel and the threads that run it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Launch:
     """The most that are worth making."""
     rounds: int = 1
     multiply_adds: int = 0
+    overwrites: Sequence[tuple[Buffer, Buffer]] = ()
+    """Results, each with an operand whose place it may take, since an element of that is read just before its own."""
 
 
 def parts_for(cycles: float, units: int) -> int:

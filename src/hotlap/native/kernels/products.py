@@ -14,8 +14,8 @@ from hotlap.native.codegen.builder import F32, I32, I64, PTR, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
-from hotlap.native.kernels.rounding import HEADER, restored
-from hotlap.native.kernels.rows import Epilogue, pieces, row_address, row_arguments, row_stride, runs
+from hotlap.native.kernels.rounding import HEADER, Scaling
+from hotlap.native.kernels.rows import Epilogue, overwritable, pieces, row_address, row_arguments, row_stride, runs
 from hotlap.native.kernels.tiles import Stretch, Taps, multiply_up_to, steps_for
 from hotlap.native.views import View
 from hotlap.native.weights import Matrix
@@ -65,16 +65,16 @@ class Product(Operation):
         rows = self.tokens.batch * self.tokens.longest if self.tokens else math.prod(outer)
         taps: Taps = "none" if not self.offsets else "steps" if (steps, matrix.precision) == (1, "fp32") else "rows"
         form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1, taps)
-        kernel = (product_kernel, form, Epilogue.of(self.expression, self.inputs[1:]))
+        kernel = (product_kernel, form, Epilogue.of(self.expression, self.inputs[1:], self.result))
         work, panels = rows * matrix.taps * matrix.width * columns, -(-columns // matrix.panel)
         cycles = max(rows, 2) * (units * unit_steps + 4) * panels * matrix.panel / target.lanes / 2
         parts = parts_for(cycles, panels * -(-rows // target.tile_rows(matrix.precision, matrix.panel)))
         label = f"{matrix.precision} {'convolution' if self.offsets else 'product'}"
-        return [Launch(label, kernel, arguments, parts, multiply_adds=work)]
+        return [Launch(label, kernel, arguments, parts, multiply_adds=work, overwrites=overwritable(self))]
 
 
 def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
-    f, (precision, width, whole, tall, taps) = k.f, form
+    f, (precision, width, _, tall, taps) = k.f, form
     tile_rows = k.target.tile_rows(precision, width) if tall else 1
     columns, units, unit_steps, stretch = k.integers("columns", "units", "unit_steps", "stretch")
     count, panels = k.rows()[0], columns.in_parts_of(width)
@@ -83,7 +83,7 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
     by_rows = (count >= k.threads * _LEAST_OWN_ROWS) | (panels < k.threads * 2)
     blocks = by_rows.select((blocks.in_parts_of(k.threads) * k.threads).at_most(tiles), blocks)
     sums, listed = k.scratch, f.variable(-1)
-    tables = [sums + (_MOST_ROWS * 4 * width + (_MOST_ROWS + 2 * _LISTED) * 8 * at) for at in (0, *epilogue.views)]
+    tables = {at: sums + (_MOST_ROWS * 4 * width + (_MOST_ROWS + 2 * _LISTED) * 8 * at) for at in (0, *epilogue.views)}
     with f.loop(*k.share(blocks * panels)) as unit:
         block, panel = unit // panels, unit % panels
         first = tiles * block // blocks * tile_rows
@@ -92,7 +92,6 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
             listed.value = block
             _list_rows(k, tables, first, rows)
         factors = k.pointer("factors") + panel * (4 * width) * (3 if taps == "none" else units + 2)
-        masks = [None if whole else f.first_lanes(columns - panel * width - at, lanes) for at, lanes in pieces(width)]
         with f.loop(0, units, stretch) as done:
             taken = (units - done).at_most(stretch)
             weights = k.pointer("panels") + (panel * units + done) * unit_steps * (4 * width)
@@ -101,6 +100,12 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
                 # The first few tiles each fetch a part of the weights that come next.
                 share, following = top // tile_rows, taken * unit_steps
                 ahead = (share < max(width // 16, 1)).select(weights + following * (4 * width + share * 64), weights)
+                is_last = (done + taken).equals(units)
+                if epilogue.prefetches:
+                    with f.when(is_last), f.loop(top, top + height) as row:
+                        epilogue.prefetch(
+                            [f.load(tables[at] + row * 8, PTR) for at in epilogue.views], panel * width, width
+                        )
                 start = HEADER * (precision != "fp32")
                 part = Stretch(tables[0] + top * 8, done * 4 + start, weights, taken, tile, (done > 0).to(I64))
                 if taps != "none":
@@ -111,27 +116,42 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
                 multiply_up_to(
                     f, precision, tile_rows, height, width, part._replace(ahead=ahead if tall else None), taps
                 )
-                with f.when((done + taken).equals(units)), f.loop(0, height) as row:
-                    source, *addresses = (f.load(table + (top + row) * 8, PTR) for table in tables)
-                    for (at, lanes), mask in zip(pieces(width), masks, strict=True):
-                        product = f.load(tile + (row * (4 * width) + 4 * at), I32.by(lanes))
-                        product = _as_floats(form, product, source, factors + 4 * at)
-                        epilogue.finish(k, product, addresses, panel * width + at, mask)
+                with f.when(is_last):
+                    _finish(
+                        k, form, epilogue, [table + top * 8 for table in tables.values()], height, tile, factors, panel
+                    )
 
 
-def _list_rows(k: Kernel, tables: list[Value], first: Value, rows: Value) -> None:
+def _finish(
+    k: Kernel,
+    form: Form,
+    epilogue: Epilogue,
+    tables: list[Value],
+    rows: Value,
+    sums: Value,
+    factors: Value,
+    panel: Value,
+) -> None:
+    f, width = k.f, form.panel
+    for at, lanes in pieces(width):
+        column = panel * width + at
+        mask = None if form.is_whole else f.first_lanes(k.integer("columns") - column, lanes)
+        finish, scaling = epilogue.at(k, column, lanes, mask), Scaling.at(factors + 4 * at, lanes, width)
+        with f.loop(0, rows) as row:
+            source, *addresses = (f.load(table + row * 8, PTR) for table in tables)
+            product = f.load(sums + (row * (4 * width) + 4 * at), I32.by(lanes))
+            if form.taps == "none" or form.precision == "fp32":
+                finish(scaling.restored(product, form.precision, source), addresses)
+            else:
+                finish(product.bits_as(F32).multiply_add(scaling.scales, scaling.offsets), addresses)
+
+
+def _list_rows(k: Kernel, tables: dict[int, Value], first: Value, rows: Value) -> None:
     f = k.f
     with runs(k, first, first + rows) as (at, count, place):
-        for view, table in enumerate(tables):
+        for view, table in tables.items():
             start, stride = row_address(k, view, place).to(I64), row_stride(k, view)
             with f.loop(0, count, _LISTED) as row:
                 f.store(table + (at - first + row) * 8, (f.counting(I64.by(_LISTED)) + row) * stride + start)
     # A short tile may be run as a taller one.
     f.store(tables[0] + rows * 8, f.value(f.load(tables[0], I64), I64.by(_LISTED)))
-
-
-def _as_floats(form: Form, sums: Value, row: Value, factors: Value) -> Value:
-    if form.taps == "none" or form.precision == "fp32":
-        return restored(sums, form.precision, row, factors, form.panel)
-    scales, offsets = (sums.f.load(factors + at * 4 * form.panel, F32.by(sums.type.lanes)) for at in range(2))
-    return sums.bits_as(F32).multiply_add(scales, offsets)

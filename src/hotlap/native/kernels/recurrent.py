@@ -11,7 +11,7 @@ from hotlap.native.codegen.builder import F32, I32, I64, PTR, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.kernels.elementwise import tanh
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, hand_on_if, parts_for
-from hotlap.native.kernels.rounding import HEADER, restored, round_row, row_bytes
+from hotlap.native.kernels.rounding import HEADER, Scaling, round_row, row_bytes
 from hotlap.native.kernels.tiles import Stretch, multiply, steps_for
 from hotlap.native.views import Buffer, View
 from hotlap.native.weights import Matrix
@@ -149,7 +149,9 @@ class _Step:
         def own(gate: int) -> Value:
             sums = f.load(k.scratch + (gate * cell.rows + at) * self.line, I32.by(kind.lanes))
             factors = k.pointer("factors") + (self.first_gate + gate) * (3 * self.line)
-            return restored(sums, cell.precision, f.load(self.starts + at * 8, PTR), factors, cell.panel)
+            return Scaling.at(factors, kind.lanes, cell.panel).restored(
+                sums, cell.precision, f.load(self.starts + at * 8, PTR)
+            )
 
         def given(gate: int) -> Value:
             return f.load(shares + (self.first_gate + gate) * self.line, kind)

@@ -7,6 +7,7 @@ inequality no sum of their products can overflow. A row of int8 spans its own lo
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hotlap.native.codegen.builder import F32, I8, I16, I32, I64, PTR, Function, Operand, Value, Variable, each_folded
 from hotlap.native.codegen.targets import InstructionSet
@@ -174,12 +175,25 @@ def _to_int8(rows: _Rows) -> None:
         f.store(rows.results[row] + (at + HEADER), codes.bits_as(I32).to(I8))
 
 
-def restored(sums: Value, precision: str, row: Value, columns: Value, panel: int) -> Value:
-    """A row's sums as floats. `columns` lies among a panel's scales, which its offsets and its codes' sums follow."""
-    f, kind = sums.f, F32.by(sums.type.lanes)
-    if precision == "fp32":
-        return sums.bits_as(F32)
-    scales, offsets, totals = (f.load(columns + at * 4 * panel, kind) for at in range(3))
-    if precision == "int16":
-        return sums.to(F32) * scales * f.load(row, F32)
-    return (totals.multiply_add(-f.load(row + 4, F32), sums.to(F32)) * scales).multiply_add(f.load(row, F32), offsets)
+class Scaling(NamedTuple):
+    """For some columns of weights."""
+
+    scales: Value
+    offsets: Value
+    totals: Value
+    """Of their int8 codes."""
+
+    @classmethod
+    def at(cls, factors: Value, lanes: int, panel: int) -> "Scaling":
+        return cls(*(factors.f.load(factors + at * 4 * panel, F32.by(lanes)) for at in range(3)))
+
+    def restored(self, sums: Value, precision: str, row: Value) -> Value:
+        """A row's sums as floats."""
+        if precision == "fp32":
+            return sums.bits_as(F32)
+        scale, sums = row.f.load(row, F32), sums.to(F32)
+        if precision == "int16":
+            return sums * self.scales * scale
+        return (self.totals.multiply_add(-row.f.load(row + 4, F32), sums) * self.scales).multiply_add(
+            scale, self.offsets
+        )

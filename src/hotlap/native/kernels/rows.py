@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from hotlap.native.codegen.builder import I64, Operand, Value
 from hotlap.native.expressions import Expression
 from hotlap.native.kernels.elementwise import Evaluation, Walk, read, walk_of, write
-from hotlap.native.kernels.launch import Arguments, Kernel
-from hotlap.native.views import ITEM_SIZES, View
+from hotlap.native.kernels.launch import Arguments, Kernel, Operation
+from hotlap.native.views import ITEM_SIZES, Buffer, View
 
 MOST_OPERANDS = 16
+_LARGE = 300_000
 
 Place = tuple[Value, Value, Value]
 
@@ -58,28 +59,52 @@ class Epilogue(NamedTuple):
 
     expression: Expression
     operands: tuple[tuple[str, Walk], ...]
+    fixed: tuple[int, ...]
+    """The inputs that are alike in every row, as a bias is."""
+    prefetches: bool
+    """The result is too large for a core's own cache."""
 
     @classmethod
-    def of(cls, expression: Expression, operands: Sequence[View]) -> "Epilogue":
-        return cls(expression, tuple([(view.dtype, walk_of(view.strides[-1], view.dtype)) for view in operands]))
+    def of(cls, expression: Expression, operands: Sequence[View], result: View) -> "Epilogue":
+        walks = tuple([(view.dtype, walk_of(view.strides[-1], view.dtype)) for view in operands])
+        fixed = tuple([at for at, view in enumerate(operands, 1) if not any(view.strides[:-1])])
+        return cls(expression, walks, fixed, result.size > _LARGE and result.shape[-2] > 1)
 
     @property
-    def views(self) -> range:
-        """The numbers of its operands and its result, in a kernel whose view 0 is the layer's input."""
-        return range(1, len(self.operands) + 2)
+    def views(self) -> list[int]:
+        """In a kernel whose view 0 is the layer's input, the numbers of the operands that vary, and of the result."""
+        return [at for at in range(1, len(self.operands) + 2) if at not in self.fixed]
 
-    def finish(self, k: Kernel, value: Value, rows: Sequence[Value], column: Value, mask: Value | None) -> None:
-        """`rows` has the address of this row in each of `views`."""
-        lanes = value.type.lanes
+    def prefetch(self, rows: Sequence[Value], column: Value, count: int) -> None:
+        walks = [*self.operands, (self.expression[-1].dtype, "dense")]
+        for row, (dtype, walk) in zip(rows, [walks[at - 1] for at in self.views], strict=True):
+            for at in range(0, count * ITEM_SIZES[dtype] * (walk == "dense"), 64):
+                row.f.prefetch(row + (column * ITEM_SIZES[dtype] + at))
 
-        def operand(number: int) -> Value:
-            if not number:
-                return value
+    def at(self, k: Kernel, column: Value, lanes: int, mask: Value | None) -> Callable[[Value, Sequence[Value]], None]:
+        """A function that finishes these columns of a row, given their values and the row's address in `views`."""
+
+        def operand(number: int, row: Value) -> Value:
             dtype, walk = self.operands[number - 1]
-            return read(rows[number - 1] + column * (ITEM_SIZES[dtype] * (walk == "dense")), dtype, lanes, walk, mask)
+            return read(row + column * (ITEM_SIZES[dtype] * (walk == "dense")), dtype, lanes, walk, mask)
 
-        result = Evaluation(self.expression, lanes, k.flag, operand, mask).result()
-        write(rows[-1] + column * ITEM_SIZES[self.expression[-1].dtype], result, mask)
+        held = {number: operand(number, k.pointer(f"view{number}")) for number in self.fixed}
+
+        def finish(value: Value, rows: Sequence[Value]) -> None:
+            inputs = {0: value, **held, **dict(zip(self.views[:-1], map(operand, self.views, rows[:-1]), strict=True))}
+            result = Evaluation(self.expression, lanes, k.flag, inputs.__getitem__, mask).result()
+            write(rows[-1] + column * ITEM_SIZES[self.expression[-1].dtype], result, mask)
+
+        return finish
+
+
+def overwritable(operation: Operation) -> list[tuple[Buffer, Buffer]]:
+    """As for a `Launch`: the operands that are laid out as the result is."""
+    result = operation.result
+    alike = [view for view in operation.inputs[1:] if view[1:] == result[1:] and view.buffer.size == result.buffer.size]
+    return [
+        (result.buffer, view.buffer) for view in alike if result.size * ITEM_SIZES[result.dtype] == result.buffer.size
+    ]
 
 
 def pieces(width: int) -> Iterator[tuple[int, int]]:

@@ -77,7 +77,7 @@ class Windows(Operation):
         form = Form(self.kind, unrolled, across.stride, across.dilation, channels % target.lanes == 0)
         taps, (batch, lines, length, _) = down.size * across.size, self.result.shape
         cycles = self.result.size / target.lanes * (taps + len(self.expression)) / 2
-        kernel = (window_kernel, form, Epilogue.of(self.expression, self.inputs[1:]))
+        kernel = (window_kernel, form, Epilogue.of(self.expression, self.inputs[1:], self.result))
         parts, work = parts_for(cycles, batch * lines * -(-length // _STRIP)), self.result.size * taps
         label = "depthwise convolution" if self.weights else "pooling"
         return [Launch(label, kernel, arguments, parts, multiply_adds=work * bool(self.weights))]
@@ -97,7 +97,7 @@ def window_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
         line, start = row_at(0) // length + unit // strips, unit % strips * _STRIP
         place = (line // lines, line % lines, start)
         _list_pixels(k, form, columns, place)
-        firsts = [row_address(k, view, place) for view in epilogue.views]
+        firsts = [(row_address(k, view, place), row_stride(k, view)) for view in epilogue.views]
         for channel, mask in f.vectors(0, channels, kind.lanes, form.is_whole):
             totals = [f.variable(filling(form.kind), kind) for _ in range(_STRIP)]
             with f.loop(0, down * across) as entry:
@@ -114,10 +114,10 @@ def window_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
                             total.value = x.multiply_add(weights[tap], total.value)
                         else:
                             total.value = total.value.at_least(x) if form.kind == "maximum" else total.value + x
+            finish = epilogue.at(k, channel, kind.lanes, mask)
             for pixel, total in enumerate(totals):
                 with f.when(start + pixel < length):
-                    rows = [first + row_stride(k, view) * pixel for view, first in enumerate(firsts, 1)]
-                    epilogue.finish(k, total.value, rows, channel, mask)
+                    finish(total.value, [first + stride * pixel for first, stride in firsts])
     if form.kind == "maximum":
         hand_on_if(k.flag, strays.value.differs(0))
 

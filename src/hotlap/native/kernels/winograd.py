@@ -14,8 +14,8 @@ from hotlap.native.codegen.builder import F32, I32, I64, PTR, Function, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
 from hotlap.native.kernels.launch import SCRATCH_BYTES, Kernel, Launch, Operation, hand_on_if, parts_for
-from hotlap.native.kernels.rounding import HEADER, restored, round_rows, row_bytes
-from hotlap.native.kernels.rows import Epilogue, Place, row_address, row_arguments, row_stride
+from hotlap.native.kernels.rounding import HEADER, Scaling, round_rows, row_bytes
+from hotlap.native.kernels.rows import Epilogue, Place, overwritable, pieces, row_address, row_arguments, row_stride
 from hotlap.native.kernels.tiles import Stretch, multiply_up_to, steps_for
 from hotlap.native.views import View
 from hotlap.native.weights import Matrix
@@ -78,7 +78,8 @@ class Form(NamedTuple):
     precision: str
     panel: int
     has_whole_channels: bool
-    has_whole_columns: bool
+    is_whole: bool
+    """The columns fill their last panel."""
 
 
 @dataclass(eq=False)
@@ -109,12 +110,23 @@ class Winograd(Operation):
         arguments |= {"top": self.top, "left": self.left, "padding": self.padding, "most": most}
         arguments |= {"row": row, "float_row": float_row, "steps": steps_for(channels, matrix.precision)}
         arguments |= {"panels": matrix.panels, "factors": matrix.factors}
-        form = Form(self.side, matrix.precision, matrix.panel, *[n % target.lanes == 0 for n in (channels, columns)])
-        kernel = (winograd_kernel, form, Epilogue.of(self.expression, self.inputs[1:]))
+        form = Form(
+            self.side, matrix.precision, matrix.panel, channels % target.lanes == 0, columns % matrix.panel == 0
+        )
+        kernel = (winograd_kernel, form, Epilogue.of(self.expression, self.inputs[1:], self.result))
         units = -(-patches // tile_rows) * -(-columns // matrix.panel)
         parts = parts_for(patches * positions * channels * columns / target.lanes / 4, units)
         work = self.result.size * channels * 9
-        return [Launch(f"{matrix.precision} Winograd convolution", kernel, arguments, parts, multiply_adds=work)]
+        return [
+            Launch(
+                f"{matrix.precision} Winograd convolution",
+                kernel,
+                arguments,
+                parts,
+                multiply_adds=work,
+                overwrites=overwritable(self),
+            )
+        ]
 
 
 def winograd_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
@@ -191,8 +203,8 @@ def _from_domain(f: Function, side: int, precision: str, width: int) -> None:
     with f.loop(0, 4 * width, 4 * lanes) as column:
         values, address, header = [], sums + column, rows
         for at in range(size * size):
-            scales = factors + (column + at * 12 * width)
-            values.append(restored(f.load(address, I32.by(lanes)), precision, header, scales, width))
+            scaling = Scaling.at(factors + (column + at * 12 * width), lanes, width)
+            values.append(scaling.restored(f.load(address, I32.by(lanes)), precision, header))
             address, header = address + stride, header + row
         pixels = _both_ways(_backward, [values[at : at + size] for at in range(0, size * size, size)])
         for at, pixel in enumerate(pixels):
@@ -202,10 +214,16 @@ def _from_domain(f: Function, side: int, precision: str, width: int) -> None:
 
 
 def _finish(k: Kernel, form: Form, epilogue: Epilogue, place: Place, results: Value, first: Value) -> None:
-    f, (image, top, left), kind = k.f, place, F32.by(k.target.lanes)
+    f, (_, top, left) = k.f, place
     lines, length, columns = k.integers("lines", "length", "columns")
-    with f.loop(0, (lines - top).at_most(form.side)) as y, f.loop(0, (length - left).at_most(form.side)) as x:
-        rows = [row_address(k, view, (image, top + y, left + x)) for view in epilogue.views]
-        pixel = results + (y * form.side + x) * (4 * form.panel)
-        for at, mask in f.vectors(0, (columns - first).at_most(form.panel), kind.lanes, form.has_whole_columns):
-            epilogue.finish(k, f.load(pixel + at * 4, kind), rows, first + at, mask)
+    down, across = (lines - top).at_most(form.side), (length - left).at_most(form.side)
+    corners = [
+        (row_address(k, view, place), k.integer(f"stride{view}.1"), row_stride(k, view)) for view in epilogue.views
+    ]
+    for at, lanes in pieces(form.panel):
+        finish = epilogue.at(
+            k, first + at, lanes, None if form.is_whole else f.first_lanes(columns - first - at, lanes)
+        )
+        with f.loop(0, down) as y, f.loop(0, across) as x:
+            value = f.load(results + ((y * form.side + x) * form.panel + at) * 4, F32.by(lanes))
+            finish(value, [corner + (y * line + x * pixel) for corner, line, pixel in corners])
