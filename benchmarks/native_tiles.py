@@ -37,7 +37,7 @@ SETTINGS = {
     "threads split rows": [(products, "_LEAST_OWN_ROWS", 1)],
     "threads split weights": [(products, "_LEAST_OWN_ROWS", 1 << 30)],
     **{f"stretches of {size} KiB": [(products, "_PANEL_BYTES", size << 10)] for size in (24, 384)},
-    **{f"Winograd in {size} KiB": [(winograd, "_BLOCK_BYTES", size << 10)] for size in (200, 800)},
+    **{f"Winograd in {size} KiB": [(winograd, "_BLOCK_BYTES", size << 10)] for size in (200, 400)},
 }
 
 

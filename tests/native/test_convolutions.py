@@ -255,7 +255,7 @@ def test_random_networks_in_narrow_bands(here, precision, monkeypatch):
     }.items():
         monkeypatch.setattr(bands, name, value)
     chained = set()
-    for rng in here.cases(16):
+    for rng in here.cases(30):
         (body, weights), turned = random_network(rng), rng.integers(2)
         path = here.write(picture(body, 2, turned), channels=[1], **weights)
         here.check(path, pictures(rng, 24, [4, 4], turned), precision, ERRORS[precision])

@@ -80,6 +80,12 @@ def _typed(path: Path, feed: Feed) -> onnx.ModelProto:
     """With types from inference and, after an operator that inference does not know, from a call."""
     proto = graphs.skeleton(path)
     del proto.graph.value_info[:]  # an exporter's may hold the sizes of its example
+    # Inference loses ranks after much arithmetic on shapes, and a convolution's weights show them again.
+    weights, outputs = {each.name: each for each in proto.graph.initializer}, {each.name for each in proto.graph.output}
+    for node in proto.graph.node:
+        if node.op_type == "Conv" and not node.domain and node.input[1] in weights and node.output[0] not in outputs:
+            kind, sizes = weights[node.input[1]].data_type, [None] * len(weights[node.input[1]].dims)
+            proto.graph.value_info.append(onnx.helper.make_tensor_value_info(node.output[0], kind, sizes))
     inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     typed = {each.name for each in (*inferred.graph.value_info, *inferred.graph.output) if each.type.ByteSize()}
     untyped = {name for node in proto.graph.node for name in node.input} - typed - {""}

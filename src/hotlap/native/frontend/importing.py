@@ -1,6 +1,7 @@
 """ONNX's operators as elementwise steps, reductions, movements and layers. Any other is left to ONNX Runtime."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -125,9 +126,8 @@ class _Importer:
         return np.asarray(self.graph.constants[name])
 
     def rank(self) -> int:
-        value = self.node.inputs[0]
-        self.require(value and value.shape is not None, "its rank is not known")
-        return len(value.shape)  # type: ignore[union-attr,arg-type]
+        self.require(self.inputs[0] in self.graph.shapes, "its rank is not known")
+        return len(self.graph.shapes[self.inputs[0]])
 
     def add(self, op: str, *inputs: str, dtype: str | None = None, **settings: Any) -> str:
         name = f"hotlap value {self.place}.{len(self.made)}"
@@ -241,32 +241,27 @@ class _Importer:
 
     # Reductions
 
-    def _reduced(self, x: str, given: str, compute: Callable[[list[int]], str]) -> str:
-        axes = self.array(given).tolist() if given else self.attribute("axes")
+    def _reduced(self, x: str, given: str, op: str, then: str | None = None) -> str:
+        """One run of neighbouring axes at a time."""
+        axes = self.array(given).ravel().tolist() if given else self.attribute("axes")
         self.require(axes or not self.attribute("noop_with_empty_axes"), "it reduces nothing")
-        axes = axes or list(range(self.rank()))
-        if len(axes) > 1:
-            axes = sorted(axis % self.rank() for axis in axes)
-            self.require(axes == list(range(axes[0], axes[-1] + 1)), "its axes are not neighbours")
-        result = compute(axes)
-        return (
-            result
-            if self.attribute("keepdims", 1)
-            else self.add("Squeeze", result, self.graph.add_constant(axes, "int64"))
-        )
+        self.require(axes := axes or list(range(self.rank())), "it reduces nothing")
+        axes = sorted({axis % self.rank() for axis in axes} if min(axes) < 0 <= max(axes) else set(axes))
+        for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
+            x = self.step(op, x, axes=[axis for _, axis in run])
+        x = self.step(then, x) if then else x
+        return x if self.attribute("keepdims", 1) else self.add("Squeeze", x, self.graph.add_constant(axes, "int64"))
 
     def ReduceSum(self, x: str, axes: str = "") -> str:
-        return self._reduced(x, axes, lambda axes: self.step(self.node.op_type, x, axes=axes))
+        return self._reduced(x, axes, self.node.op_type)
 
     ReduceMean = ReduceMax = ReduceSum
 
     def ReduceSumSquare(self, x: str, axes: str = "") -> str:
-        return self._reduced(x, axes, lambda axes: self.step("ReduceSum", self.step("Mul", x, x), axes=axes))
+        return self._reduced(self.step("Mul", x, x), axes, "ReduceSum")
 
     def ReduceL2(self, x: str, axes: str = "") -> str:
-        return self._reduced(
-            x, axes, lambda axes: self.step("Sqrt", self.step("ReduceSum", self.step("Mul", x, x), axes=axes))
-        )
+        return self._reduced(self.step("Mul", x, x), axes, "ReduceSum", "Sqrt")
 
     def GlobalAveragePool(self, x: str) -> str:
         return self.step("ReduceMean", x, axes=list(range(2, self.rank())))

@@ -27,7 +27,7 @@ These magnify rounding errors about half as much as the usual 1 and 2.
 """
 MOST_CHANNELS = 640
 """The least block fits in a thread's scratch memory."""
-_BLOCK_BYTES = 480 << 10
+_BLOCK_BYTES = 800 << 10
 
 
 def transformed_weights(weights: np.ndarray, side: int) -> np.ndarray:
