@@ -6,6 +6,7 @@ import numpy as np
 
 from hotlap.native import threads
 from hotlap.native.codegen import jit
+from hotlap.native.codegen.builder import Emitter
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.kernels.launch import WORKSPACE, Launch, launched
 from hotlap.native.padding import skip_padding
@@ -88,11 +89,19 @@ def threads_for(launches: list[Launch], most: int) -> int:
 def encode(
     launches: list[Launch], target: InstructionSet, thread_count: int, arrays: list[tuple[str, int]]
 ) -> np.ndarray:
-    """Each argument is two words: the array that it lies in, or 0, and a number."""
     pool = threads.pool()
     pool.start(thread_count)
-    kernels = jit.addresses(target, [(launched, tuple(launch.arguments), *launch.kernel) for launch in launches])
-    words = pool.schedule_header(len(launches), thread_count, arrays)
+    header = threads.schedule_header(len(launches), min(thread_count, pool.cores), pool.address, arrays)
+    return words_of(header, launches, jit.addresses(target, map(emitter_of, launches)))
+
+
+def emitter_of(launch: Launch) -> Emitter:
+    return (launched, tuple(launch.arguments), *launch.kernel)
+
+
+def words_of(header: list[int], launches: list[Launch], kernels: list[int]) -> np.ndarray:
+    """Each argument is two words: the array that it lies in, or 0, and a number."""
+    words = list(header)
     for launch, kernel in zip(launches, kernels, strict=True):
         words += threads.launch_header(kernel, launch.parts, launch.rounds, len(launch.arguments))
         for argument in launch.arguments.values():

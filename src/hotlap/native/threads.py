@@ -2,7 +2,7 @@
 
 Every thread has a seat, which holds a range of the current launch's parts. A caller hires idle seats, gives each its
 range, and then takes whatever the others have not, so it never waits for a thread that is asleep or has lost its core.
-Seats are never freed, and a thread touches a call's memory only once it has claimed a part, which the caller waits for.
+Seats outlive every call, and a thread touches a call's memory only once it has claimed a part, which the caller waits for.
 """
 
 import ctypes
@@ -24,7 +24,8 @@ from hotlap.native.kernels.launch import SCRATCH_BYTES, WORKSPACE
 WRONG_ARRAY = 2
 """A call's status when it has not started. It is 1 if a kernel hands the call on, and otherwise 0."""
 MOST_ARRAYS = 4096
-WORKSPACE_HEADER = 256 + 8 * MOST_ARRAYS + SCRATCH_BYTES
+_ADDRESSES = 256
+WORKSPACE_HEADER = _ADDRESSES + 8 * MOST_ARRAYS + SCRATCH_BYTES
 """The status, each array's address, and the caller's scratch memory."""
 
 _PARTS_OF_A_THREAD = 12
@@ -45,6 +46,14 @@ _KERNEL, _MOST_PARTS, _ROUNDS, _LAUNCH_BYTES, _ARGUMENTS = range(0, 40, 8)
 _HEAD, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 _TYPE, _ARRAY_DATA, _RANK, _SIZES, _DTYPE, _FLAGS = (_HEAD + at for at in (-8, 0, 8, 16, 40, 48))
 _BYTE_ORDER, _TYPE_NUMBER, _C_CONTIGUOUS = _HEAD + 10, _HEAD + 12, 1
+
+LAYOUT = {
+    "POOL_CORES": _CORES, "POOL_HELPERS": _HELPERS, "POOL_ACQUIRE": _ACQUIRE, "POOL_RELEASE": _RELEASE,
+    "POOL_YIELD": _YIELD, "SEAT": _SEAT, "SEAT_NEXT": _NEXT, "SEAT_LOCK": _LOCK, "SEAT_SCRATCH": _SCRATCH,
+    "SEAT_POOL": _POOL, "SCHEDULE_POOL": _ITS_POOL, "SCHEDULE_LAUNCHES": _ARRAYS, "LAUNCH_KERNEL": _KERNEL,
+    "LAUNCH_BYTES": _LAUNCH_BYTES, "WORKSPACE_BASES": _ADDRESSES, "WORKSPACE": WORKSPACE, "SCRATCH": SCRATCH_BYTES,
+}  # fmt: skip
+"""For an exported library, which does in C what `Pool` and `_call` do here."""
 
 
 def _read(address: Value) -> Value:
@@ -91,7 +100,8 @@ def _drain(f: Function) -> None:
         _change("add", seat + _DONE, 1)
 
 
-def _help(f: Function) -> None:
+def help_out(f: Function) -> None:
+    """A helper's thread. It ends if its lock cannot be acquired, which is how an exported library closes."""
     (seat,) = f.parameters(PTR)
     pool, scratch, spins = f.load(seat + _POOL, PTR), f.load(seat + _SCRATCH, PTR), f.variable(0)
     with f.forever():
@@ -109,7 +119,9 @@ def _help(f: Function) -> None:
             with f.when(_has_parts(_read(seat + _RANGE))):  # whoever clears the mark releases the lock
                 must_wait.value = 1 - _change("xchg", seat + _ASLEEP, 0)
             with f.when(must_wait.value.equals(1)):
-                f.call_address(f.load(pool + _ACQUIRE, PTR).name, I32, f.load(seat + _LOCK, PTR), f.value(1, I32))
+                acquire, lock = f.load(pool + _ACQUIRE, PTR), f.load(seat + _LOCK, PTR)
+                with f.when(f.call_address(acquire.name, I32, lock, f.value(1, I32)).equals(0)):
+                    f.leave()
 
 
 def _resize(f: Function) -> None:
@@ -192,13 +204,19 @@ def _call(f: Function) -> None:
         return f.load(arrays + (at * 8 + _TUPLE_ITEMS), PTR)
 
     schedule, workspace = (f.load(array(at) + _ARRAY_DATA, PTR) for at in (0, WORKSPACE))
-    bases, scratch, pool = workspace + 256, workspace + (256 + 8 * MOST_ARRAYS), f.load(schedule + _ITS_POOL, PTR)
-    f.store(workspace, 0)
-    f.store(bases, 0)
-    count = f.load(schedule + _ARRAY_COUNT, I64)
-    with f.loop(1, count + 1) as at:
+    f.store(bases := workspace + _ADDRESSES, 0)
+    with f.loop(1, f.load(schedule + _ARRAY_COUNT, I64) + 1) as at:
         _leave_unless_it_fits(array(at), schedule + (_ARRAYS + (at - 1) * 16))
         f.store(bases + at * 8, f.load(array(at) + _ARRAY_DATA, PTR))
+    f.leave(f.call((run_launches,), schedule, workspace))
+
+
+def run_launches(f: Function) -> None:
+    """The workspace already has each array's address."""
+    schedule, workspace = f.parameters(PTR, PTR)
+    bases, scratch = workspace + _ADDRESSES, workspace + (_ADDRESSES + 8 * MOST_ARRAYS)
+    pool, count = f.load(schedule + _ITS_POOL, PTR), f.load(schedule + _ARRAY_COUNT, I64)
+    f.store(workspace, 0)
     most_threads, cores = f.load(schedule + _MOST_THREADS, I64), f.load(pool + _CORES, I64)
     own, threads, launch = f.variable(0), f.variable(1), f.variable(schedule + (_ARRAYS + count * 16), PTR)
     with f.when(most_threads > 1):
@@ -242,7 +260,7 @@ class Pool:
     """One for the process. It uses Python's own threads and locks, which need no GIL and exist on every system."""
 
     def __init__(self, target: InstructionSet, cores: int) -> None:
-        call, self._help = jit.addresses(target, [(_call,), (_help,)])
+        call, self._help = jit.addresses(target, [(_call,), (help_out,)])
         self.call: Callable[[tuple[np.ndarray, ...]], int] = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)(call)
         self.cores, self._words = cores, aligned_bytes(2 * cores * _SEAT).view(np.int64).reshape(-1, _SEAT // 8)
         self.address, self._scratch = self._words.ctypes.data, list[np.ndarray]()
@@ -278,10 +296,11 @@ class Pool:
                     return
                 self._words[0, _HELPERS // 8] = number
 
-    def schedule_header(self, launches: int, threads: int, arrays: list[tuple[str, int]]) -> list[int]:
-        """`arrays` has the type and size of the workspace, each input and each output."""
-        described = [word for dtype, size in arrays for word in (np.dtype(dtype).num, size)]
-        return [launches, min(threads, self.cores), len(arrays), self.address, *described]
+
+def schedule_header(launches: int, threads: int, pool: int, arrays: list[tuple[str, int]]) -> list[int]:
+    """`arrays` has the type and size of the workspace, each input and each output."""
+    described = [word for dtype, size in arrays for word in (np.dtype(dtype).num, size)]
+    return [launches, threads, len(arrays), pool, *described]
 
 
 def launch_header(kernel: int, parts: int, rounds: int, arguments: int) -> list[int]:

@@ -1,8 +1,8 @@
-"""Compiling kernels into this process, each once."""
+"""Compiling kernels into this process, each once, or into an object file."""
 
 import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from hotlap.native.codegen.builder import Emitter, Function
@@ -34,36 +34,56 @@ class _Library:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def compile(self, emitters: list[Emitter]) -> None:
-        pending: list[Emitter] = []
+        text, written = _text(self.target, emitters, self._symbols, self.addresses)
+        if written:
+            self._engine.add_module(_module(text, self._machine))
+            self._engine.finalize_object()
+            self.addresses |= {each: self._engine.get_function_address(self._symbols[each]) for each in written}
 
-        def symbol_of(emitter: Emitter) -> str:
-            if emitter not in self.addresses and emitter not in pending:
-                pending.append(emitter)
-            return self._symbols.setdefault(emitter, f"{getattr(emitter[0], '__name__', '')}.{len(self._symbols)}")
 
-        for emitter in emitters:
-            symbol_of(emitter)
-        texts, declarations = {}, dict[str, str]()
-        for emitter in pending:  # which grows by the functions that each one calls
-            function, symbol = Function(self.target, symbol_of), self._symbols[emitter]
-            write: Any = emitter[0]
-            write(function, *emitter[1:])
-            texts[symbol] = function.text(symbol)
-            declarations |= function.declarations
-        if pending:
-            self._add("\n".join([*texts.values(), *(text for name, text in declarations.items() if name not in texts)]))
-            self.addresses |= {each: self._engine.get_function_address(self._symbols[each]) for each in pending}
+def object_file(target: InstructionSet, triple: str, emitters: list[Emitter], table: str) -> bytes:
+    """For a linker. Its one symbol, `table`, is an array of the functions' addresses."""
+    symbols, machine = dict[Emitter, str](), machine_for(target, triple)
+    text, _ = _text(target, emitters, symbols, ())
+    entries = ", ".join(f"ptr @{symbols[each]}" for each in emitters)
+    module = _module(f"{text}\n@{table} = hidden constant [{len(emitters)} x ptr] [{entries}]", machine)
+    for symbol in symbols.values():
+        module.get_function(symbol).linkage = "internal"
+    return machine.emit_object(module)
 
-    def _add(self, text: str) -> None:
-        binding = llvm()
-        module = binding.parse_assembly(text, binding.create_context())
-        module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
-        module.verify()
-        # The kernels come unrolled and vectorised, so LLVM's usual passes would only take time.
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_dead_code_elimination_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, binding.create_pass_builder(self._machine, binding.create_pipeline_tuning_options()))
-        self._engine.add_module(module)
-        self._engine.finalize_object()
+
+def _text(
+    target: InstructionSet, emitters: list[Emitter], symbols: dict[Emitter, str], compiled: Container[Emitter]
+) -> tuple[str, list[Emitter]]:
+    """The functions that are not yet compiled, with those that they call, and which they are. It adds to `symbols`."""
+    pending: list[Emitter] = []
+
+    def symbol_of(emitter: Emitter) -> str:
+        if emitter not in compiled and emitter not in pending:
+            pending.append(emitter)
+        return symbols.setdefault(emitter, f"{getattr(emitter[0], '__name__', '')}.{len(symbols)}")
+
+    for emitter in emitters:
+        symbol_of(emitter)
+    texts, declarations = {}, dict[str, str]()
+    for emitter in pending:  # which grows by the functions that each one calls
+        function, symbol = Function(target, symbol_of), symbols[emitter]
+        write: Any = emitter[0]
+        write(function, *emitter[1:])
+        texts[symbol] = function.text(symbol)
+        declarations |= function.declarations
+    return "\n".join([*texts.values(), *(text for name, text in declarations.items() if name not in texts)]), pending
+
+
+def _module(text: str, machine: Any) -> Any:
+    binding = llvm()
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The kernels come unrolled and vectorised, so LLVM's usual passes would only take time.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module

@@ -76,12 +76,19 @@ def available() -> list[InstructionSet]:
     return [each for each in INSTRUCTION_SETS.values() if present.issuperset(each.features)]
 
 
-def machine_for(target: InstructionSet) -> Any:
-    """With the named features and no others, so that a set runs the same code on every CPU that has it."""
+def machine_for(target: InstructionSet, triple: str | None = None) -> Any:
+    """With the named features and no others, so that a set runs the same code on every CPU that has it.
+
+    It compiles into this process, or with a `triple` for a library on that system.
+    """
     # Without the last, LLVM splits VNNI's instruction in two, to shorten a chain that a tile does not wait for.
     features = [*target.features, *(["fast-dpwssd"] if target.dot == "vnni" else [])]
     binding = llvm()
     features += ["evex512"] if target.lanes == 16 and binding.llvm_version_info < (22,) else []  # 22 takes it as given
-    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu="x86-64-v3" if target.is_x86 else "", features=",".join(f"+{name}" for name in features), opt=2, jit=True
+    if triple:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    form = {"reloc": "pic", "codemodel": "small"} if triple else {"jit": True}
+    return binding.Target.from_triple(triple or binding.get_process_triple()).create_target_machine(
+        cpu="x86-64-v3" if target.is_x86 else "", features=",".join(f"+{name}" for name in features), opt=2, **form
     )
