@@ -1,4 +1,4 @@
-"""Runtimes' own profiles of a graph. These run in a worker."""
+"""Runtimes' own profiles of a graph, and what native takes of it. These run in a worker."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -36,6 +36,11 @@ class Profiler:
             for event in events
             if (outputs := listed((about := event["args"]).get("output_type_shape", [])))
         ]
+
+    def native(self, path: Path, scratch: Path) -> dict[str, Any]:
+        from hotlap.native.frontend.coverage import coverage
+
+        return coverage(path, self._signature, self._feed, scratch)
 
     def times(self, build: Build) -> list[dict[str, Any]]:
         """Each operator's count and microseconds in the median run."""

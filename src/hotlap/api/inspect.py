@@ -1,8 +1,10 @@
 """`hotlap.inspect`."""
 
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import onnx
@@ -20,6 +22,7 @@ from hotlap.model.onnx_file import OnnxFile, read_graph, read_onnx
 from hotlap.model.samples import check_batch
 from hotlap.model.signature import Feed, Signature, numpy_dtype, shapes_of
 from hotlap.plans.plan import Plan
+from hotlap.report import destinations
 from hotlap.sources.kinds import open_sources
 from hotlap.sources.source import InputRequest, Source
 from hotlap.system.settings import StrPath
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
     from hotlap.sources.module.source import ModuleSource
 
 _PLAIN_DOMAINS = ("", "ai.onnx")
+_MOST_BYTES_FOR_NATIVE = 1 << 30
+"""Finding what native takes writes a few copies of the weights."""
 
 
 def inspect(
@@ -36,6 +41,7 @@ def inspect(
     samples: Any = None,
     *,
     profile: bool = False,
+    html: StrPath | None = None,
     device: str | None = None,
     shapes: ShapeRequest | None = None,
     batch: int | None = None,
@@ -54,6 +60,7 @@ def inspect(
     """Describe a model as `hotlap inspect --json` does. Placement is shown if a device is named, or with `profile`."""
     request = device_request(locals())
     check_batch(batch)
+    page = None if html is None else destinations.check(html, ".html")
     (named,) = open_sources([model], weights, allow_pickle)
     placed = bool(device or provider or options or profile)
     report: dict[str, Any] = {"model": named.name, "kind": "plan" if named.plan else named.kind, "notes": []}
@@ -71,6 +78,7 @@ def inspect(
         report |= {part: named.signature.to_json()[part] for part in ("inputs", "outputs")}
     if named.graph:
         report |= _graph_facts(named.graph, feed, report["notes"])
+        report |= _native_facts(named.graph, feed, report["file_bytes"], profile)
     if named.plan and named.plan.report.get("tuned", True):
         report["plan"] = _plan_facts(named.plan)
     if named.kind == "module":
@@ -81,6 +89,10 @@ def inspect(
         total = sum(entry["microseconds"] for entry in times) or 1
         ranked = sorted(times, key=lambda entry: -entry["microseconds"])
         report["profile"] = [{**entry, "share": entry["microseconds"] / total} for entry in ranked]
+    if page:
+        from hotlap.report.page.inspection import inspection_page
+
+        destinations.write(page, inspection_page(report))
     return report
 
 
@@ -109,6 +121,21 @@ def _graph_facts(source: OnnxFile, feed: Feed | None, notes: list[str]) -> dict[
     return facts if feed is None else facts | _flops(source, proto, feed, notes)
 
 
+def _native_facts(source: OnnxFile, feed: Feed | None, file_bytes: int, may_take_long: bool) -> dict[str, Any]:
+    if feed is None:
+        reason = "it needs inputs. Give --shape or --samples"
+    elif file_bytes > _MOST_BYTES_FOR_NATIVE and not may_take_long:
+        reason = "the model is over 1 GiB. Add --profile to look all the same"
+    else:
+        try:
+            with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
+                arguments = (source.path, Path(scratch))
+                return {"native": _in_profiler(source.path.name, source.signature, feed, "native", *arguments)}
+        except (HotlapError, OSError) as error:
+            reason = str(error).rstrip(".")
+    return {"native": {"whole": None, "stretches": None, "takes": {}, "leaves": [], "reason": reason}}
+
+
 def _weights(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     """Constants other than scalars, shapes, indices, masks and text."""
     graphs = [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
@@ -135,11 +162,11 @@ def _flops(source: OnnxFile, proto: onnx.ModelProto, feed: Feed, notes: list[str
     return {"flops": flops.total() if flops or not missed else None, "flops_by_operator": dict(flops.most_common())}
 
 
-def _in_profiler(label: str, signature: Signature, feed: Feed, method: str, subject: Any) -> Any:
+def _in_profiler(label: str, signature: Signature, feed: Feed, method: str, *arguments: Any) -> Any:
     feed = {name: value for name, value in feed.items() if name in signature.input_names}
     try:
         with Worker().host(Profiler, signature, feed) as worker:
-            return worker.call(method, subject)
+            return worker.call(method, *arguments)
     except WorkerError as error:
         if isinstance(error.cause, HotlapError):
             raise error.cause from None

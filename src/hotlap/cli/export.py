@@ -10,6 +10,8 @@ from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.cli.remote import CHIPSET
 from hotlap.errors import HotlapError, InputError, brief
 
+_CPUS = "avx512-vnni avx512 avx-vnni avx2 arm64 neon-dot neon portable"
+
 
 @flags.taking(flags.MODULE, CHIPSET)
 def export(
@@ -24,8 +26,17 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="OUT.onnx, OUT.pte, or a folder for several modules or a plan.")
     ],
+    form: Annotated[str | None, flags.choice("--format", "c", "c", "Write a plan as a C library.")] = None,
+    cpu: Annotated[
+        str | None,
+        flags.choice("--cpu", "SET", _CPUS, "The library's instruction set, or arm64.  [default: this CPU's]"),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The library's name, which starts its functions' too.")] = None,
     samples: flags.SamplesFlag = None,
-    shape: flags.ShapeFlag = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1x128", help="An input's shape. For a C library also ranges, as in NAME=*x1-128."),
+    ] = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset.  [default: 18]")] = None,
     backend: Annotated[
         str | None,
@@ -40,28 +51,36 @@ def export(
     verbose: VerboseFlag = False,
     **shared: Any,
 ) -> None:
-    """Export PyTorch modules to ONNX or ExecuTorch, checked against eager mode; or a plan's winner as plain files."""
+    """Export PyTorch modules to ONNX or ExecuTorch, checked against eager mode; or a plan as plain files or for C."""
     with command(as_json, verbose) as outcome:
         from hotlap.report.export import show_exports
 
+        is_plan = any((Path(source) / "plan.json").is_file() for source in sources)
+        if form is not None and form.lower() != "c":
+            raise InputError(f"--format takes c, not {form!r}. Leave it out for the files of the winner's own runtime.")
+        if form and not is_plan:
+            raise InputError(f"{sources[0]} is no plan, which a C library is made from. Run hotlap tune -o PLAN first.")
+        if not form and (cpu is not None or name is not None):
+            raise InputError("--cpu and --name are for a C library. Add --format c.")
         options = {
             "samples": samples,
-            "shapes": flags.parse_shape_flags(shape),
+            "shapes": None if form else flags.parse_shape_flags(shape),
             "opset": opset,
             "backend": backend,
             "input_names": input_name or None,
             "output_names": output_name or None,
             "dynamic": False if static else None,
             "tolerance": tolerance,
-            **{name: value or None for name, value in shared.items()},
+            **{key: value or None for key, value in shared.items()},
         }
         options = {key: value for key, value in options.items() if value is not None}
-        if any((Path(source) / "plan.json").is_file() for source in sources):
+        if is_plan:
             if len(sources) > 1 or options:
                 raise InputError("A plan is exported by itself, as it was tuned: hotlap export PLAN -o FOLDER.")
-            if output.suffix.lower() in (".onnx", ".xml", ".pte") and not output.is_dir():
+            if output.suffix.lower() in (".onnx", ".xml", ".pte", ".so", ".dylib", ".a", ".c") and not output.is_dir():
                 raise InputError(f"A plan is exported as several files, so -o takes a folder, not {output}.")
-            outcome.document = _export_plan(Path(sources[0]), output, as_json)
+            library = {"cpu": cpu, "name": name, "shapes": shape or ()} if form else None
+            outcome.document = _export_plan(Path(sources[0]), output, library, as_json)
             return
         results = _export_modules(
             _targets(sources, output, ".pte" if backend or shared["chipset"] else ".onnx"), options, verbose
@@ -72,11 +91,16 @@ def export(
             show_exports(results)
 
 
-def _export_plan(plan: Path, folder: Path, as_json: bool) -> dict[str, Any]:
+def _export_plan(plan: Path, folder: Path, library: dict[str, Any] | None, as_json: bool) -> dict[str, Any]:
     from hotlap.plans.export.folder import export_plan
     from hotlap.report.export import show_exported_plan
 
-    exported = export_plan(plan, folder)
+    if library:
+        from hotlap.plans.export.c.library import export_library
+
+        exported = export_library(plan, folder, **library)
+    else:
+        exported = export_plan(plan, folder)
     document = {**vars(exported), "plan": str(plan), "files": [str(file) for file in exported.files]}
     if not as_json:
         show_exported_plan(document)

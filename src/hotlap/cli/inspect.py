@@ -15,13 +15,14 @@ def inspect(
     shape: flags.ShapeFlag = None,
     batch: flags.BatchFlag = None,
     profile: Annotated[bool, typer.Option("--profile", help="Run it, and show the time by operator.")] = False,
+    html: flags.HtmlFlag = None,
     device: Annotated[str | None, flags.device("Load it there, and show where its nodes run.")] = None,
     *,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
     **shared: Any,
 ) -> None:
-    """Show a model's inputs, outputs, size and operators, or a plan's recipe and evidence."""
+    """Show a model's inputs, outputs, size, operators and what native takes, or a plan's recipe and evidence."""
     with command(as_json, verbose) as outcome:
         from hotlap.api.inspect import inspect as describe
         from hotlap.report.inspection import show_inspection
@@ -30,6 +31,7 @@ def inspect(
             model,
             samples,
             profile=profile,
+            html=html,
             device=device,
             shapes=flags.parse_shape_flags(shape),
             batch=batch,

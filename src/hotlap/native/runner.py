@@ -24,7 +24,7 @@ from hotlap.system.runtimes import import_runtime
 _MOST_SCHEDULES, _MOST_HELD_BYTES = 4096, 128 << 20
 _MOST_SESSION_THREADS, _LEAST_POOL = 256, 4  # each session has a pool of its own
 _LITTLE = 16 << 10
-_NOT_FOR_THESE_SHAPES = (Unsupported, ValueError, IndexError, ZeroDivisionError)  # NumPy's words for it too
+NOT_FOR_THESE_SHAPES = (Unsupported, ValueError, IndexError, ZeroDivisionError)  # NumPy's words for it too
 
 
 class NativeSegment:
@@ -76,7 +76,7 @@ class NativeSegment:
             return self._schedules[key]
         try:
             made = schedule(*self.traced(arrays), self.target, self.thread_count)
-        except _NOT_FOR_THESE_SHAPES as error:
+        except NOT_FOR_THESE_SHAPES as error:
             made, self.refusal = None, str(error)
         with self._lock:
             self._schedules[key], self._held_bytes = made, self._held_bytes + (made.held_bytes if made else 0)

@@ -2,7 +2,7 @@
 
 Every thread has a seat, which holds a range of the current launch's parts. A caller hires idle seats, gives each its
 range, and then takes whatever the others have not, so it never waits for a thread that is asleep or has lost its core.
-Seats outlive every call, and a thread touches a call's memory only once it has claimed a part, which the caller waits for.
+Seats outlive calls, and a thread touches a call's memory only once it has claimed a part, which the caller waits for.
 """
 
 import ctypes

@@ -4,6 +4,8 @@ from typing import Any
 
 from hotlap.report import text
 
+_MOST_SHAPES = 8
+
 
 def _error(result: dict[str, Any]) -> str:
     return "not checked" if result["error"] is None else text.error(result["error"])
@@ -38,7 +40,20 @@ def show_exports(results: list[dict[str, Any]]) -> None:
 def show_exported_plan(result: dict[str, Any]) -> None:
     for route in result["passed_over"]:
         print(f"'{route['recipe']}' needs hotlap, because {route['reason']}.")
-    print(f"Exported '{result['recipe']}'")
+    library = result["library"]
+    print(f"Exported '{result['recipe']}'" + (f" for {library['cpu']} on {library['system']}" if library else ""))
     for file in result["files"]:
         print(f"Wrote {file}")
-    print("The exported model raises for a call outside any limits under checked_for in settings.json.")
+    if not library:
+        print("The exported model raises for a call outside any limits under checked_for in settings.json.")
+        return
+    for sizes in filter(None, library["shapes"][:_MOST_SHAPES]):
+        print(
+            text.plain(
+                "It takes " + ", ".join(f"{axis} {each.replace('*', 'of any size')}" for axis, each in sizes.items())
+            )
+        )
+    more = ["Its header lists more shapes."] * (len(library["shapes"]) > _MOST_SHAPES)
+    for line in (*more, *library["notes"], *["Its answers were checked against Python's."] * library["checked"]):
+        print(text.plain(line))
+    print(f"To build the example, in that folder: {library['build']}")

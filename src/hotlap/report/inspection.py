@@ -1,4 +1,4 @@
-"""A model's description in a terminal."""
+"""A model's description, as facts and in a terminal."""
 
 from typing import Any
 
@@ -17,19 +17,28 @@ _MOST_ROWS = 20
 def show_inspection(report: dict[str, Any]) -> None:
     screen = text.console()
     screen.print(text.plain(report["model"]), style="bold", soft_wrap=True)
-    screen.print(text.fact_table(_facts(report)))
-    if plan := report.get("plan"):
-        screen.print()
-        screen.print(text.fact_table(_plan_facts(plan)))
-    if "device" in report:
-        lines = placement_lines(report) or ["the whole model"]
-        screen.print()
-        screen.print(text.fact_table([("Runs on", place(report)), *_listed("Placement", lines)]))
+    for index, rows in enumerate(sections(report).values()):
+        if index:
+            screen.print()
+        screen.print(text.fact_table(rows))
     if report.get("profile"):
         screen.print()
         screen.print(_profile_table(report["profile"]))
     for index, note in enumerate(report["notes"]):
         screen.print("\n" * (not index) + text.plain(note), soft_wrap=True)
+
+
+def sections(report: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
+    """Each has facts under their headings. One with no heading continues the last."""
+    found = {"Model": _facts(report)}
+    if native := report.get("native"):
+        found["The native compiler"] = _native_facts(native)
+    if plan := report.get("plan"):
+        found["Plan"] = _plan_facts(plan)
+    if "device" in report:
+        lines = placement_lines(report) or ["the whole model"]
+        found["Device"] = [("Runs on", place(report)), *_listed("Placement", lines)]
+    return found
 
 
 def _count(value: float, unit: str = "") -> str:
@@ -64,6 +73,23 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
         at = f" at {text.shapes(report['shapes'], _MOST_ROWS)}" if report["shapes"] else ""
         rows.append(("FLOPs", f"{_count(report['flops'], 'FLOP')} in products and convolutions{at}"))
     return rows
+
+
+def _native_facts(native: dict[str, Any]) -> list[tuple[str, str]]:
+    takes, leaves, stretches = native["takes"], native["leaves"], native["stretches"]
+    if native["reason"]:
+        summary = f"{'not known' if native['whole'] is None else 'takes none of it'}, as {native['reason']}"
+    elif native["whole"]:
+        summary = "takes the whole model"
+    else:
+        count, left = sum(takes.values()), sum(each["count"] for each in leaves)
+        summary = f"takes {count:,} of {count + left:,} operators, in {stretches} stretch{'es' * (stretches > 1)}"
+    by_reason: dict[str, list[str]] = {}
+    for each in leaves:
+        by_reason.setdefault(each["reason"], []).append(f"{each['operator']} {each['count']}")
+    rows = [("Native", summary)]
+    rows += [("It takes", ", ".join(f"{name} {count}" for name, count in takes.items()))] * bool(takes and leaves)
+    return rows + _listed("It leaves", [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()])
 
 
 def _plan_facts(plan: dict[str, Any]) -> list[tuple[str, str]]:

@@ -71,8 +71,8 @@ class Rewriter:
     def remarks(self, steps: list[Step]) -> dict[str, Any]:
         return self._remarks.get(f"model-{json_digest(steps)[:12]}", {})
 
-    def survey(self) -> GraphSummary:
-        notes: list[str] = []
+    def exact_steps(self, notes: list[str]) -> list[Step]:
+        """The rewrites that lose no precision and apply. One that fails adds to `notes`."""
         steps: list[Step] = [{"name": "widen"}] if self._applies([], "widen", notes) else []
         steps.append({"name": "clean"})
         has_ifs = any(node.op_type == "If" for node in graphs.skeleton(self.folder / self.make(steps)).graph.node)
@@ -81,6 +81,10 @@ class Rewriter:
             is_blind = name == "trim" and (self._generated or (has_ifs and self._read(steps)[2]))
             if not is_blind and self._applies(steps, name, notes):
                 steps.append({"name": name})
+        return steps
+
+    def survey(self) -> GraphSummary:
+        steps = self.exact_steps(notes := list[str]())
         path = self.folder / self.make(steps)
         model, hazards, unreached = self._read(steps)
         notes += [

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -41,20 +41,9 @@ def apply(
     Linear layers are in int8 only if it `fits` them to the samples. `is_narrow` is as `narrow` in the int8 rewrite.
     Once some layer needs fp32, attention has it too, unless it `rounds_attention` all the same.
     """
-    proto = _typed(job.model, job.feeds[0])
-    model = graphs.from_proto(proto, job.model.parent)
-    if model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET:
-        raise NotApplicable(f"the graph cannot be raised to opset {_LEAST_OPSET}")
-    graph = import_graph(model, random_values(proto.graph))
-    passed_on = sorted(graph.outputs - graph.writers().keys())
-    if any(graph.dtypes[name] not in IN_REGISTERS for name in passed_on):
-        raise NotApplicable("an output is an input or a weight of a type that no kernel takes")
-    if precision != "fp32":
-        round_tables(job, graph)
-    fuse(graph)
-    stretches = partition(graph, keeps_all)
-    if not any(stretch.is_native for stretch in stretches):
-        raise NotApplicable("it has no kernel for any of the layers")
+    proto, model, graph, stretches, passed_on = division = divided(job, precision, keeps_all)
+    if division.refusal:
+        raise NotApplicable(division.refusal)
     last = [stretch for stretch in stretches if stretch.is_native][-1]
     last.outputs += passed_on
     last.inputs += [name for name in passed_on if name not in graph.constants and name not in last.inputs]
@@ -67,12 +56,54 @@ def apply(
     segments = [writer.segment(stretch) for stretch in stretches]
     writer.add_examples(segments)
     write_program(job.folder, segments, {name: np.asarray(tensor) for name, tensor in writer.tensors.items()})
-    left = [part for stretch in stretches if not stretch.is_native for part in stretch.parts if not part.is_known]
-    places = {origin for part in left for origin in part.origins}
-    counts = Counter((proto.graph.node[at].op_type, graph.reasons.get(at, _BETWEEN)) for at in sorted(places))
-    job.remarks["left_to_onnxruntime"] = [
-        {"operator": operator, "count": count, "reason": reason} for (operator, reason), count in counts.items()
-    ]
+    job.remarks["left_to_onnxruntime"] = division.left()
+
+
+class Division(NamedTuple):
+    """A graph, fused and cut into stretches."""
+
+    proto: onnx.ModelProto
+    model: ir.Model
+    graph: Graph
+    stretches: list[Stretch]
+    passed_on: list[str]
+    """The outputs that are inputs or weights."""
+
+    @property
+    def refusal(self) -> str | None:
+        return None if any(each.is_native for each in self.stretches) else "it has no kernel for any of the layers"
+
+    def _left_places(self) -> set[int]:
+        parts = [part for stretch in self.stretches if not stretch.is_native for part in stretch.parts]
+        return {origin for part in parts if not part.is_known for origin in part.origins}
+
+    def left(self) -> list[dict[str, Any]]:
+        """The operators that run in ONNX Runtime. Those that are the cause come first."""
+        nodes, reasons = self.proto.graph.node, self.graph.reasons
+        places = sorted(self._left_places(), key=lambda at: (at not in reasons, at))
+        counts = Counter((nodes[at].op_type, reasons.get(at, _BETWEEN)) for at in places)
+        return [{"operator": name, "count": count, "reason": reason} for (name, reason), count in counts.items()]
+
+    def taken(self) -> dict[str, int]:
+        """The others, with the arithmetic on shapes that is done as a call is laid out."""
+        left = self._left_places()
+        taken = Counter(node.op_type for at, node in enumerate(self.proto.graph.node) if at not in left)
+        return {} if self.refusal else dict(taken.most_common())
+
+
+def divided(job: Job, precision: str = "fp32", keeps_all: bool = False) -> Division:
+    proto = _typed(job.model, job.feeds[0])
+    model = graphs.from_proto(proto, job.model.parent)
+    if model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET:
+        raise NotApplicable(f"the graph cannot be raised to opset {_LEAST_OPSET}")
+    graph = import_graph(model, random_values(proto.graph))
+    passed_on = sorted(graph.outputs - graph.writers().keys())
+    if any(graph.dtypes[name] not in IN_REGISTERS for name in passed_on):
+        raise NotApplicable("an output is an input or a weight of a type that no kernel takes")
+    if precision != "fp32":
+        round_tables(job, graph)
+    fuse(graph)
+    return Division(proto, model, graph, partition(graph, keeps_all), passed_on)
 
 
 def _typed(path: Path, feed: Feed) -> onnx.ModelProto:

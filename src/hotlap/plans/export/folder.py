@@ -2,7 +2,9 @@
 
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ class ExportedPlan:
     recipe: str
     passed_over: list[dict[str, str]]
     """The `recipe` of each faster route, and the `reason` why its files could have given wrong answers."""
+    library: dict[str, Any] | None = None
+    """What a C library is called, runs on and takes."""
 
 
 def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
@@ -34,25 +38,33 @@ def export_plan(plan_path: StrPath, folder: StrPath) -> ExportedPlan:
     plan, folder = read_plan(Path(plan_path).expanduser().absolute()), Path(folder).expanduser()
     winner, passed_over = plan.routes[0].recipe, list[dict[str, str]]()
     if winner.backend == native.NAME:
-        reason = "it is compiled as it loads. For the fastest recipe that needs no hotlap, tune with --without native"
+        reason = "it is compiled as it loads. Export it with --format c, or tune with --without native"
         passed_over.append({"recipe": winner.name, "reason": reason})
     elif not backend_of(winner).standalone:
         raise InputError(f"This plan's winner, '{winner.name}', runs only in Python. Open it with hotlap.load.")
-    _check_destination(folder)
+    check_destination(folder)
     for route in _candidates(plan):
         try:
-            with replacing_folder(folder.resolve(), plan.readers) as scratch:
-                settings = write_route(plan, route, scratch)
-                files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
-                write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings, "files": files})
+            return write_folder(plan, route, folder, passed_over, partial(write_route, plan, route))
         except Inexpressible as reason:
             passed_over.append({"recipe": route.recipe.name, "reason": str(reason)})
-        else:
-            return ExportedPlan([folder / name for name in (*files, SETTINGS)], route.recipe.name, passed_over)
     raise InputError(
         f"This plan's winner, '{winner.name}', needs hotlap, because {passed_over[0]['reason']}. "
         "Open it with hotlap.load."
     )
+
+
+def write_folder(
+    plan: Plan, route: Route, folder: Path, passed_over: list[dict[str, str]], write: Callable[[Path], dict[str, Any]]
+) -> ExportedPlan:
+    """`write` fills a scratch folder, and returns the settings that are its own."""
+    with replacing_folder(folder.resolve(), plan.readers) as scratch:
+        settings = write(scratch)
+        files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
+        write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings, "files": files})
+        check_destination(folder)  # again, since writing can take a minute
+    paths = [folder / name for name in (*files, SETTINGS)]
+    return ExportedPlan(paths, route.recipe.name, passed_over, settings.get("library"))
 
 
 def _candidates(plan: Plan) -> list[Route]:
@@ -86,7 +98,7 @@ def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> di
     }
 
 
-def _check_destination(folder: Path) -> None:
+def check_destination(folder: Path) -> None:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     try:

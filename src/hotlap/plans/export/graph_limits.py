@@ -114,7 +114,7 @@ def _as_limit(bound: float, spec: ValueSpec, whole: Callable[[float], int]) -> n
 
 def _pin(graph: Refusals, spec: ValueSpec, width: int, seen: set[str]) -> None:
     """Allow only the settings that the samples had."""
-    values, settings = graph.floats(spec), _guessed(spec, width, seen)
+    values, settings = graph.floats(spec), guessed_settings(spec, width, seen)
     runs = graph.add("Reshape", values, np.array([-1, 1, width]))
     distances = graph.with_axes("ReduceSum", graph.add("Abs", graph.add("Sub", runs, settings)), [2], keepdims=0)
     equal = graph.add("Cast", graph.add("Less", distances, np.finfo(np.float32).tiny), to=ir.DataType.FLOAT)
@@ -123,7 +123,7 @@ def _pin(graph: Refusals, spec: ValueSpec, width: int, seen: set[str]) -> None:
     graph.refuse(f"this model was checked only for the settings of {spec.name} that its samples had", unseen, empty)
 
 
-def _guessed(spec: ValueSpec, width: int, digests: set[str]) -> np.ndarray:
+def guessed_settings(spec: ValueSpec, width: int, digests: set[str]) -> np.ndarray:
     """The settings behind these digests, one to a row. A plan holds only digests, as settings are part of a sample."""
     guesses: Iterable[Sequence[int]] = ([value] for value in _GUESSES)
     if width <= _NARROW:

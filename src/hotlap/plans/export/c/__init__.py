@@ -1,0 +1,1 @@
+"""A plan that native runs whole, as a library for C."""
