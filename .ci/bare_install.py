@@ -58,7 +58,8 @@ def check_the_size() -> None:
 
 
 def check_the_package_data() -> None:
-    assert resources.files("hotlap").joinpath("py.typed").is_file()
+    for name in ("py.typed", "plans/export/c/runtime.c", "plans/export/c/header.h"):
+        assert resources.files("hotlap").joinpath(name).is_file(), name
     assert command("kernels rank --m 128 --n 4096 --k 4096")["ranking"]
 
 

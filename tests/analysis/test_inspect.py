@@ -51,6 +51,29 @@ def test_a_model_with_no_usable_inputs_is_still_described(tmp_path):
     path = graphs.save(tmp_path / "m.onnx", [node("Abs", ["x"], ["y"])], [value("x", None)], [value("y", None)])
     report = hotlap.inspect(path)
     assert report["operators"] == {"Abs": 1} and report["flops"] is None and "--shape" in report["notes"][0]
+    assert report["native"]["whole"] is None and "--shape" in report["native"]["reason"]
+
+
+def test_what_native_takes_and_why_it_leaves_the_rest(cli, model, tmp_path):
+    whole = {"whole": True, "stretches": 1, "takes": {"MatMul": 4, "Tanh": 4}, "leaves": [], "reason": None}
+    assert hotlap.inspect(model)["native"] == whole
+    steps = [("MatMul", ["x", "w"]), ("Cos", ["v0"]), ("Neg", ["v1"]), ("Cos", ["v2"]), ("MatMul", ["v3", "w"])]
+    nodes = [node(operator, inputs, [f"v{at}"]) for at, (operator, inputs) in enumerate(steps)]
+    path = graphs.save(tmp_path / "<m>.onnx", nodes, [value("x", [1, 4])], [value("v4", [1, 4])], {"w": ones(4, 4)})
+    native = cli("inspect", path, "--json").json["native"]
+    assert (native["whole"], native["stretches"], native["takes"]) == (False, 2, {"MatMul": 2})
+    assert [(each["operator"], each["count"]) for each in native["leaves"]] == [("Cos", 2), ("Neg", 1)]
+    shown = cli("inspect", path, "--profile", "--html", tmp_path / "m.html").out
+    page = (tmp_path / "m.html").read_text(encoding="utf-8")
+    for text in (shown, page):
+        assert "takes 2 of 5 operators" in text and "Cos 2: there is no kernel for it" in text
+    assert "<m>" not in page and "Time by operator" in page
+
+
+def test_a_model_with_no_layer_for_native(tmp_path):
+    path = graphs.save(tmp_path / "m.onnx", [node("Abs", ["x"], ["y"])], [value("x", [3])], [value("y", [3])])
+    native = hotlap.inspect(path)["native"]
+    assert (native["whole"], native["takes"]) == (False, {}) and "no kernel" in native["reason"]
 
 
 def test_a_profile(cli, model, quickly):

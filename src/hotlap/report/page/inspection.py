@@ -15,4 +15,4 @@ def inspection_page(report: dict[str, Any]) -> str:
             for each in entries
         ]
         parts.append(section("Time by operator", table(("Operator", "Calls>", "Time>", "Share>"), rows)))
-    return page(report["model"], tag("h1", report["model"]), parts, bullets(report["notes"]))
+    return page(f"{report['model']}: hotlap inspect", tag("h1", report["model"]), parts, bullets(report["notes"]))

@@ -9,13 +9,17 @@ from hotlap.native.kernels.attention import Attention
 from hotlap.native.kernels.launch import Operation
 from hotlap.native.kernels.lookup import Lookup
 from hotlap.native.kernels.maps import Map
+from hotlap.native.kernels.products import Product
 from hotlap.native.kernels.recurrent import Recurrence
+from hotlap.native.kernels.rounding import RoundRows
 from hotlap.native.views import Shape, View
-from hotlap.plans.export.c.program import Program, differ
+from hotlap.plans.export.c.program import Program
 from hotlap.plans.export.c.shapes import FreeAxis
 
 _FEW, _MANY, _TRIED = 3, 4099, 5
 _MOST_CONSTANT_BYTES = 64 << 20
+_KNOWN = (Map, Product, RoundRows, Attention, Lookup, Recurrence)
+"""Those whose every way across rows `_reach` knows."""
 
 
 def output_axes(program: Program, axis: FreeAxis, feed: Callable[[int], Feed]) -> list[int] | None:
@@ -55,7 +59,7 @@ def output_axes(program: Program, axis: FreeAxis, feed: Callable[[int], Feed]) -
     if scaled([each.shape for each in apart[0]], axes, _TRIED) != [each.shape for each in together]:
         return None
     joined = [np.concatenate(parts, at) for at, parts in zip(axes, zip(*apart, strict=True), strict=True)]
-    return None if differ(together, joined) else axes
+    return None if program.differ(together, joined) else axes
 
 
 def scaled(shapes: list[Shape], axes: list[int], factor: int) -> list[Shape]:
@@ -66,24 +70,38 @@ def scaled(shapes: list[Shape], axes: list[int], factor: int) -> list[Shape]:
 def _keeps_rows_apart(few: Operation, many: Operation, rows: int) -> bool:
     """One operation, as it was traced for `_FEW` rows and for `rows`."""
 
-    def has_every_row(small: View, large: View) -> bool:
-        axes = zip(small.shape, large.shape, large.strides, strict=False)
-        is_in_order = all(stride >= 0 for before, size, stride in axes if size != before)
-        return is_in_order and small.compact().size * rows == large.compact().size * _FEW
+    def has_each_row_once(small: View, large: View) -> bool:
+        """With no padding beside them, and in order. Other kinds of operation must have them on the first axis."""
+        grown = [at for at, size in enumerate(small.shape) if large.shape[at : at + 1] != (size,)]
+        return (
+            small.ndim == large.ndim
+            and (type(few) in _KNOWN or grown == [0])
+            and all(large.strides[at] >= 0 for at in grown)
+            and small.compact().size * rows == large.compact().size * _FEW
+            and small.buffer.size * rows == large.buffer.size * _FEW
+        )
 
     if type(few) is not type(many) or len(few.inputs) != len(many.inputs) or _reach(few) != _reach(many):
         return False
-    for at, (small, large) in enumerate(zip(few.inputs, many.inputs, strict=True)):
+    for small, large in zip(few.inputs, many.inputs, strict=True):
         one, other = small.buffer.array, large.buffer.array
         if one is None or other is None:
             is_batched = small.buffer.size != large.buffer.size
-            if is_batched and not (has_every_row(small, large) and has_every_row(few.result, many.result)):
+            if is_batched and not (has_each_row_once(small, large) and has_each_row_once(few.result, many.result)):
                 return False
-        elif one is other or (isinstance(few, Lookup) and at):  # fixed indices only move values
+        elif one is other or _picks_own_rows(many, large, rows):
             continue
         elif not np.array_equal(np.unique(one), np.unique(other), equal_nan=True):  # as when it counts the rows
             return False
     return True
+
+
+def _picks_own_rows(operation: Operation, indices: View, rows: int) -> bool:
+    """Whether these are fixed indices that take each row's results from that row's part of a table."""
+    if not isinstance(operation, Lookup) or indices is not operation.inputs[1] or indices.size % rows:
+        return False
+    (table, _), picks = operation.inputs, np.reshape(indices.buffer.array, (rows, -1))  # type: ignore[arg-type]
+    return table.buffer.array is None and bool((picks * rows // table.shape[1] == np.arange(rows)[:, None]).all())
 
 
 def _reach(operation: Operation) -> int:

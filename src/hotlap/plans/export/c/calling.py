@@ -11,7 +11,7 @@ import onnx
 BAD_VALUES = 3
 
 
-class _Tensor(ctypes.Structure):
+class Tensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("bytes", ctypes.c_size_t),
@@ -21,7 +21,7 @@ class _Tensor(ctypes.Structure):
     )
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "_Tensor":
+    def of(cls, array: np.ndarray) -> "Tensor":
         kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         return cls(array.ctypes.data, array.nbytes, kind, array.ndim, array.shape)
 
@@ -39,13 +39,13 @@ class Library:
 
     def answers(self, arrays: list[np.ndarray]) -> list[np.ndarray] | None:
         arrays = [np.asarray(array, order="C") for array in arrays]
-        inputs, outputs = (_Tensor * len(arrays))(*map(_Tensor.of, arrays)), (_Tensor * self._output_count)()
+        inputs, outputs = (Tensor * len(arrays))(*map(Tensor.of, arrays)), (Tensor * self._output_count)()
         arguments = (self._model, inputs, ctypes.c_size_t(len(inputs)), outputs, ctypes.c_size_t(len(outputs)))
         self.status = self._call("output_shapes", *arguments)
         if self.status:
             return None
         results = [np.empty(x.shape[: x.rank], onnx.helper.tensor_dtype_to_np_dtype(x.type)) for x in outputs]
-        outputs[:] = [*map(_Tensor.of, results)]
+        outputs[:] = [*map(Tensor.of, results)]
         self.status = self._call("run", *arguments)
         return None if self.status else results
 

@@ -19,7 +19,7 @@ from hotlap.plans import probes
 from hotlap.plans.export.c.calling import BAD_VALUES, Library
 from hotlap.plans.export.c.layout import Layout
 from hotlap.plans.export.c.limits import Limits
-from hotlap.plans.export.c.program import Program, differ, source_route, whole_route
+from hotlap.plans.export.c.program import Program, source_route, whole_route
 from hotlap.plans.export.c.sources import C_TYPES, MOST_AXES, Sources, packaged
 from hotlap.plans.export.c.toolchain import find_compiler, instruction_set
 from hotlap.plans.export.folder import ExportedPlan, check_destination, write_folder
@@ -87,16 +87,17 @@ def _require_c_types(layout: Layout) -> None:
 def _recheck(plan: Plan, route: Route, program: Program) -> list[str]:
     """Another instruction set may round weights otherwise, so it takes the probes, as it would to load the plan."""
     target, source = program.target.name, source_route(plan)
-    if target == plan.report.get("instructions", target) or not program.runs_here:
+    if target == plan.report.get("instructions") or not program.runs_here:
         return []
-    if not source or (first_error := next(iter(plan.probes.get("errors", ())), None)) is None:
+    if not source or program.probe_error is None:
         return [f"The plan has no probes, so its error with {target} was not measured."]
 
     def build(alone: Plan) -> Any:
         is_native = alone.routes[0].model == route.model
         return SimpleNamespace(run=lambda _, feed: program.answers(feed)) if is_native else Model._from_plan(alone)
 
-    if failure := probes.failure_here(replace(plan, kind="onnx", routes=[route, source]), route, first_error, build):
+    both = replace(plan, kind="onnx", routes=[route, source])
+    if failure := probes.failure_here(both, route, program.probe_error, build):
         raise CheckError(f"'{route.recipe.name}' fails with {target}, because {failure}. Tune on such a CPU.")
     return []
 
@@ -146,7 +147,7 @@ def _check(sources: Sources, path: Path, plan: Plan) -> str | None:
         for feed in [*feeds, _repeated(_example_values(sources), sources)]:
             expected = None if sources.route.out_of_bounds(feed) else program.answers(feed)
             actual = library.answers([*feed.values()])
-            if differ(expected, actual) if expected and actual else expected or library.status != BAD_VALUES:
+            if program.differ(expected, actual) if expected and actual else expected or library.status != BAD_VALUES:
                 raise CheckError(
                     f"The library's answers differ from Python's (status {library.status}), so it was not written."
                 )

@@ -26,7 +26,6 @@ from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 
 _ROUNDING = 1e-4
-"""Sums in another order differ by less, even where that changes some of the codes that they are rounded to."""
 
 
 def source_route(plan: Plan) -> Route | None:
@@ -65,6 +64,7 @@ def _feeds(plan: Plan, shapes: Shapes | None) -> list[Feed]:
 class Program:
     def __init__(self, plan: Plan, route: Route, target: InstructionSet) -> None:
         self.signature, self.target, self.runs_here = plan.signature, target, target in available()
+        self.probe_error: float | None = next(iter(plan.probes.get("errors", ())), None)
         self.refusal = ""
         """Why it last could not be traced."""
         plan.use(route.model, self._load)
@@ -101,15 +101,15 @@ class Program:
         """The generated calls' values, repeated or cut to these shapes."""
         return {name: np.resize([feed[name] for feed in self.feeds], shape) for name, shape in shapes.items()}
 
-
-def differ(expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
-    for wanted, given in zip(expected, actual, strict=True):
-        if (wanted.shape, wanted.dtype) != (given.shape, given.dtype):
-            return True
-        finite = np.isfinite(wanted) & (wanted.dtype.kind == "f")
-        close = wanted[finite].astype(np.float64)
-        if not np.array_equal(wanted[~finite], given[~finite], equal_nan=True) or not (
-            np.linalg.norm(given[finite] - close) <= _ROUNDING * np.linalg.norm(close)
-        ):
-            return True
-    return False
+    def differ(self, expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
+        """By more than sums in another order do. Those can round to other codes, and so vary as much as the error."""
+        for wanted, given in zip(expected, actual, strict=True):
+            if (wanted.shape, wanted.dtype) != (given.shape, given.dtype):
+                return True
+            finite = np.isfinite(wanted) & (wanted.dtype.kind == "f")
+            close = wanted[finite].astype(np.float64)
+            allowed = max(_ROUNDING, 2 * (self.probe_error or 0)) * np.linalg.norm(close)
+            is_close = np.linalg.norm(given[finite] - close) <= allowed
+            if not (is_close and np.array_equal(wanted[~finite], given[~finite], equal_nan=True)):
+                return True
+        return False
