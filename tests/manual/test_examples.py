@@ -3,8 +3,10 @@
 import ast
 import functools
 import inspect
+import json
 import re
 import shlex
+import subprocess
 import sys
 from operator import attrgetter
 from pathlib import Path
@@ -112,7 +114,7 @@ def follow(tmp_path, monkeypatch):
 
 
 def test_every_page_with_examples_is_followed():
-    followed = {"README.md", "tuning.md", "benchmarking.md", "pytorch.md", "kernels.md", "hardware.md"}
+    followed = {"README.md", "tuning.md", "benchmarking.md", "pytorch.md", "kernels.md", "hardware.md", "plans.md"}
     runnable = {page.name for page in PAGES for _, text in steps(page) if not NEEDS_MORE_THAN_A_CPU.search(text)}
     assert runnable == followed | {"architecture.md"}
 
@@ -163,6 +165,29 @@ def test_the_kernels_and_hardware_pages(follow):
         names = follow("docs/kernels.md")
     assert len(names["predictor"].candidates) == 3
     follow("docs/hardware.md")
+
+
+@pytest.mark.slow
+def test_the_plans_page(follow, tmp_path):
+    from native.test_c_export import ARM, need, planned
+
+    need("cc", ARM)
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    text = f"""({", ".join(f"int64[batch, tokens] {name}" for name in names)}) => (float[batch, tokens, 8] y) {{
+        e = Gather(table, input_ids) y = MatMul(e, w) }}"""
+    path = toy.write(tmp_path / "minilm.onnx", text, table=toy.normal(50, 8), w=toy.normal(8, 8))
+    planned(path, dict.fromkeys(names, np.ones((1, 12), np.int64)))
+    text = "(float[batch, 3, h, w] image) => (float[batch, 4, a, b] y) { y = Conv<strides=[8, 8]>(image, k) }"
+    planned(toy.write(tmp_path / "detector.onnx", text, k=toy.normal(4, 3, 8, 8)), {"image": toy.normal(1, 3, 8, 8)})
+    follow("docs/plans.md")
+    assert "h = 320-640/32" in Path("out/hotlap_detector.h").read_text()
+
+    assert CliRunner().invoke(app, ["export", "minilm.lap", "-o", "out", "--format", "c"]).exit_code == 0
+    call = next(text for language, text in blocks("docs/plans.md") if language == "c")
+    start = '#include <stdio.h>\n#include "hotlap_minilm.h"\nint64_t ids[12], mask[12], types[12]; float states[96];'
+    Path("out/example.c").write_text(f"{start}\nint main(void) {{\n{call}\nreturn status; }}")
+    build = json.loads(Path("out/settings.json").read_text())["library"]["build"]
+    subprocess.run(f"{build} && ./example", shell=True, cwd="out", check=True)
 
 
 def test_the_ranking_shown_is_the_shipped_models():

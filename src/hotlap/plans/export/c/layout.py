@@ -64,7 +64,10 @@ class Layout:
     def _lay_out_usual(self) -> None:
         """All that the plan allows. If those are too many, more and more axes keep the samples' size."""
         axes = list(enumerate(self.space.axes))[: -1 if self.output_axes else None]
-        fixed = [{n: [axis.tuned] for n, axis in axes if axis.is_batch}, {n: [axis.tuned] for n, axis in axes}]
+        fixed: list[Region] = [
+            {n: [axis.tuned] for n, axis in axes if axis.is_batch},
+            {n: [axis.tuned] for n, axis in axes},
+        ]
         fault = None
         for region in ({}, *filter(None, fixed)):
             try:

@@ -1,6 +1,7 @@
 """A plan's native route, traced for the library's CPU and run on this one."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,14 +44,15 @@ def whole_route(plan: Plan) -> Route:
             return route
     if not (is_native and left) and (source := source_route(plan)):
         path = plan.checked_path(source.model)
-        with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
+        # The plan is refused in any case, and this only says more of why.
+        with suppress(Exception), tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
             left = coverage(path, read_onnx(path).signature, _feeds(plan, None)[0], Path(scratch))["leaves"]
     if left or is_native:
         listed = "".join(f"\n  {each['operator']} ({each['count']}): {each['reason']}" for each in left or ())
         raise InputError(f"A C library needs a plan that native runs whole, and it leaves to ONNX Runtime:{listed}")
     raise InputError(
-        f"A C library needs a plan that native won, and this one's winner is '{route.recipe.name}'. If native was in "
-        "the race, leave out what beat it: tune with --without onnxruntime --without openvino --without pytorch."
+        f"A C library needs a plan that native won, and this one's winner is '{route.recipe.name}'. To leave out what "
+        "may beat it, tune with --device cpu --without onnxruntime --without openvino --without pytorch."
     )
 
 
