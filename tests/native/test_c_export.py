@@ -175,7 +175,8 @@ def test_two_models_in_a_program_with_many_threads(text, mlp, tmp_path):
     other, copy = Exported(mlp, "--name", "model"), shutil.copy(text.folder / "libtext.so", tmp_path / "copy.so")
     source = ["-std=c++11", "-pthread", HERE / "two_models.cpp", "-o", tmp_path / "both"]
     subprocess.run(["c++", *STRICT, *source, *text.linking, *other.linking, "-ldl"], check=True)
-    subprocess.run([tmp_path / "both", text.weights, other.weights, copy], check=True, timeout=600)
+    exact = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}  # or freed blocks count as in use
+    subprocess.run([tmp_path / "both", text.weights, other.weights, copy], check=True, timeout=600, env=exact)
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", copy], text=True).split()
     assert symbols and all(name.startswith("text_") for name in symbols)
 
@@ -283,14 +284,18 @@ def test_the_models_own_checks_refuse_a_call(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_module(tmp_path):
+def test_a_modules_plan(tmp_path):
     torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
-    module = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 5)).eval()
-    tuned = hotlap.tune(module, [torch.randn(1, 64) for _ in range(4)], without=["onnxruntime", "openvino", "pytorch"])
-    assert tuned.report["winner"]["recipe"].startswith("native")
-    library, x = Exported(tuned.save(tmp_path / "m.lap")), torch.randn(300, 64)
-    np.testing.assert_allclose(library([{"x": x.numpy()}])[0][0], tuned(x).numpy(), atol=1e-5)
+    layers = [torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.MaxPool2d(2), torch.nn.Flatten(), torch.nn.Linear(128, 5)]
+    module, x = torch.nn.Sequential(*layers).eval(), normal(300, 3, 8, 8)
+    plan = read_plan(hotlap.load(module, [torch.from_numpy(x[:1])], device="cpu").save(tmp_path / "m.lap"))
+    rewriter = Rewriter(plan.folder, plan.routes[0].model, plan.signature, [{"input": x[:1]}], generated=False)
+    routes = [Route(FP32, program := rewriter.make(FP32.rewrites), checks=True), plan.routes[-1]]
+    files = plan.files | folder_digests(plan.folder, program.partition("/")[0])
+    replace(plan, routes=routes, files=files, extra=plan.extra | {"finite_inputs": [0]}).write_manifest()
+    (answer,), refusal = Exported(plan.folder)([{"input": x}, {"input": x[:1] * np.float32(np.inf)}])
+    np.testing.assert_allclose(answer, module(torch.from_numpy(x)).detach(), atol=1e-5)
+    assert refusal == BAD_VALUES
 
 
 def images(folder):

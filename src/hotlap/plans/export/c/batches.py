@@ -12,7 +12,7 @@ from hotlap.native.kernels.maps import Map
 from hotlap.native.kernels.products import Product
 from hotlap.native.kernels.recurrent import Recurrence
 from hotlap.native.kernels.rounding import RoundRows
-from hotlap.native.views import Shape, View
+from hotlap.native.views import Buffer, Shape, View
 from hotlap.plans.export.c.program import Program
 from hotlap.plans.export.c.shapes import FreeAxis
 
@@ -45,7 +45,8 @@ def output_axes(program: Program, axis: FreeAxis, feed: Callable[[int], Feed]) -
     rows = min(axis.highest, _MANY, max(_TRIED, _MOST_CONSTANT_BYTES * _FEW // (few[2] + 1)))
     if not (many := traced(rows)) or len(few[0]) != len(many[0]):
         return None
-    if not all(_keeps_rows_apart(*pair, rows) for pair in zip(few[0], many[0], strict=True)):
+    inner = _inner_buffers(many[0])
+    if not all(_keeps_rows_apart(*pair, rows, inner) for pair in zip(few[0], many[0], strict=True)):
         return None
     pairs = list(zip(few[1], many[1], strict=True))
     axes = [next((at for at, (a, b) in enumerate(zip(*pair, strict=False)) if a != b), -1) for pair in pairs]
@@ -67,13 +68,21 @@ def scaled(shapes: list[Shape], axes: list[int], factor: int) -> list[Shape]:
     return [tuple(size * factor if at == axis else size for at, size in enumerate(shape)) for shape, axis in pairs]
 
 
-def _keeps_rows_apart(few: Operation, many: Operation, rows: int) -> bool:
+def _inner_buffers(operations: list[Operation]) -> set[Buffer]:
+    """Those that only other kinds of operation write and read, and may lay out as they like: trees do, in blocks."""
+    known = {view.buffer for each in operations if type(each) in _KNOWN for view in (*each.inputs, each.result)}
+    return (
+        {each.result.buffer for each in operations} & {x.buffer for each in operations for x in each.inputs}
+    ) - known
+
+
+def _keeps_rows_apart(few: Operation, many: Operation, rows: int, inner: set[Buffer]) -> bool:
     """One operation, as it was traced for `_FEW` rows and for `rows`."""
 
     def has_each_row_once(small: View, large: View) -> bool:
         """With no padding beside them, and in order. Other kinds of operation must have them on the first axis."""
         grown = [at for at, size in enumerate(small.shape) if large.shape[at : at + 1] != (size,)]
-        return (
+        return large.buffer in inner or (
             small.ndim == large.ndim
             and (type(few) in _KNOWN or grown == [0])
             and all(large.strides[at] >= 0 for at in grown)

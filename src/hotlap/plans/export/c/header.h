@@ -44,6 +44,8 @@ extern "C" {
 enum { ${name}_input_count = $input_count, ${name}_output_count = $output_count };
 /* In UTF-8, each followed by a null pointer. */
 extern const char *const ${name}_input_names[], *const ${name}_output_names[];
+/* For each output, such a list of the class labels that its numbers stand for, or else a null pointer. */
+extern const char *const *const ${name}_output_labels[];
 
 typedef struct ${name}_model ${name}_model;
 

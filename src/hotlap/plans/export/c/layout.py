@@ -17,7 +17,7 @@ from hotlap.plans.route import Route
 
 _MOST_SHAPE_BYTES = 256 << 20
 """Of the constants that depend on shapes, such as a causal mask for each length."""
-_BATCHES = [*range(2, 64), *(2**power for power in range(6, 13))]
+_BATCHES = [*range(2, 64), *(eighths << power for power in range(3, 11) for eighths in range(8, 16)), 16384]
 _BATCH_LAUNCHES, _BATCH_SCHEDULES, _BATCH_BYTES = 100_000, 8000, 32 << 20
 """What is spent on batches of more than one row. The bytes are for their constants, and for each one's workspace."""
 

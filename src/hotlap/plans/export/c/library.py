@@ -58,6 +58,7 @@ def export_library(
         unchecked = _check(sources, library, plan)
         notes.extend([*layout.notes, *[f"The library was not run here, as {unchecked}."] * bool(unchecked)])
         about = {"name": name, "cpu": target.name, "system": compiler.triple, "shapes": layout.shapes}
+        about |= {"labels": program.labels}
         about_use = {"build": sources.build_command(), "checked": not unchecked, "notes": notes}
         return {"runtime": "c", "model": library.name, "library": about | about_use}
 
@@ -67,9 +68,9 @@ def export_library(
 def _require_plain_tensors(plan: Plan) -> None:
     if not plan.signature.inputs:
         raise InputError("A C library needs a model that has inputs.")
-    for spec in (*plan.signature.inputs, *plan.signature.outputs):
+    for spec in plan.signature.inputs:
         if not spec.type.startswith("tensor(") or spec.dtype.name not in C_TYPES:
-            raise InputError(f"A C library takes and gives plain tensors of numbers, and '{spec.name}' is {spec.type}.")
+            raise InputError(f"A C library takes plain tensors of numbers, and '{spec.name}' is {spec.type}.")
 
 
 def _require_c_types(layout: Layout) -> None:
@@ -93,8 +94,9 @@ def _recheck(plan: Plan, route: Route, program: Program) -> list[str]:
         return [f"The plan has no probes, so its error with {target} was not measured."]
 
     def build(alone: Plan) -> Any:
-        is_native = alone.routes[0].model == route.model
-        return SimpleNamespace(run=lambda _, feed: program.answers(feed)) if is_native else Model._from_plan(alone)
+        if alone.routes[0].model != route.model:
+            return Model._from_plan(alone)
+        return SimpleNamespace(run=lambda _, feed: program.answers(feed, plan.signature.output_names))
 
     both = replace(plan, kind="onnx", routes=[route, source])
     if failure := probes.failure_here(both, route, program.probe_error, build):

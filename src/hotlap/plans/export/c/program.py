@@ -16,7 +16,7 @@ from hotlap.model.onnx_file import read_onnx
 from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
 from hotlap.native.codegen.targets import InstructionSet, available
 from hotlap.native.frontend.coverage import coverage
-from hotlap.native.layers import Loader
+from hotlap.native.lowering import Loader
 from hotlap.native.program import StoredProgram
 from hotlap.native.runner import NOT_FOR_THESE_SHAPES, NativeModel, NativeSegment
 from hotlap.native.trace import Trace
@@ -38,10 +38,9 @@ def source_route(plan: Plan) -> Route | None:
 def whole_route(plan: Plan) -> Route:
     """The winner, if native runs all of it."""
     route, left = plan.routes[0], plan.report.get("left_to_onnxruntime")
-    if is_native := route.recipe.backend == native.NAME:
-        segments = plan.use(route.model, StoredProgram).segments
-        if len(segments) == 1 and not segments[0].model:
-            return route
+    is_native = route.recipe.backend == native.NAME
+    if is_native and not any(segment.model for segment in plan.use(route.model, StoredProgram).segments):
+        return route
     if not (is_native and left) and (source := source_route(plan)):
         path = plan.checked_path(source.model)
         # The plan is refused in any case, and this only says more of why.
@@ -75,9 +74,13 @@ class Program:
 
     def _load(self, path: Path) -> None:
         stored = StoredProgram(path)
-        (segment,) = stored.segments
+        segment, *labelling = stored.segments
+        made = {node.outputs[0]: node for each in labelling for node in each.nodes}
+        self.labels: dict[str, list[Any]] = {name: node.settings["labels"] for name, node in made.items()}
+        """For each output that Python makes objects of. The library gives the array that they are made from."""
+        self._arrays = [made[name].inputs[0] if name in made else name for name in self.signature.output_names]
         self._example = dict(zip(segment.inputs, segment.example, strict=True))
-        self.outputs = [*self.signature.output_names, *[CHECKS_OUTPUT] * (CHECKS_OUTPUT in segment.outputs)]
+        self.outputs = [*self._arrays, *[CHECKS_OUTPUT] * (CHECKS_OUTPUT in segment.outputs)]
         # With the signature's inputs and outputs, in their order, and no example to compile for.
         segment = replace(segment, inputs=self.signature.input_names, outputs=self.outputs, example=[])
         self._segment = NativeSegment(segment, stored, Loader(stored.tensor, self.target, Arena()), 1, [])
@@ -93,11 +96,11 @@ class Program:
             self.refusal = str(error)
             return None
 
-    def answers(self, feed: Feed) -> list[Any] | None:
-        """Python's, or None where it would hand the call on."""
+    def answers(self, feed: Feed, names: list[str] | None = None) -> list[Any] | None:
+        """Python's, or None where it would hand the call on. They are the library's arrays unless they are named."""
         values = self._model.run(feed)
         passed = values is not None and values.get(CHECKS_OUTPUT, True)
-        return [values[name] for name in self.signature.output_names] if values and passed else None
+        return [values[name] for name in names or self._arrays] if values and passed else None
 
     def feed(self, shapes: Shapes) -> Feed:
         """The generated calls' values, repeated or cut to these shapes."""

@@ -43,6 +43,10 @@ def _braces(items: Iterable[Any]) -> str:
     return "{" + (", ".join(item if isinstance(item, str) else _number(item) for item in items) or "0") + "}"
 
 
+def _strings(items: Iterable[Any]) -> str:
+    return _braces([*(f'"{_text(str(item))}"' for item in items), "NULL"])
+
+
 def _type(dtype: str) -> str:
     return f"HOTLAP_{dtype.upper()}"
 
@@ -69,6 +73,9 @@ class Sources:
         for at, (spec, dtype) in enumerate(self._outputs):
             shape = "?".join(map(_text, self.layout.output_shape(at).split("?"))).replace("??", "? ?")
             lines.append(f'  "{_text(spec.name)}": {_type(dtype)} {shape}')
+            if spec.name in self.layout.program.labels:
+                meaning = "a score for each of" if "float" in dtype else "each is a place in"
+                lines.append(f"      {meaning} {self.name}_output_labels[{at}]")
         if space.axes:
             lines.append("It takes the sizes on any one of these lines. 8-64/8 is from 8 to 64 in steps of 8.")
         for sizes in self.layout.shapes if space.axes else ():
@@ -143,8 +150,10 @@ class Sources:
         lines = [f"#define {key} {value}" for key, value in defined.items()]
         signature = self.layout.program.signature
         for part, names in (("input", signature.input_names), ("output", signature.output_names)):
-            texts = [f'"{_text(name)}"' for name in names]
-            lines.append(f"const char *const {self.name}_{part}_names[] = {_braces([*texts, 'NULL'])};")
+            lines.append(f"const char *const {self.name}_{part}_names[] = {_strings(names)};")
+        labels = map(self.layout.program.labels.get, signature.output_names)
+        lists = [f"(const char *const[]){_strings(each)}" if each else "NULL" for each in labels]
+        lines.append(f"const char *const *const {self.name}_output_labels[] = {_braces(lists)};")
         outputs = [
             [_type(dtype), output_axes[at] if output_axes else -1] for at, (_, dtype) in enumerate(self._outputs)
         ]
