@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from hotlap.native.frontend.fusion import fuse
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.frontend.importing import import_graph, inputs_of
 from hotlap.native.frontend.partition import Stretch, partition
-from hotlap.native.frontend.precisions import assign_precisions, round_tables
+from hotlap.native.frontend.precisions import assign_precisions, round_tables, work_by_place
 from hotlap.native.frontend.precisions import forms as forms
 from hotlap.native.kernels.elementwise import IN_REGISTERS
 from hotlap.native.program import Node, Segment, write_program
@@ -103,7 +104,7 @@ def divided(job: Job, precision: str = "fp32", keeps_all: bool = False) -> Divis
     if precision != "fp32":
         round_tables(job, graph)
     fuse(graph)
-    return Division(proto, model, graph, partition(graph, keeps_all), passed_on)
+    return Division(proto, model, graph, partition(graph, keeps_all, partial(work_by_place, job, model)), passed_on)
 
 
 def _typed(path: Path, feed: Feed) -> onnx.ModelProto:
