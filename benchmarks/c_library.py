@@ -26,6 +26,7 @@ CASES = {  # rows, and tokens to cut a text to
     "mlp": [(1, None), (1000, None)],
     "lstm": [(1, None), (67, None)],
     "minilm": [(3, 16), (1, 128), (32, 24)],
+    "resnet18": [(1, None), (7, None)],
 }
 ROUNDS, SECONDS, FEEDS = 11, 0.1, 4
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]

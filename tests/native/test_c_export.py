@@ -298,6 +298,19 @@ def test_a_modules_plan(tmp_path):
     assert refusal == BAD_VALUES
 
 
+@pytest.mark.parametrize("recipe", [FP32, INT16], ids=["fp32", "int16"])
+def test_a_convolutional_network(tmp_path, recipe):
+    text = """(float[batch, 3, h, w] x) => (float[batch, 64, 1, 1] y) {
+        a = Conv<pads=[1, 1, 1, 1]>(x, first) b = Relu(a) c = Conv<pads=[1, 1, 1, 1]>(b, dense)
+        d = Conv<pads=[1, 1, 1, 1], group=64>(c, depthwise) e = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(d)
+        y = GlobalAveragePool(e) }"""
+    weights = {"first": normal(64, 3, 3, 3), "dense": normal(64, 64, 3, 3), "depthwise": normal(64, 1, 3, 3)}
+    plan = planned(toy.write(tmp_path / "m.onnx", text, **weights), {"x": normal(1, 3, 28, 28)}, recipe)
+    library = Exported(plan, "--shape", "x=*x3x28,56x28,56")
+    assert library.about["shapes"] == [{"batch": "*", "h": "28,56", "w": "28,56"}]
+    assert all(assert_as_in_python(library, plan, [{"x": normal(1, 3, 56, 28)}, {"x": normal(70, 3, 28, 28)}]))
+
+
 def images(folder):
     text = """(float[batch, 2, height, width] x) => (float[batch, 3, 1, 1] y) {
         c = Conv<strides=[2, 2]>(x, w) r = Relu(c) y = GlobalAveragePool(r) }"""

@@ -95,15 +95,15 @@ def encode(
     pool = threads.pool()
     pool.start(thread_count)
     header = threads.schedule_header(len(launches), min(thread_count, pool.cores), pool.address, arrays)
-    return words_of(header, launches, jit.addresses(target, map(emitter_of, launches)))
+    return words_of(header, launches, jit.addresses(target, map(emitter_of, launches)), {})
 
 
 def emitter_of(launch: Launch) -> Emitter:
     return (launched, tuple(launch.arguments), *launch.kernel)
 
 
-def words_of(header: list[int], launches: list[Launch], kernels: list[int]) -> np.ndarray:
-    """Each argument is two words: the array that it lies in, or 0, and a number."""
+def words_of(header: list[int], launches: list[Launch], kernels: list[int], moved: dict[Buffer, int]) -> np.ndarray:
+    """Each argument is two words: the array that it lies in, or 0, and a number. Constants may have `moved`."""
     words = list(header)
     for launch, kernel in zip(launches, kernels, strict=True):
         words += threads.launch_header(kernel, launch.parts, launch.rounds, len(launch.arguments))
@@ -113,9 +113,9 @@ def words_of(header: list[int], launches: list[Launch], kernels: list[int]) -> n
             elif isinstance(argument, View):
                 if argument.reach > argument.buffer.size or argument.offset < 0:
                     raise Unsupported("a view lies outside its buffer")
-                words += (argument.buffer.base, argument.buffer.address + argument.offset)
+                words += (argument.buffer.base, moved.get(argument.buffer, argument.buffer.address) + argument.offset)
             else:
-                words += (argument.base, argument.address)
+                words += (argument.base, moved.get(argument, argument.address))
     return np.array(words, np.int64)
 
 

@@ -36,20 +36,18 @@ class Image:
         self.constant_bytes = 0
         self._blocks: list[bytes] = []
         self._by_head: dict[bytes, list[tuple[int, bytes]]] = defaultdict(list)
-        self._placed: set[Buffer] = set()
-        """The last schedule's constants. The next has the same weights."""
+        self._places: dict[Buffer, int] = {}
+        """Of the last schedule's constants. The next has the same weights."""
 
     def lay_out(self, launches: list[Launch], outputs: list[Shape]) -> Laid:
-        """It moves the launches' constants into the file, after which they cannot run in this process."""
         size, count = place(launches), threads_for(launches, 1 << 30)
-        constants = [each for launch in launches for each in buffers_of(launch) if each.array is not None]
-        for buffer in constants:
-            if buffer not in self._placed:
-                self._placed.add(buffer)
-                buffer.address = self._stored(buffer.array.tobytes())  # type: ignore[union-attr]
-        self._placed = set(constants)
+        self._places = {
+            buffer: self._places[buffer] if buffer in self._places else self._stored(buffer.array.tobytes())
+            for buffer in dict.fromkeys(each for launch in launches for each in buffers_of(launch))
+            if buffer.array is not None
+        }
         kernels = [self.kernels.setdefault(emitter_of(launch), len(self.kernels)) for launch in launches]
-        words = words_of(threads.schedule_header(len(launches), count, 0, []), launches, kernels)
+        words = words_of(threads.schedule_header(len(launches), count, 0, []), launches, kernels, self._places)
         return Laid(words, size, len(launches), count, outputs)
 
     def _stored(self, content: bytes) -> int:

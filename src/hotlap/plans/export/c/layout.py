@@ -62,14 +62,13 @@ class Layout:
                 raise InputError(f"The plan cannot run one of the shapes that were named. {self.program.refusal}")
 
     def _lay_out_usual(self) -> None:
-        """All that the plan allows. If those are too many, more and more axes keep the samples' size."""
+        """All that the plan allows. If those are too many, some axes keep the samples' size."""
         axes = list(enumerate(self.space.axes))[: -1 if self.output_axes else None]
-        fixed: list[Region] = [
-            {n: [axis.tuned] for n, axis in axes if axis.is_batch},
-            {n: [axis.tuned] for n, axis in axes},
-        ]
         fault = None
-        for region in ({}, *filter(None, fixed)):
+        for kinds in ((), (True,), (False,), (True, False)):  # none, the batch, the others, all
+            region: Region = {number: [axis.tuned] for number, axis in axes if axis.is_batch in kinds}
+            if fault and not region:
+                continue
             try:
                 self._lay_out([region])
                 break

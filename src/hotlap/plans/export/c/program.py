@@ -26,7 +26,7 @@ from hotlap.plans import probes
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 
-_ROUNDING = 1e-4
+_IN_FLOATS, _IN_CODES = 1e-4, 1e-3
 
 
 def source_route(plan: Plan) -> Route | None:
@@ -66,6 +66,7 @@ class Program:
     def __init__(self, plan: Plan, route: Route, target: InstructionSet) -> None:
         self.signature, self.target, self.runs_here = plan.signature, target, target in available()
         self.probe_error: float | None = next(iter(plan.probes.get("errors", ())), None)
+        self._noise = max(_IN_CODES if route.recipe.lossy else _IN_FLOATS, 2 * (self.probe_error or 0))
         self.refusal = ""
         """Why it last could not be traced."""
         plan.use(route.model, self._load)
@@ -113,8 +114,7 @@ class Program:
                 return True
             finite = np.isfinite(wanted) & (wanted.dtype.kind == "f")
             close = wanted[finite].astype(np.float64)
-            allowed = max(_ROUNDING, 2 * (self.probe_error or 0)) * np.linalg.norm(close)
-            is_close = np.linalg.norm(given[finite] - close) <= allowed
+            is_close = np.linalg.norm(given[finite] - close) <= self._noise * np.linalg.norm(close)
             if not (is_close and np.array_equal(wanted[~finite], given[~finite], equal_nan=True)):
                 return True
         return False
