@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import suite_models
-from interleave import SPIN_DOWN, calls, check
+from interleave import calls, check
 
 import hotlap
 from hotlap.hardware.cpu import cpu_info
@@ -28,7 +28,7 @@ CASES = {  # rows, and tokens to cut a text to
     "minilm": [(3, 16), (1, 128), (32, 24)],
     "resnet18": [(1, None), (7, None)],
 }
-ROUNDS, SECONDS, FEEDS = 11, 0.1, 4
+SECONDS, TURN, SPIN_DOWN, FEEDS = 7, 0.01, 0.002, 4  # short turns, since a shared machine's speed drifts
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
 
@@ -51,13 +51,18 @@ def in_c(process, count):
 
 
 def race(timers):
-    count, times = max(FEEDS, int(SECONDS / min(timers[0](FEEDS) for _ in range(3)))), ([], [])
-    for number in range(ROUNDS):
-        for which in random.Random(number).sample((0, 1), 2):
+    """Each one's median time, and the median of the rounds' ratios with its 95% interval."""
+    count, times = max(1, int(TURN / min(timers[0](1) for _ in range(5)))), ([], [])
+    end = time.perf_counter() + SECONDS
+    while time.perf_counter() < end:
+        for which in random.Random(len(times[0])).sample((0, 1), 2):
             time.sleep(SPIN_DOWN)
-            timers[which](1 + count // 8)
+            if count > 1:
+                timers[which](1 + count // 8)
             times[which].append(timers[which](count))
-    return *map(statistics.median, times), statistics.median(p / c for p, c in zip(*times, strict=True))
+    ratios = sorted(python / c for python, c in zip(*times, strict=True))
+    low = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
+    return *map(statistics.median, (*times, ratios)), ratios[low], ratios[-1 - low]
 
 
 def measure(name, scratch, on_arm):
@@ -79,8 +84,8 @@ def measure(name, scratch, on_arm):
         command = [*QEMU * on_arm, "./timer", "model.weights", "calls", "answers"]
         with subprocess.Popen(command, cwd=library, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as timer:
             if not on_arm:
-                python, c, ratio = race([partial(in_python, model, feeds), partial(in_c, timer)])
-                figure = f"{ratio:.2f}×, {python * 1e6:,.1f} µs in Python and {c * 1e6:,.1f} µs in C"
+                python, c, ratio, low, high = race([partial(in_python, model, feeds), partial(in_c, timer)])
+                figure = f"{ratio:.2f}× ({low:.2f} to {high:.2f}), {python * 1e6:,.1f} µs to {c * 1e6:,.1f} µs"
                 check(f"{what}, speed against Python", figure, ratio >= 1, "1×")
         expected = np.concatenate([model.run(None, feed)[0].ravel() for feed in feeds])
         error = np.linalg.norm(np.fromfile(library / "answers", np.float32) - expected) / np.linalg.norm(expected)
