@@ -15,6 +15,7 @@ import numpy as np
 from hotlap.errors import CheckError, InputError, brief
 from hotlap.model.signature import CHECKS_OUTPUT, Feed
 from hotlap.native.codegen import jit
+from hotlap.native.threads import WORKSPACE_HEADER
 from hotlap.plans import probes
 from hotlap.plans.export.c.calling import BAD_VALUES, Library
 from hotlap.plans.export.c.layout import Layout
@@ -58,9 +59,8 @@ def export_library(
         unchecked = _check(sources, library, plan)
         notes.extend([*layout.notes, *[f"The library was not run here, as {unchecked}."] * bool(unchecked)])
         about = {"name": name, "cpu": target.name, "system": compiler.triple, "shapes": layout.shapes}
-        about |= {"labels": program.labels}
-        about_use = {"build": sources.build_command(), "checked": not unchecked, "notes": notes}
-        return {"runtime": "c", "model": library.name, "library": about | about_use}
+        about |= {"labels": program.labels, "build": sources.build_command(), "checked": not unchecked, "notes": notes}
+        return {"runtime": "c", "model": library.name, "library": about}
 
     return write_folder(plan, route, folder, [], write)
 
@@ -141,7 +141,7 @@ def _check(sources: Sources, path: Path, plan: Plan) -> str | None:
     smallest = min(layout.image.schedules)
     tried = {smallest, layout.example}
     if layout.output_axes and layout.space.axes[-1].takes(_SPLIT_ROWS):
-        is_small = layout.image.schedules[smallest].workspace_bytes < 1 << 20
+        is_small = layout.image.schedules[smallest].workspace_bytes < WORKSPACE_HEADER + (1 << 20)
         tried.add((*smallest[:-1], _SPLIT_ROWS if is_small else 3))
     feeds = [program.feed(layout.space.shapes(sizes)) for sizes in tried]
     answered = False
