@@ -58,7 +58,7 @@ def export_library(
         (scratch / "example.c").write_text(sources.example(example), encoding="utf-8")
         unchecked = _check(sources, library, plan)
         notes.extend([*layout.notes, *[f"The library was not run here, as {unchecked}."] * bool(unchecked)])
-        about = {"name": name, "cpu": target.name, "system": compiler.triple, "shapes": layout.shapes}
+        about: dict[str, Any] = {"name": name, "cpu": target.name, "system": compiler.triple, "shapes": layout.shapes}
         about |= {"labels": program.labels, "build": sources.build_command(), "checked": not unchecked, "notes": notes}
         return {"runtime": "c", "model": library.name, "library": about}
 
