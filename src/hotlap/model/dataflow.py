@@ -16,13 +16,14 @@ _QUANTISES = {
 _READS_SHAPE_ONLY = {"Shape", "Size"}
 _KEEPS_VALUES = {"Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Expand", "Slice"}
 LAYERS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Einsum"}
+TREE_ENSEMBLES = {"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"}
 _COMPUTES_IN_FLOAT = {"TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", "DequantizeLinear"}
 # For each operator, the inputs whose values (not shapes) decide an output's shape or the path taken.
 _SHAPE_DECIDERS = {
     "NonZero": (0,), "Unique": (0,), "NonMaxSuppression": (0, 1, 2, 3, 4), "Compress": (1,), "If": (0,),
     "Reshape": (1,), "Expand": (1,), "Tile": (1,), "Range": (0, 1, 2), "ConstantOfShape": (0,), "TopK": (1,),
     "Slice": (1, 2, 3, 4), "Pad": (1,), "Resize": (2, 3), "Upsample": (1,), "Split": (1,), "OneHot": (1,),
-    "SplitToSequence": (1,), "MaxUnpool": (2,),
+    "SplitToSequence": (1,), "MaxUnpool": (2,), **dict.fromkeys(TREE_ENSEMBLES, (0,)),
 }  # fmt: skip
 
 
@@ -81,8 +82,13 @@ def random_values(graph: onnx.GraphProto) -> set[str]:
 
 
 def protected_values(graph: onnx.GraphProto) -> set[str]:
-    """Values that must stay exact: they decide a shape or an index, or feed an output that cannot be checked."""
+    """Values that must stay exact: they decide a shape, an index or a branch, or feed an unchecked output."""
     return _Flow(graph).protected_values()
+
+
+def values_before_trees(graph: onnx.GraphProto) -> set[str]:
+    trees = [node for node in graph.node if any(each.op_type in TREE_ENSEMBLES for each in all_nodes([node]))]
+    return _Flow(graph).upstream(name for node in all_nodes(trees) for name in node.input)
 
 
 def values_without_data(graph: onnx.GraphProto) -> set[str]:

@@ -14,6 +14,7 @@ from hotlap.native.kernels.products import MOST_OPERANDS, Product
 from hotlap.native.kernels.recurrent import GATES, WIDEST_STATE, Recurrence
 from hotlap.native.kernels.rounding import RoundRows, row_bytes
 from hotlap.native.trace import Tensor, Trace, check_inputs
+from hotlap.native.trees import trees_node
 from hotlap.native.views import Unsupported, View, common_shape, merged
 from hotlap.native.weights import Arena, Fit, Matrix, pack, panel_for
 
@@ -276,4 +277,5 @@ LAYERS: dict[str, Callable[..., Traced]] = {
     "Convolution": convolution_node,
     "Attention": attention_node,
     "Recurrent": recurrent_node,
+    "Trees": trees_node,
 }

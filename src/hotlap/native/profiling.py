@@ -26,9 +26,8 @@ def stopwatch(model: NativeModel, feed: dict[str, Any]) -> Callable[[], list[Tim
     steps: list[tuple[str, int, Callable[[], Any]]] = []
     for segment, call in model.segments:
         arrays = [values[name] for name in segment.inputs]
-        steps += (
-            _launches(call, arrays) if isinstance(call, NativeSegment) else [("ONNX Runtime", 0, partial(call, arrays))]
-        )
+        label = "ONNX Runtime" if segment.model else "labels"
+        steps += _launches(call, arrays) if isinstance(call, NativeSegment) else [(label, 0, partial(call, arrays))]
 
     def timed() -> list[Timed]:
         times = []

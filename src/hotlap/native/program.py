@@ -17,7 +17,7 @@ from hotlap.native.threads import aligned_bytes
 
 FILE = "model.json"
 _VERSION = 1
-_DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
+_DTYPES = ("float64", "float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 @dataclass
@@ -31,7 +31,10 @@ class Node:
 
 @dataclass
 class Segment:
-    """A stretch of the graph that runs in one call: its nodes natively, or else `model` in ONNX Runtime."""
+    """A stretch of the graph that runs in one call: its nodes natively, or else `model` in ONNX Runtime.
+
+    The last may instead have the nodes of labels.py, which run in Python.
+    """
 
     inputs: list[str]
     outputs: list[str]

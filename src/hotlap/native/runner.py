@@ -12,6 +12,7 @@ import numpy as np
 
 from hotlap.native import threads
 from hotlap.native.codegen.targets import InstructionSet
+from hotlap.native.labels import LabellingSegment, is_labelling
 from hotlap.native.layers import LAYERS, Loader, Traced
 from hotlap.native.movement import MOVEMENTS
 from hotlap.native.program import Node, Segment, StoredProgram
@@ -176,6 +177,8 @@ class NativeModel:
             if segment.model:
                 run = _session(program.tensor(segment.model), pool_size if segment.has_layers else 1)
                 self.segments.append((segment, partial(run, segment.inputs, segment.outputs)))
+            elif is_labelling(segment):
+                self.segments.append((segment, LabellingSegment(segment)))
             else:
                 self.segments.append((segment, NativeSegment(segment, program, load, thread_count, spare)))
 
@@ -199,6 +202,24 @@ class NativeModel:
         self, shapes: Mapping[str, tuple[int, ...]], names: list[str]
     ) -> Callable[[dict[str, Any]], Any] | None:
         (segment, call), *others = self.segments
-        if others or not isinstance(call, NativeSegment) or set(segment.outputs) != set(names) or not segment.inputs:
+        sources, labellings = list(names), []
+        if others and isinstance(last := others[-1][1], LabellingSegment):
+            ending, _ = others.pop()
+            for source, name, function in zip(ending.inputs, ending.outputs, last.functions, strict=True):
+                sources[at := names.index(name)] = source
+                labellings.append((at, function))
+        if others or not isinstance(call, NativeSegment) or set(segment.outputs) != set(sources) or not segment.inputs:
             return None
-        return call.shortcut([shapes[name] for name in segment.inputs], [*map(segment.outputs.index, names)])
+        arrays = call.shortcut([shapes[name] for name in segment.inputs], [*map(segment.outputs.index, sources)])
+        if not (arrays and labellings):
+            return arrays
+
+        def labelled(feed: dict[str, Any]) -> list[Any] | None:
+            outputs = arrays(feed)
+            for at, function in labellings if outputs else ():
+                if (output := function(outputs[at])) is None:
+                    return None
+                outputs[at] = output
+            return outputs
+
+        return labelled

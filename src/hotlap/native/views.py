@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-ITEM_SIZES = {"float32": 4, "int64": 8, "int32": 4, "int16": 2, "bool": 1, "uint8": 1}
+ITEM_SIZES = {"float64": 8, "float32": 4, "int64": 8, "int32": 4, "int16": 2, "bool": 1, "uint8": 1}
 _MOST_BYTES = 1 << 46  # sizes are multiplied in 64 bits
 
 Shape = tuple[int, ...]

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from hotlap.model.dataflow import LAYERS, read_facts
+from hotlap.model.dataflow import LAYERS, TREE_ENSEMBLES, read_facts
 from hotlap.model.signature import Feed, Signature
 from hotlap.rewrites import checks, graphs
 from hotlap.rewrites.branches import Unreached
@@ -24,7 +24,7 @@ Step = dict[str, Any]
 
 _SLIGHT_SHARE = 0.01
 _NESTED = ("linear", "gru")
-_MATRICES, _MOST_IMAGES = ("MatMul", "Gemm", "LSTM", "GRU", "RNN"), 0.85
+_MATRICES, _MOST_IMAGES = ("MatMul", "Gemm", "LSTM", "GRU", "RNN", *TREE_ENSEMBLES), 0.85
 _EXACT = {
     "widen": "float16 widened",
     "denormals": "denormals zeroed",

@@ -25,7 +25,7 @@ class GraphSummary:
     has_unreached_parts: bool = False
     """No sample takes some branch."""
     has_matrix_work: bool = False
-    """Products and recurrent layers, of any size, are a fair part of the work."""
+    """Products, recurrent layers and trees, of any size, are a fair part of the work."""
     operators: frozenset[str] = frozenset()
     """With the unusual forms that they are used in, as rewrites/operators.py names them."""
     trims_padding: bool = False

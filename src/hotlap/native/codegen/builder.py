@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Union
 
 from hotlap.native.codegen.targets import InstructionSet
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
 
 
 class Type(NamedTuple):
@@ -37,6 +37,8 @@ class Type(NamedTuple):
 
 
 BIT, I8, I16, I32, I64, F32, PTR, VOID = map(Type, ("i1", "i8", "i16", "i32", "i64", "float", "ptr", "void"))
+F64 = Type("double")
+"""Only for loads, stores, arithmetic and comparisons."""
 
 Operand = Union["Value", int, float]
 Emitter = tuple[Hashable, ...]
@@ -49,7 +51,7 @@ def _arithmetic(for_integers: str, for_floats: str = "", swapped: bool = False) 
         if self.type.element == "ptr" and for_integers == "add":
             return f.emit(PTR, f"getelementptr i8, {self}, {f.value(other, I64)}")
         left, right = f.alike(self, other)[:: -1 if swapped else 1]
-        opcode = for_floats if left.type.element == "float" else for_integers
+        opcode = for_floats if left.type.element in ("float", "double") else for_integers
         result = BIT.by(left.type.lanes) if "cmp" in opcode else left.type
         return f.emit(result, f"{opcode} {left}, {right.name}")
 
@@ -218,6 +220,8 @@ class Function:
             return one.shuffled([0] * type.lanes)
         if type.element == "float":  # LLVM spells a float as the double that equals it
             text = "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", given))).hex()
+        elif type.element == "double":
+            text = "0x" + struct.pack(">d", given).hex()
         else:
             text = "null" if type.element == "ptr" else str(int(given))
         return Value(self, type, f"splat ({type.element} {text})" if type.lanes else text)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hotlap.native.expressions import EXACT, REDUCTIONS
+from hotlap.native.frontend import tabular
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.kernels.elementwise import IN_REGISTERS, OPERATIONS
 from hotlap.native.kernels.recurrent import WIDEST_STATE
@@ -23,8 +24,8 @@ _NEEDS_FLOATS = {"Exp", "Tanh", "Sigmoid", "Erf", "Sqrt", "Floor", "Ceil", "IsNa
 _CELL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 
 
-def import_graph(model: ir.Model, varying: set[str]) -> Graph:
-    """`varying` names the random values."""
+def import_graph(model: ir.Model, varying: set[str], exact: set[str]) -> Graph:
+    """`varying` names the random values, and `exact` those that trees depend on."""
     graph = Graph([str(value.name) for value in model.graph.outputs])
     for value in (*model.graph.inputs, *model.graph.initializers.values(), *_results(model.graph)):
         name = str(value.name)
@@ -41,7 +42,10 @@ def import_graph(model: ir.Model, varying: set[str]) -> Graph:
         is_known |= node.op_type in ("Shape", "Size") and not node.domain
         if outputs[0] not in graph.constants:
             try:
-                graph.parts += _Importer(graph, node, place, is_known, known).parts()
+                parts = _Importer(graph, node, place, is_known, known).parts()
+                if exact.intersection(outputs) and tabular.rounds_otherwise(node, parts):
+                    raise Unsupported("a tree reads its result, which might be rounded otherwise")
+                graph.parts += parts
             except Unsupported as reason:
                 stored = [name for name in inputs if name not in model.graph.initializers]
                 graph.parts.append(Part(FOREIGN, stored, outputs, {}, [place], is_known))
@@ -74,6 +78,8 @@ class _Importer:
 
     def parts(self) -> list[Part]:
         op, dtypes = self.node.op_type, self.graph.dtypes
+        if self.node.domain == tabular.DOMAIN:
+            return tabular.TabularImporter(self).parts()
         self.require(not self.node.domain, "it is not a standard operator")
         self.require(all(dtypes[name] in IN_REGISTERS for name in (*self.inputs, *self.outputs) if name), _OTHER_TYPES)
         if op in MOVEMENTS:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 
-LAYERS = ("Linear", "Convolution", "Attention", "Recurrent")
+LAYERS = ("Linear", "Convolution", "Attention", "Recurrent", "Trees")
 
 
 @dataclass

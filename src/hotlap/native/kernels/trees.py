@@ -1,0 +1,316 @@
+"""Tree ensembles, without a branch that depends on a row.
+
+A walk takes thousands of rows and trees one level down at a time, so their loads overlap. A scan turns features into
+bytes, and makes every comparison of a small tree for hundreds of rows at once. Both add each target's trees in their
+order, so a row's result does not depend on its batch.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hotlap.native.codegen.builder import F32, F64, I8, I32, I64, Type, Value
+from hotlap.native.codegen.targets import InstructionSet
+from hotlap.native.forest import LEAF_ORIGIN, Columns, Layout
+from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
+
+AGGREGATES: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
+    "SUM": (0, Value.__add__), "AVERAGE": (0, Value.__add__),
+    "MIN": (math.inf, Value.at_most), "MAX": (-math.inf, Value.at_least),
+}  # fmt: skip
+_FLOATS, _KEYS = {"float32": F32, "float64": F64}, {"float32": I32, "float64": I64}
+_INFINITY = {I32: 0x7F8 << 20, I64: 0x7FF << 52}
+_WALKERS, _MOST_WALKED_ROWS = 2048, 256
+_SCANNED_TREES, _SIDE_BY_SIDE = 32, 8
+
+
+def block_for(layout: Layout, rows: int, target: InstructionSet) -> tuple[bool, int]:
+    """Whether to scan, and how many rows go together: a power of two."""
+    if layout.scan:
+        block = 4 * target.lanes * (8 if target.lanes == 16 and rows >= 4096 else 4)
+        if max(rows + -rows % block, 2 * block) * _cycles(layout, True, target) < rows * _cycles(layout, False, target):
+            return True, block
+    return False, min(1 << max(rows // 8, 1).bit_length() - 1, _MOST_WALKED_ROWS)
+
+
+def _cycles(layout: Layout, scans: bool, target: InstructionSet) -> float:
+    """For one row."""
+    adding = layout.runs.shape[0] * layout.width / layout.span
+    if scans and layout.scan:
+        return (layout.scan.moves.shape[0] * 0.3 + layout.scan.columns.cuts.size / 2) / target.lanes + adding / 2
+    return 2.5 * layout.walk.steps + 2 * adding
+
+
+@dataclass(eq=False)
+class Encode(Operation):
+    """From [rows, features], [blocks, columns, rows of a block] as keys, or as bytes. The last row fills its block."""
+
+    columns: Columns
+
+    def launches(self, target: InstructionSet) -> list[Launch]:
+        (x,), (blocks, columns, block), is_coded = self.inputs, self.result.shape, self.result.dtype == "uint8"
+        numbers = {"rows": x.shape[0], "row": x.strides[0], "feature": x.strides[1], "blocks": blocks, "block": block}
+        arguments: dict[str, Any] = {"x": x, "result": self.result, "columns": columns, **numbers}
+        cycles = 2 * self.result.size + is_coded * blocks * block * self.columns.cuts.size / 2 / target.lanes
+        kernel = (code_kernel if is_coded else key_kernel, x.dtype)
+        return [Launch("tree features", kernel, arguments | self.columns._asdict(), parts_for(cycles, blocks))]
+
+
+def _key(bits: Value, of_nan: Value) -> Value:
+    magnitude = bits & (1 << 8 * bits.type.size - 1) - 1
+    return (magnitude > _INFINITY[bits.type.by(0)]).select(of_nan, (bits < 0).select(0 - magnitude, magnitude))
+
+
+def _each_column(k: Kernel, kind: Type, size: int, write: Callable[..., None]) -> None:
+    """`write` is given the result's address, a function that reads a row's bits, NaN's key, and the cuts' range."""
+    f, x, table, result = k.f, *map(k.pointer, ("x", "table", "result"))
+    rows, row, feature, blocks, block, columns = k.integers("rows", "row", "feature", "blocks", "block", "columns")
+    with f.loop(*k.share(blocks)) as number:
+        first, last = x + number * block * row, rows - 1 - number * block
+        with f.loop(0, columns) as column:
+            which, of_nan, start, end = (f.load(table + (column * 32 + 8 * at), I64) for at in range(4))
+            source, place = first + which * feature, result + (number * columns + column) * block * size
+            write(place, lambda at: f.load(source + at.at_most(last) * row, kind), of_nan.to(kind), start, end)
+
+
+def key_kernel(k: Kernel, dtype: str) -> None:
+    f, kind, cuts, block = k.f, _KEYS[dtype], k.pointer("cuts"), k.integer("block")
+
+    def write(place: Value, read: Callable[[Value], Value], of_nan: Value, start: Value, end: Value) -> None:
+        with f.loop(0, block) as at:
+            key = f.variable(_key(read(at), of_nan), kind)
+            with f.when(start < end):
+                low, left = f.variable(start), f.variable(end - start)
+                with f.forever() as leave_if:
+                    half = left.value >> 1
+                    is_over = key.value > f.load(cuts + (low.value + half) * kind.size, kind)
+                    low.value += (left.value - half) & (0 - is_over.to(I64))
+                    left.value = half
+                    leave_if(half.equals(0))
+                key.value = (low.value - start).to(kind)
+            f.store(place + at * kind.size, key.value)
+
+    _each_column(k, kind, kind.size, write)
+
+
+def code_kernel(k: Kernel, dtype: str) -> None:
+    f, kind, cuts, block = k.f, _KEYS[dtype], k.pointer("cuts"), k.integer("block")
+    lanes = 4 * k.target.lanes * (2 if k.target.lanes == 16 else 1)
+
+    def write(place: Value, read: Callable[[Value], Value], of_nan: Value, start: Value, end: Value) -> None:
+        with f.loop(0, block, 4) as at:
+            for row in range(4):
+                f.store(k.scratch + (at + row) * kind.size, read(at + row))
+        with f.loop(0, block, lanes) as at:
+            keys = _key(f.load(k.scratch + at * kind.size, kind.by(lanes)), of_nan)
+            codes = f.variable(-128, kind.by(lanes))
+            with f.loop(start, end) as cut:
+                codes.value = (keys > f.load(cuts + cut * kind.size, kind)).select(codes.value + 1, codes.value)
+            f.store(place + at, codes.value.to(I8))
+
+    _each_column(k, kind, 1, write)
+
+
+@dataclass(eq=False)
+class Totals(Operation):
+    """From the encoded rows, [blocks, targets that have their own trees, rows of a block, weights of a leaf]."""
+
+    layout: Layout
+    aggregate: str
+
+    def launches(self, target: InstructionSet) -> list[Launch]:
+        (encoded,), layout, (blocks, targets, block, width) = self.inputs, self.layout, self.result.shape
+        arguments: dict[str, Any] = {"encoded": encoded, "columns": encoded.shape[1], "totals": self.result}
+        arguments |= {"values": layout.values, "runs": layout.runs, "trees": layout.runs.shape[0]}
+        arguments |= {"blocks": blocks, "block": block, "targets": targets, "width": width}
+        options, scan, walk = (self.result.dtype, layout.span, self.aggregate), layout.scan, layout.walk
+        if scans := encoded.dtype == "uint8":
+            assert scan
+            kernel = (scan_kernel, block, *options)
+            arguments |= {"moves": scan.moves, "starts": scan.starts}
+        else:
+            kernel = (walk_kernel, _SIDE_BY_SIDE if block >= _SIDE_BY_SIDE else 1, *options)
+            arguments |= {"nodes": walk.nodes, "roots": walk.roots, "shift": block.bit_length() - 1}
+            arguments |= {"bits": walk.bits, "first_set": walk.first_set} if walk.bits else {}
+        parts = parts_for(blocks * block * _cycles(layout, scans, target), blocks)
+        return [Launch("trees, scanned" if scans else "trees, walked", kernel, arguments, parts)]
+
+
+class _Adder:
+    def __init__(self, k: Kernel, dtype: str, span: int, aggregate: str) -> None:
+        self.k, self.kind, self.span = k, _FLOATS[dtype].by(span if span > 1 else 0), span
+        self.neutral, self.combine = AGGREGATES[aggregate]
+        self.block, self.values, self.runs = k.integer("block"), k.pointer("values"), k.pointer("runs")
+        self.row_bytes = k.integer("width") * self.kind.size if span > 1 else k.f.value(self.kind.size, I64)
+        self.size = k.integer("targets") * self.block * self.row_bytes
+
+    def cleared(self, number: Value) -> Value:
+        """A block's totals."""
+        f, totals = self.k.f, self.k.pointer("totals") + number * self.size
+        with f.loop(0, self.size, self.span * self.kind.size) as at:
+            f.store(totals + at, f.value(self.neutral, self.kind))
+        return totals
+
+    def of_tree(self, totals: Value, tree: Value) -> Value:
+        return totals + self.k.f.load(self.runs + tree * 8, I32).to(I64) * self.block * self.row_bytes
+
+    def add(self, totals: Value, first: Value, end: Value, rows: int, leaves: Callable[..., list[Value]]) -> None:
+        """`leaves` gives, for a tree and a row, the offsets of so many `rows`' weights."""
+        f, start = self.k.f, self.k.f.variable(first)
+        with f.forever() as leave_if:
+            own, stop = self.of_tree(totals, start.value), f.load(self.runs + (start.value * 8 + 4), I32).to(I64)
+            with f.loop(0, self.block, rows) as row, f.loop(0, self.row_bytes, self.span * self.kind.size) as part:
+                places = [own + ((row + at) * self.row_bytes + part) for at in range(rows)]
+                sums = [f.variable(f.load(place, self.kind), self.kind) for place in places]
+                with f.loop(start.value, stop.at_most(end)) as tree:
+                    for total, address in zip(sums, leaves(self.values + part, tree, row), strict=True):
+                        total.value = self.combine(total.value, f.load(address, self.kind))
+                for place, total in zip(places, sums, strict=True):
+                    f.store(place, total.value)
+            start.value = stop
+            leave_if(stop >= end)
+
+
+def walk_kernel(k: Kernel, side_by_side: int, dtype: str, span: int, aggregate: str) -> None:
+    """A walker is a row in a tree. Those that have not reached a leaf are listed, and each pass shortens the list."""
+    f, kind, adder = k.f, _KEYS[dtype], _Adder(k, dtype, span, aggregate)
+    nodes, roots, (block, shift, trees) = k.pointer("nodes"), k.pointer("roots"), k.integers("block", "shift", "trees")
+    places, listed = k.scratch, k.scratch + (4 * _WALKERS + 256)
+    together, column_bytes = f.value(_WALKERS, I64) >> shift, block * kind.size
+    bits, first_set = (k.pointer("bits"), k.integer("first_set")) if k.has("bits") else (None, 0)
+    with f.loop(*k.share(k.integer("blocks"))) as number:
+        totals, keys = adder.cleared(number), k.pointer("encoded") + number * k.integer("columns") * column_bytes
+        with f.loop(0, trees, together) as first:
+            end, count = (first + together).at_most(trees), f.variable(0)
+
+            def put(walker: Value, node: Value) -> None:
+                f.store(places + walker * 4, node)
+                f.store(listed + count.value * 4, walker.to(I32))
+                count.value += (node >= 0).to(I64)
+
+            with f.loop(0, end - first << shift) as walker:
+                put(walker, f.load(roots + (first + (walker >> shift)) * 4, I32))
+            with f.forever() as leave_if:
+                leave_if((before := count.value).equals(0))
+                count.value = 0
+                with f.loop(0, before) as at:
+                    walker = f.load(listed + at * 4, I32).to(I64)
+                    node = nodes + f.load(places + walker * 4, I32).to(I64)
+                    cut, column = f.load(node, kind), f.load(node + kind.size, I32).to(I64)
+                    key = f.load(keys + ((column << shift) + (walker & block - 1)) * kind.size, kind)
+                    side = (key > cut).to(I64)
+                    if bits is not None:
+                        bit = side ^ (side ^ (cut + key).to(I64)) & first_set - 1 - column >> 63
+                        side = f.load(bits + (bit >> 3), I8).to(I64) >> (bit & 7) & 1
+                    put(walker, f.load(node + (kind.size + 4) + side * 4, I32))
+
+            def leaves(values: Value, tree: Value, row: Value) -> list[Value]:
+                found, origin = places + ((tree - first << shift) + row) * 4, values + LEAF_ORIGIN
+                return [origin + f.load(found + 4 * at, I32).to(I64) for at in range(side_by_side)]
+
+            adder.add(totals, first, end, side_by_side, leaves)
+
+
+def scan_kernel(k: Kernel, block: int, dtype: str, span: int, aggregate: str) -> None:
+    f, lanes, adder = k.f, k.target.lanes, _Adder(k, dtype, span, aggregate)
+    moves, starts, trees = k.pointer("moves"), k.pointer("starts"), k.integer("trees")
+    permutes = lanes == 16 and adder.kind == F32
+    vectors = range(0, block, 4 * lanes)
+
+    def start(tree: Value, field: int) -> Value:
+        return f.load(starts + (tree * 8 + field * 4), I32).to(I64)
+
+    with f.loop(*k.share(k.integer("blocks"))) as number:
+        totals, codes = adder.cleared(number), k.pointer("encoded") + number * k.integer("columns") * block
+        with f.loop(0, trees, _SCANNED_TREES) as first:
+            with f.loop(first, end := (first + _SCANNED_TREES).at_most(trees)) as tree:
+                reached = [f.variable(0, I8.by(4 * lanes)) for _ in vectors]
+                with f.loop(start(tree, 0) * 16, start(tree + 1, 0) * 16, 16) as move:
+                    column = codes + f.load(moves + move, I32).to(I64) * block
+                    limit, old, new = (
+                        f.value(f.load(moves + (move + at), I32), I32.by(lanes)).bits_as(I8) for at in (4, 8, 12)
+                    )
+                    for at, leaf in zip(vectors, reached, strict=True):
+                        moving = (f.load(column + at, limit.type) > limit) & leaf.value.equals(old)
+                        leaf.value = moving.select(new, leaf.value)
+                found = k.scratch + (0 if permutes else (tree - first) * block)
+                for at, leaf in zip(vectors, reached, strict=True):
+                    f.store(found + at, leaf.value)
+                if permutes:
+                    _add_by_permuting(adder, adder.of_tree(totals, tree), block, start(tree, 1), start(tree + 1, 1))
+
+            def leaves(values: Value, tree: Value, row: Value) -> list[Value]:
+                found, own = k.scratch + ((tree - first) * block + row), values + start(tree, 1) * adder.row_bytes
+                return [own + (f.load(found + at, I8).to(I64) & 255) * adder.row_bytes for at in range(_SIDE_BY_SIDE)]
+
+            if not permutes:
+                adder.add(totals, first, end, _SIDE_BY_SIDE, leaves)
+
+
+def _add_by_permuting(adder: _Adder, totals: Value, block: int, first: Value, end: Value) -> None:
+    """AVX-512 looks 16 rows up among 32 leaves in one instruction."""
+    f, floats = adder.k.f, F32.by(16)
+    with f.loop(0, end - first, 32) as origin:
+        low, high = (f.load(adder.values + (first + origin + at) * 4, floats) for at in (0, 16))
+        with f.loop(0, block, 64) as row:
+            for at in range(0, 64, 16):
+                leaves = f.load(adder.k.scratch + (row + at), I8.by(16)).to(I32) & 255
+                weights = f.intrinsic("llvm.x86.avx512.vpermi2var.ps.512", floats, low, leaves, high)
+                old = f.load(place := totals + (row + at) * 4, floats)
+                f.store(place, (leaves & 224).equals(origin.to(I32)).select(adder.combine(old, weights), old))
+
+
+@dataclass(eq=False)
+class Finish(Operation):
+    """From the totals and the base values, [rows, targets] of scores. Given the labels too, each row's label.
+
+    `rule` is "scores"; or "from 1" or "from 0", for one score after its difference from that number; or "highest"; or
+    "over 0" or "over 0.5", which the last score must be for the second label.
+    """
+
+    rule: str
+    divisor: int
+
+    def launches(self, target: InstructionSet) -> list[Launch]:
+        totals, base, *labels = self.inputs
+        (blocks, _, block, _), rows = totals.shape, self.result.shape[0]
+        arguments: dict[str, Any] = {"totals": totals, "base": base, "result": self.result, "divisor": self.divisor}
+        arguments |= {"rows": rows, "blocks": blocks, "block": block, "targets": base.size}
+        arguments |= {"per_block": totals.strides[0], "per_row": totals.strides[2]}
+        arguments |= {"per_target": totals.strides[1] or totals.strides[3]} | {"labels": each for each in labels}
+        kernel = (finish_kernel, totals.dtype, "float32" if labels else self.result.dtype, self.rule, self.divisor > 1)
+        return [Launch("tree results", kernel, arguments, parts_for(rows * (3 + 2 * base.size), blocks))]
+
+
+def finish_kernel(k: Kernel, dtype: str, result_dtype: str, rule: str, divides: bool) -> None:
+    f, kind, given = k.f, _FLOATS[dtype], _FLOATS[result_dtype]
+    totals, base, result = map(k.pointer, ("totals", "base", "result"))
+    rows, block, targets = k.integers("rows", "block", "targets")
+    per_block, per_row, per_target = k.integers("per_block", "per_row", "per_target")
+    divisor = f.emit(kind, f"sitofp {k.integer('divisor')} to {kind}")
+    with f.loop(*k.share(k.integer("blocks"))) as number, f.loop(0, (rows - number * block).at_most(block)) as at:
+        row, own = number * block + at, totals + (number * per_block + at * per_row)
+
+        def score(target: Value) -> Value:
+            total = f.load(own + target * per_target, kind)
+            return (total / divisor if divides else total) + f.load(base + target * kind.size, kind)
+
+        def write(place: Value, value: Value) -> None:
+            f.store(result + place * given.size, value if kind == given else f.emit(given, f"fptrunc {value} to float"))
+
+        if rule == "scores":
+            with f.loop(0, targets) as target:
+                write(row * targets + target, score(target))
+        elif rule.startswith("from"):
+            write(row * 2, float(rule.split()[1]) - (second := score(targets - 1)))
+            write(row * 2 + 1, second)
+        else:
+            winner, best = f.variable(0), f.variable(-math.inf, kind)
+            if rule == "highest":
+                with f.loop(0, targets) as target:
+                    winner.value += (target - winner.value) * ((each := score(target)) > best.value).to(I64)
+                    best.value = best.value.at_least(each)
+            else:
+                winner.value = (score(targets - 1) > float(rule.split()[1])).to(I64)
+            f.store(result + row * 8, f.load(k.pointer("labels") + winner.value * 8, I64))

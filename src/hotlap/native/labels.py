@@ -1,0 +1,50 @@
+"""The outputs of a classifier that are Python's objects, made from its arrays once the kernels are done."""
+
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from hotlap.native.program import Segment
+
+Labelling = Callable[[np.ndarray], Any]
+"""It gives None for an array that it cannot take."""
+
+
+def _names(labels: list[str]) -> Labelling:
+    return np.array(labels, object).take
+
+
+def _zip_map(labels: list[Any]) -> Labelling:
+    """ONNX Runtime's dictionaries are sorted by key."""
+    keys, order = sorted(labels), sorted(range(len(labels)), key=labels.__getitem__)
+    width, is_sorted, first, last = (len(keys),), keys == labels, keys[0], keys[-1]
+
+    def zipped(scores: np.ndarray) -> list[dict[Any, float]] | None:
+        if scores.shape[1:] != width:
+            return zipped(scores[None]) if scores.shape == width else None
+        rows = (scores if is_sorted else scores[:, order]).tolist()
+        if width == (2,):  # three times as quick
+            return [{first: one, last: other} for one, other in rows]
+        return list(map(dict, map(zip, repeat(keys), rows)))
+
+    return zipped
+
+
+LABELLINGS: dict[str, Callable[..., Labelling]] = {"Names": _names, "ZipMap": _zip_map}
+
+
+def is_labelling(segment: Segment) -> bool:
+    return any(node.op in LABELLINGS for node in segment.nodes)
+
+
+class LabellingSegment:
+    """Each node takes the input at its own place, and gives the output there."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.functions = [LABELLINGS[node.op](**node.settings) for node in segment.nodes]
+
+    def __call__(self, arrays: list[Any]) -> list[Any] | None:
+        outputs = [function(array) for function, array in zip(self.functions, arrays, strict=True)]
+        return None if any(output is None for output in outputs) else outputs
