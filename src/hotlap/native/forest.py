@@ -180,7 +180,7 @@ class Layout:
         used["cut"], used["column"] = self._cuts[starts_of(self._counts)[:-1]], self._column
         used["cut"][is_set], used["children"] = origins[:-1], links[len(self._order) :].reshape(-1, 2)
         bits = View.of(np.packbits(np.bitwise_xor.accumulate(flips), bitorder="little")) if is_set.any() else None
-        roots = View.of(links[self._order].astype(np.int32))
+        roots = View.of(np.pad(links[self._order], (0, 16)).astype(np.int32))  # they are read in vectors
         columns = _columns(self._sources, sizes, cuts)
         return Walk(columns, self._first_set, View.of(nodes.view(np.uint8)), bits, roots, steps)
 

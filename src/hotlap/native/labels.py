@@ -10,6 +10,7 @@ from hotlap.native.program import Segment
 
 Labelling = Callable[[np.ndarray], Any]
 """It gives None for an array that it cannot take."""
+_MANY_ROWS = 8
 
 
 def _names(labels: list[str]) -> Labelling:
@@ -24,10 +25,18 @@ def _zip_map(labels: list[Any]) -> Labelling:
     def zipped(scores: np.ndarray) -> list[dict[Any, float]] | None:
         if scores.shape[1:] != width:
             return zipped(scores[None]) if scores.shape == width else None
-        rows = (scores if is_sorted else scores[:, order]).tolist()
-        if width == (2,):  # three times as quick
-            return [{first: one, last: other} for one, other in rows]
-        return list(map(dict, map(zip, repeat(keys), rows)))
+        scores = scores if is_sorted else scores[:, order]
+        # No list is made for each row, which would set the garbage collector going.
+        if width == (2,):
+            values = iter(scores.ravel().tolist())
+            return [{first: value, last: next(values)} for value in values]
+        if len(scores) < _MANY_ROWS:
+            return [dict(zip(keys, row, strict=False)) for row in scores.tolist()]
+        rows = list(map(dict.copy, repeat(dict.fromkeys(keys, 0.0), len(scores))))
+        for key, column in zip(keys, scores.T, strict=True):
+            for row, value in zip(rows, column.tolist(), strict=True):
+                row[key] = value
+        return rows
 
     return zipped
 

@@ -7,6 +7,7 @@ import numpy as np
 from hotlap.native.expressions import Expression, Formula
 from hotlap.native.forest import Forest, Layout
 from hotlap.native.kernels.trees import AGGREGATES, Encode, Finish, Totals, block_for
+from hotlap.native.movement import gather
 from hotlap.native.trace import Tensor, Trace
 from hotlap.native.views import Unsupported, View
 
@@ -36,6 +37,13 @@ def _transform(name: str) -> Expression:
     return formula.expression
 
 
+def _whole_or_nan() -> Expression:
+    f = Formula()
+    has_fraction = f.step("Less", f.step("Floor", x := f.input(0)), x, dtype="bool")
+    f.step("Require", f.step("Not", has_fraction, dtype="bool"), dtype="bool")
+    return f.expression
+
+
 def trees_node(
     load: "Loader",
     weights: list[str],
@@ -45,8 +53,12 @@ def trees_node(
     scores: str = "scores",
     choice: str = "",
     labels: list[int] | None = None,
+    categories: list[int] | None = None,
 ) -> "Traced":
-    """`weights` names the tables of a `Forest`. `scores` and a classifier's `choice` are rules of `Finish`."""
+    """`weights` names the tables of a `Forest`. `scores` and a classifier's `choice` are rules of `Finish`.
+
+    A call is handed on if one of the features in `categories` has a fraction.
+    """
     forest = Forest(*map(load.tensor, weights))
     layout, floats, targets = Layout(forest, load.target.lanes), forest.base.dtype.name, len(forest.base)
     choices = {"": 0, "highest": targets, "over 0": 2, "over 0.5": 2}
@@ -62,6 +74,8 @@ def trees_node(
         x = trace.reshaped(x, (1, *x.shape)) if x.ndim == 1 else x
         if x.dtype != floats or x.ndim != 2 or x.shape[1] < layout.features:
             raise Unsupported(f"trees on {layout.features} features of {floats} are given {x.dtype} of {x.shape}")
+        if categories:
+            trace.mapped(_whole_or_nan(), [trace.view(gather(trace, x, np.array(categories, np.int64), 1))])
         scans, block = block_for(layout, rows := x.shape[0], load.target)
         columns, blocks = (layout.scan if scans and layout.scan else layout.walk).columns, -(-rows // block)
         encoded = View.new("uint8" if scans else keys, (blocks, columns.table.shape[0], block))

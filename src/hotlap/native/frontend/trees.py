@@ -68,6 +68,9 @@ def read_ensemble(op: str, attribute: Attribute, dtype: str) -> tuple[Forest, di
     _require(np.isfinite(weights.values).all() and np.isfinite(base).all(), "its weights are not finite")
     _require(len(weights.values) and 0 <= weights.targets.min() <= weights.targets.max() < count, "a target is missing")
     settings = {"aggregate": aggregate, "transform": transform if count > 1 else "NONE"}
+    if categories := _categories(nodes):
+        _require(dtype == "float32", "runtimes differ on its sets, and there is no kernel to check their values")
+        settings["categories"] = categories
     if labels and count == 2:
         weights, base, count, rules = _as_binary(weights, base, labels, transform)
         settings |= rules
@@ -85,6 +88,14 @@ def read_ensemble(op: str, attribute: Attribute, dtype: str) -> tuple[Forest, di
         is_clear = scored.any(0).all() or (count > 2 and (len(base) or _one_is_positive(nodes, weights)))
     _require(is_clear, "some leaves lack a weight for a target")
     return forest, settings
+
+
+def _categories(nodes: _Nodes) -> list[int]:
+    """The features that must be whole numbers: for a set that does not fit a bit mask, ONNX Runtime truncates them."""
+    is_member = np.repeat(nodes.counts > 1, nodes.counts)
+    members, features = nodes.values[is_member], np.repeat(nodes.features, nodes.counts)[is_member]
+    _require((np.abs(members) < 2**31 - 1).all(), "a set has a member that is too large")
+    return np.unique(features[(members < 0) | (members > 31)]).tolist()
 
 
 def _one_is_positive(nodes: _Nodes, weights: _Weights) -> bool:
@@ -152,12 +163,16 @@ def _tracks(integers: Attribute, count: int) -> np.ndarray:
     return np.pad(given == 1, (0, count - len(given)))
 
 
-def _with_sets(nodes: _Nodes) -> _Nodes:
+def _with_sets(nodes: _Nodes, weights: _Weights) -> _Nodes:
     """LightGBM's converter spells a set as a chain of equalities that share their true child."""
     modes, features, if_true, if_false, nan_is_true = nodes[1:6]
     following = np.where(modes == _EQ, if_false, 0)
     goes_on = (modes == _EQ) & (modes[following] == _EQ) & (features[following] == features)
-    _require(not (goes_on & nan_is_true[following] & ~nan_is_true).any(), "a chain's links differ on missing values")
+    # ONNX Runtime joins links whose true children only look alike too, and may then lose a later one's track for NaN.
+    totals, firsts = np.bincount(weights.nodes, weights.values, len(modes)), starts_of(nodes.counts)[:-1]
+    looks = np.where(modes == _LEAF, totals, nodes.values[firsts.clip(max=len(nodes.values) - 1)])
+    unsure = np.flatnonzero(goes_on & nan_is_true[following] & ~nan_is_true)
+    _require((looks[if_true[unsure]] != looks[if_true[following[unsure]]]).all(), "a chain's links differ on NaN")
     goes_on &= if_true[following] == if_true
     heads = last = np.setdiff1d(np.flatnonzero(goes_on), following[goes_on])
     owners, links, if_false = [np.arange(len(modes))], [np.arange(len(modes))], if_false.copy()
@@ -183,7 +198,7 @@ def _ranges(counts: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 def _forest(nodes: _Nodes, weights: _Weights, base: np.ndarray) -> tuple[Forest, np.ndarray]:
     """Also, for each tree and target, whether every leaf has a weight for it."""
-    nodes = _with_sets(nodes)
+    nodes = _with_sets(nodes, weights)
     is_leaf, true_is_first = nodes.modes == _LEAF, np.isin(nodes.modes, (_LEQ, _LT, _NEQ))
     children = np.where(true_is_first, [nodes.if_true, nodes.if_false], [nodes.if_false, nodes.if_true]).T
     levels, owners, left = [nodes.roots], [np.arange(len(nodes.roots))], _MOST_GROWTH * len(is_leaf) + 1024

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hotlap.native.codegen.builder import F32, F64, I8, I32, I64, Type, Value
+from hotlap.native.codegen.builder import F32, F64, I8, I16, I32, I64, Type, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.forest import LEAF_ORIGIN, Columns, Layout
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
@@ -21,7 +21,8 @@ AGGREGATES: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
 }  # fmt: skip
 _FLOATS, _KEYS = {"float32": F32, "float64": F64}, {"float32": I32, "float64": I64}
 _INFINITY = {I32: 0x7F8 << 20, I64: 0x7FF << 52}
-_WALKERS, _MOST_WALKED_ROWS = 2048, 256
+_WALKERS, _MOST_WALKED_ROWS = 2048, 512
+_LIST_BYTES = 4 * _WALKERS + 320  # room for a vector more, and no two lists in step in the cache
 _SCANNED_TREES, _SIDE_BY_SIDE = 32, 8
 
 
@@ -31,7 +32,7 @@ def block_for(layout: Layout, rows: int, target: InstructionSet) -> tuple[bool, 
         block = 4 * target.lanes * (8 if target.lanes == 16 and rows >= 4096 else 4)
         if max(rows + -rows % block, 2 * block) * _cycles(layout, True, target) < rows * _cycles(layout, False, target):
             return True, block
-    return False, min(1 << max(rows // 8, 1).bit_length() - 1, _MOST_WALKED_ROWS)
+    return False, 1 if rows < 64 else min(max(16, 1 << rows.bit_length() - 5), _MOST_WALKED_ROWS)
 
 
 def _cycles(layout: Layout, scans: bool, target: InstructionSet) -> float:
@@ -39,12 +40,12 @@ def _cycles(layout: Layout, scans: bool, target: InstructionSet) -> float:
     adding = layout.runs.shape[0] * layout.width / layout.span
     if scans and layout.scan:
         return (layout.scan.moves.shape[0] * 0.3 + layout.scan.columns.cuts.size / 2) / target.lanes + adding / 2
-    return 2.5 * layout.walk.steps + 2 * adding
+    return 4 * layout.walk.steps + 2 * adding
 
 
 @dataclass(eq=False)
 class Encode(Operation):
-    """From [rows, features], [blocks, columns, rows of a block] as keys, or as bytes. The last row fills its block."""
+    """From [rows, features], [blocks, columns, rows of a block] as keys or as bytes. Any of them is safe to use."""
 
     columns: Columns
 
@@ -62,24 +63,19 @@ def _key(bits: Value, of_nan: Value) -> Value:
     return (magnitude > _INFINITY[bits.type.by(0)]).select(of_nan, (bits < 0).select(0 - magnitude, magnitude))
 
 
-def _each_column(k: Kernel, kind: Type, size: int, write: Callable[..., None]) -> None:
-    """`write` is given the result's address, a function that reads a row's bits, NaN's key, and the cuts' range."""
-    f, x, table, result = k.f, *map(k.pointer, ("x", "table", "result"))
-    rows, row, feature, blocks, block, columns = k.integers("rows", "row", "feature", "blocks", "block", "columns")
-    with f.loop(*k.share(blocks)) as number:
-        first, last = x + number * block * row, rows - 1 - number * block
-        with f.loop(0, columns) as column:
-            which, of_nan, start, end = (f.load(table + (column * 32 + 8 * at), I64) for at in range(4))
-            source, place = first + which * feature, result + (number * columns + column) * block * size
-            write(place, lambda at: f.load(source + at.at_most(last) * row, kind), of_nan.to(kind), start, end)
+def _column(k: Kernel, column: Value, kind: Type) -> tuple[Value, Value, Value, Value]:
+    """Its feature in the first row, its key for NaN, and the range of its cuts."""
+    which, of_nan, start, end = (k.f.load(k.pointer("table") + (column * 32 + 8 * at), I64) for at in range(4))
+    return k.pointer("x") + which * k.integer("feature"), of_nan.to(kind), start, end
 
 
 def key_kernel(k: Kernel, dtype: str) -> None:
-    f, kind, cuts, block = k.f, _KEYS[dtype], k.pointer("cuts"), k.integer("block")
-
-    def write(place: Value, read: Callable[[Value], Value], of_nan: Value, start: Value, end: Value) -> None:
+    f, kind, cuts, result = k.f, _KEYS[dtype], k.pointer("cuts"), k.pointer("result")
+    rows, row, blocks, block, columns = k.integers("rows", "row", "blocks", "block", "columns")
+    with f.loop(*k.share(blocks)) as number, f.loop(0, columns) as column:
+        source, of_nan, start, end = _column(k, column, kind)
         with f.loop(0, block) as at:
-            key = f.variable(_key(read(at), of_nan), kind)
+            key = f.variable(_key(f.load(source + (number * block + at).at_most(rows - 1) * row, kind), of_nan), kind)
             with f.when(start < end):
                 low, left = f.variable(start), f.variable(end - start)
                 with f.forever() as leave_if:
@@ -89,27 +85,35 @@ def key_kernel(k: Kernel, dtype: str) -> None:
                     left.value = half
                     leave_if(half.equals(0))
                 key.value = (low.value - start).to(kind)
-            f.store(place + at * kind.size, key.value)
-
-    _each_column(k, kind, kind.size, write)
+            f.store(result + ((number * columns + column) * block + at) * kind.size, key.value)
 
 
 def code_kernel(k: Kernel, dtype: str) -> None:
-    f, kind, cuts, block = k.f, _KEYS[dtype], k.pointer("cuts"), k.integer("block")
-    lanes = 4 * k.target.lanes * (2 if k.target.lanes == 16 else 1)
+    """A few rows at a time, which stay in the cache. Each column is read while the one before it is counted."""
+    f, kind, cuts, result = k.f, _KEYS[dtype], k.pointer("cuts"), k.pointer("result")
+    rows, row, blocks, block, columns = k.integers("rows", "row", "blocks", "block", "columns")
+    lanes = 4 * k.target.lanes
 
-    def write(place: Value, read: Callable[[Value], Value], of_nan: Value, start: Value, end: Value) -> None:
-        with f.loop(0, block, 4) as at:
-            for row in range(4):
-                f.store(k.scratch + (at + row) * kind.size, read(at + row))
-        with f.loop(0, block, lanes) as at:
-            keys = _key(f.load(k.scratch + at * kind.size, kind.by(lanes)), of_nan)
-            codes = f.variable(-128, kind.by(lanes))
-            with f.loop(start, end) as cut:
-                codes.value = (keys > f.load(cuts + cut * kind.size, kind)).select(codes.value + 1, codes.value)
-            f.store(place + at, codes.value.to(I8))
+    def copy_of(column: Value) -> Value:
+        return k.scratch + (column & 1) * lanes * kind.size
 
-    _each_column(k, kind, 1, write)
+    with f.loop(*k.share(blocks)) as number, f.loop(0, block, lanes) as offset:
+        first = number * block + offset
+        count = (rows - first).at_most(lanes)
+        with f.loop(-1, columns) as column:
+            with f.when(column + 1 < columns):
+                source, copy = _column(k, column + 1, kind)[0] + first * row, copy_of(column + 1)
+                with f.loop(0, whole := count & -8, 8) as at:
+                    for each in range(8):
+                        f.store(copy + (at + each) * kind.size, f.load(source + at * row + each * row, kind))
+                with f.loop(whole.at_least(0), count) as at:
+                    f.store(copy + at * kind.size, f.load(source + at * row, kind))
+            with f.when(column >= 0):
+                _, of_nan, start, end = _column(k, column, kind)
+                keys, codes = _key(f.load(copy_of(column), kind.by(lanes)), of_nan), f.variable(-128, kind.by(lanes))
+                with f.loop(start, end) as cut:
+                    codes.value = (keys > f.load(cuts + cut * kind.size, kind)).select(codes.value + 1, codes.value)
+                f.store(result + ((number * columns + column) * block + offset), codes.value.to(I8))
 
 
 @dataclass(eq=False)
@@ -130,10 +134,11 @@ class Totals(Operation):
             kernel = (scan_kernel, block, *options)
             arguments |= {"moves": scan.moves, "starts": scan.starts}
         else:
-            kernel = (walk_kernel, _SIDE_BY_SIDE if block >= _SIDE_BY_SIDE else 1, *options)
+            kernel = (walk_kernel, block == 1, *options)
             arguments |= {"nodes": walk.nodes, "roots": walk.roots, "shift": block.bit_length() - 1}
             arguments |= {"bits": walk.bits, "first_set": walk.first_set} if walk.bits else {}
-        parts = parts_for(blocks * block * _cycles(layout, scans, target), blocks)
+        # Threads are woken for many parts, and so for a few blocks that are long.
+        parts = parts_for(blocks * block * _cycles(layout, scans, target), 1 if blocks == 1 else max(blocks, 32))
         return [Launch("trees, scanned" if scans else "trees, walked", kernel, arguments, parts)]
 
 
@@ -172,44 +177,61 @@ class _Adder:
             leave_if(stop >= end)
 
 
-def walk_kernel(k: Kernel, side_by_side: int, dtype: str, span: int, aggregate: str) -> None:
-    """A walker is a row in a tree. Those that have not reached a leaf are listed, and each pass shortens the list."""
-    f, kind, adder = k.f, _KEYS[dtype], _Adder(k, dtype, span, aggregate)
-    nodes, roots, (block, shift, trees) = k.pointer("nodes"), k.pointer("roots"), k.integers("block", "shift", "trees")
-    places, listed = k.scratch, k.scratch + (4 * _WALKERS + 256)
-    together, column_bytes = f.value(_WALKERS, I64) >> shift, block * kind.size
+def walk_kernel(k: Kernel, is_alone: bool, dtype: str, span: int, aggregate: str) -> None:
+    """A walker is a row in a tree. Each pass moves those that are listed, and then drops those that are at a leaf."""
+    f, kind, adder, lanes = k.f, _KEYS[dtype], _Adder(k, dtype, span, aggregate), k.target.lanes
+    nodes, roots, (block, trees) = k.pointer("nodes"), k.pointer("roots"), k.integers("block", "trees")
+    shift, last_row = (f.value(0, I64), f.value(0, I64)) if is_alone else (k.integer("shift"), block - 1)
+    listed, places, found = (k.scratch + at * _LIST_BYTES for at in range(3))
     bits, first_set = (k.pointer("bits"), k.integer("first_set")) if k.has("bits") else (None, 0)
     with f.loop(*k.share(k.integer("blocks"))) as number:
-        totals, keys = adder.cleared(number), k.pointer("encoded") + number * k.integer("columns") * column_bytes
-        with f.loop(0, trees, together) as first:
-            end, count = (first + together).at_most(trees), f.variable(0)
-
-            def put(walker: Value, node: Value) -> None:
-                f.store(places + walker * 4, node)
-                f.store(listed + count.value * 4, walker.to(I32))
-                count.value += (node >= 0).to(I64)
-
-            with f.loop(0, end - first << shift) as walker:
-                put(walker, f.load(roots + (first + (walker >> shift)) * 4, I32))
+        totals, keys = adder.cleared(number), k.pointer("encoded") + number * k.integer("columns") * block * kind.size
+        with f.loop(0, trees, together := f.value(_WALKERS, I64) >> shift) as first:
+            end = (first + together).at_most(trees)
+            count = f.variable(end - first << shift)
+            with f.loop(0, count.value, lanes) as at:
+                root = f.load(roots + (first + (at >> shift)) * 4, I32.by(lanes * is_alone))
+                for each in (places, found):
+                    f.store(each + at * 4, f.value(root, I32.by(lanes)))
+                f.store(listed + at * 4, f.counting(I32.by(lanes)) + at.to(I32))
             with f.forever() as leave_if:
-                leave_if((before := count.value).equals(0))
-                count.value = 0
-                with f.loop(0, before) as at:
-                    walker = f.load(listed + at * 4, I32).to(I64)
-                    node = nodes + f.load(places + walker * 4, I32).to(I64)
+                count.value = _drop_finished(listed, places, count.value)
+                leave_if(count.value.equals(0))
+                with f.loop(0, count.value * 4, 4) as at:
+                    walker, node = f.load(listed + at, I32).to(I64), nodes + f.load(places + at, I32).to(I64)
                     cut, column = f.load(node, kind), f.load(node + kind.size, I32).to(I64)
-                    key = f.load(keys + ((column << shift) + (walker & block - 1)) * kind.size, kind)
+                    key = f.load(keys + ((column << shift) + (walker & last_row)) * kind.size, kind)
                     side = (key > cut).to(I64)
-                    if bits is not None:
-                        bit = side ^ (side ^ (cut + key).to(I64)) & first_set - 1 - column >> 63
+                    if bits is not None:  # by masks, since LLVM may make a branch of a selection
+                        bit = side ^ ((side ^ (cut + key).to(I64)) & (first_set - 1 - column >> 63))
                         side = f.load(bits + (bit >> 3), I8).to(I64) >> (bit & 7) & 1
-                    put(walker, f.load(node + (kind.size + 4) + side * 4, I32))
+                    f.store(places + at, child := f.load(node + (kind.size + 4) + side * 4, I32))
+                    f.store(found + walker * 4, child)
+                    f.prefetch(nodes + (child & LEAF_ORIGIN - 1).to(I64))
+            rows = 1 if is_alone else _SIDE_BY_SIDE
 
             def leaves(values: Value, tree: Value, row: Value) -> list[Value]:
-                found, origin = places + ((tree - first << shift) + row) * 4, values + LEAF_ORIGIN
-                return [origin + f.load(found + 4 * at, I32).to(I64) for at in range(side_by_side)]
+                own, origin = found + ((tree - first << shift) + row) * 4, values + LEAF_ORIGIN
+                return [origin + f.load(own + 4 * at, I32).to(I64) for at in range(rows)]
 
-            adder.add(totals, first, end, side_by_side, leaves)
+            adder.add(totals, first, end, rows, leaves)
+
+
+def _drop_finished(listed: Value, places: Value, count: Value) -> Value:
+    """Returns how many are left."""
+    f, kept = count.f, count.f.variable(0)
+    kind = I32.by(16) if f.target.lanes == 16 else I32
+    with f.loop(0, count, kind.lanes or 1) as at:
+        walkers, nodes = f.load(listed + at * 4, kind), f.load(places + at * 4, kind)
+        going = nodes >= 0
+        if kind.lanes:
+            going, name = going & f.first_lanes(count - at, 16), "llvm.x86.avx512.mask.compress.v16i32"
+            walkers, nodes = (f.intrinsic(name, kind, each, each, going) for each in (walkers, nodes))
+            going = f.emit(I16, f"bitcast {going} to i16").unary("ctpop")
+        f.store(listed + kept.value * 4, walkers)
+        f.store(places + kept.value * 4, nodes)
+        kept.value += going.to(I64)
+    return kept.value
 
 
 def scan_kernel(k: Kernel, block: int, dtype: str, span: int, aggregate: str) -> None:
