@@ -117,7 +117,7 @@ def test_more_trees_than_are_walked_together(here):
 def test_the_newer_operator(everywhere):
     for number, rng in enumerate(everywhere.cases(6)):
         dtype, targets = "float64" if number == 1 else "float32", [1, 4, 3][number % 3]
-        values = np.arange(0, 32, 1.5 if number % 2 else 1, dtype)
+        values = np.arange(0, 31, 1.5 if number % 2 else 1, dtype)
         leaf = lambda rng=rng, targets=targets: {int(rng.integers(targets)): forests.weight(rng)}  # noqa: E731
         trees = [forests.grow(rng, rng.integers(2, 12), 4, values, forests.MODES, leaf) for _ in range(9)]
         settings = {"n_targets": targets, "aggregate_function": [2, 1, 0, 3, 1, 1][number]}
@@ -203,7 +203,7 @@ PREPARING = {
     "imputer of a number": [ml("Imputer", imputed_value_floats=[7.0], replaced_value_float=4.0)],
     "columns": [ml("ArrayFeatureExtractor", "picks")],
     "encoder": [ml("LabelEncoder", keys_floats=[0.0, 4.0, np.inf], values_floats=[7.0, -1.0, 0.5], default_float=9.0)],
-    "arithmetic": [make_node("Mul", ["x", "c"], ["a"]), make_node("Add", ["a", "c"], ["b"]), make_node("Div", ["b", "c"], ["z"])],
+    "arithmetic": [make_node(op, [x, "c"], [y]) for op, x, y in zip(("Mul", "Add", "Div"), "xab", "abz", strict=True)],
     "Normalizer": [ml("Normalizer", norm="L1")],
     "Tanh": [make_node("Tanh", ["x"], ["z"])],
     "Div Erf": [make_node("Div", ["x", "three"], ["a"]), make_node("Erf", ["a"], ["z"])],
@@ -258,7 +258,7 @@ def test_other_operators(here, dtype, node, refused):
     [
         ({"post_transform": "PROBIT"}, "no kernel for PROBIT"),
         ({"nodes_values": [np.nan, 1.0, 0.0, 0.0]}, "NaN"),
-        ({"nodes_missing_value_tracks_true": [0, 1, 0, 0]}, "differ on NaN"),
+        ({"nodes_missing_value_tracks_true": [0, 1, 0, 0]}, "differ on its chains"),
         ({"target_nodeids": [2, 2]}, "two weights"),
         ({"target_nodeids": [2, 0]}, "lack a weight"),
         ({"target_weights": [np.inf, 1.0]}, "not finite"),
@@ -272,6 +272,20 @@ def test_doubtful_ensembles_are_left_with_a_reason(changes, reason):
     assert len(read_ensemble(REGRESSOR, attributes.get, "float32")[0].counts) == 1
     with pytest.raises(Unsupported, match=reason):
         read_ensemble(REGRESSOR, (attributes | changes).get, "float32")
+
+
+def test_equalities_join_only_if_their_true_children_are_the_same():
+    """ONNX Runtime joins the last pair too, and then gives one leaf's weights for the other's."""
+
+    def branches(second):
+        below = [("LEQ", 1, [0.5], 0, {0: 1.0, 1: 2.0}, leaf) for leaf in ({0: 3.0, 1: 4.0}, second)]
+        tree = ("EQ", 0, [1.0], 0, below[0], ("EQ", 0, [2.0], 0, below[1], {0: 0.0, 1: 0.0}))
+        attributes = forests.listed_together([tree], "target") | {"n_targets": 2}
+        return read_ensemble(REGRESSOR, attributes.get, "float32")[0].counts.tolist()
+
+    assert (branches({0: 3.0, 1: 4.0}), branches({0: 5.0, 1: 4.0})) == ([4, 1], [2, 2, 1, 1])
+    with pytest.raises(Unsupported, match="differ on its chains"):
+        branches({0: 3.0, 1: 5.0})
 
 
 def test_rows_that_are_too_short_are_handed_on(here):

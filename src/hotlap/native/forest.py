@@ -145,7 +145,7 @@ class Layout:
         return float((depths[:trees] / counts[:trees]).sum())
 
     def _sort_cuts(self) -> None:
-        """NaN's key is the lowest or the highest, so a feature may be two columns. A set has a third, and a last cut."""
+        """NaN's key is the lowest or the highest, so a feature may be two columns. Sets use a third."""
         features, missing, counts, cuts = self._forest[:4]
         limits, self._is_set = np.iinfo(cuts.dtype), counts > 1
         kinds = np.where(self._is_set, 2, missing != 0).astype(np.int64)

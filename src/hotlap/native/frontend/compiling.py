@@ -18,7 +18,6 @@ from hotlap.native.frontend.importing import import_graph, inputs_of
 from hotlap.native.frontend.partition import Stretch, partition
 from hotlap.native.frontend.precisions import assign_precisions, round_tables
 from hotlap.native.frontend.precisions import forms as forms
-from hotlap.native.frontend.tabular import take_labelling
 from hotlap.native.kernels.elementwise import IN_REGISTERS
 from hotlap.native.program import Node, Segment, write_program
 from hotlap.rewrites import graphs
@@ -47,7 +46,6 @@ def apply(
     if model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET:
         raise NotApplicable(f"the graph cannot be raised to opset {_LEAST_OPSET}")
     graph = import_graph(model, random_values(proto.graph), values_before_trees(proto.graph))
-    labelling = take_labelling(graph)
     passed_on = sorted(graph.outputs - graph.writers().keys())
     if any(graph.dtypes[name] not in IN_REGISTERS for name in passed_on):
         raise NotApplicable("an output is an input or a weight of a type that no kernel takes")
@@ -68,7 +66,7 @@ def apply(
     writer = _Writer(job, proto, model, graph)
     segments = [writer.segment(stretch) for stretch in stretches]
     writer.add_examples(segments)
-    segments += labelling
+    segments += graph.labelling
     write_program(job.folder, segments, {name: np.asarray(tensor) for name, tensor in writer.tensors.items()})
     left = [part for stretch in stretches if not stretch.is_native for part in stretch.parts if not part.is_known]
     places = {origin for part in left for origin in part.origins}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.native.program import Node
+from hotlap.native.program import Node, Segment
 
 FOREIGN = "Foreign"
 """The op of a node that is left to ONNX Runtime."""
@@ -41,6 +41,8 @@ class Graph:
     """As far as inference found them."""
     reasons: dict[int, str] = field(default_factory=dict)
     """By its place, why an ONNX node has no native form."""
+    labelling: list[Segment] = field(default_factory=list)
+    """What follows the parts, in Python."""
 
     def readers(self) -> dict[str, list[Part | None]]:
         """None stands for the caller."""

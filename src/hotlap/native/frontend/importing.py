@@ -51,6 +51,7 @@ def import_graph(model: ir.Model, varying: set[str], exact: set[str]) -> Graph:
                 graph.parts.append(Part(FOREIGN, stored, outputs, {}, [place], is_known))
                 graph.reasons[place] = str(reason)
         known.update(outputs if is_known else ())
+    tabular.set_labelling_aside(graph)
     return graph
 
 

@@ -31,13 +31,14 @@ def rounds_otherwise(node: ir.Node, parts: list[Part]) -> bool:
     return node.op_type not in _SAME_BITS or (node.op_type == "Div" and parts[0].op != "Div")
 
 
-def take_labelling(graph: Graph) -> list[Segment]:
-    """The graph then ends in the arrays that they read."""
+def set_labelling_aside(graph: Graph) -> None:
+    """The graph then ends in the arrays that labels are made from."""
     made = {part.outputs[0]: part for part in graph.parts if part.op in LABELLINGS}
     graph.parts = [part for part in graph.parts if part.outputs[0] not in made]  # with ONNX's copies of them
     nodes = [made[name].stored() for name in graph.outputs if name in made]
     graph.outputs = list(dict.fromkeys(made[name].inputs[0] if name in made else name for name in graph.outputs))
-    return [Segment([x.inputs[0] for x in nodes], [x.outputs[0] for x in nodes], nodes)] if nodes else []
+    if nodes:
+        graph.labelling = [Segment([x.inputs[0] for x in nodes], [x.outputs[0] for x in nodes], nodes)]
 
 
 class TabularImporter:

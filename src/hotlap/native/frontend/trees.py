@@ -91,11 +91,12 @@ def read_ensemble(op: str, attribute: Attribute, dtype: str) -> tuple[Forest, di
 
 
 def _categories(nodes: _Nodes) -> list[int]:
-    """The features that must be whole numbers: for a set that does not fit a bit mask, ONNX Runtime truncates them."""
-    is_member = np.repeat(nodes.counts > 1, nodes.counts)
-    members, features = nodes.values[is_member], np.repeat(nodes.features, nodes.counts)[is_member]
+    """Features that must be whole numbers: once a member is too large for a bit mask, ONNX Runtime truncates them."""
+    members = nodes.values[np.repeat(nodes.modes == _MEMBER, nodes.counts)]
+    if ((members >= 0) & (members < 31)).all():
+        return []
     _require((np.abs(members) < 2**31 - 1).all(), "a set has a member that is too large")
-    return np.unique(features[(members < 0) | (members > 31)]).tolist()
+    return np.unique(nodes.features[nodes.modes == _MEMBER]).tolist()
 
 
 def _one_is_positive(nodes: _Nodes, weights: _Weights) -> bool:
@@ -153,7 +154,7 @@ def _listed_apart(integers: Attribute, floats: Attribute, modes: np.ndarray) -> 
         for side in ("true", "false")
     )
     branches = (integers("nodes_featureids"), *children, _tracks(integers, len(modes)), counts)
-    modes = np.concatenate([np.where(modes == _MEMBER, _EQ, modes), np.full(len(weights), _LEAF)])
+    modes = np.concatenate([modes, np.full(len(weights), _LEAF)])
     nodes = _Nodes(integers("tree_roots"), modes, *(np.pad(x, (0, len(weights))) for x in branches), values)
     return nodes, _Weights(np.flatnonzero(modes == _LEAF), integers("leaf_targetids"), weights)
 
@@ -163,19 +164,46 @@ def _tracks(integers: Attribute, count: int) -> np.ndarray:
     return np.pad(given == 1, (0, count - len(given)))
 
 
+def _are_alike(nodes: _Nodes, traits: list[np.ndarray], one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """For each pair of nodes, whether they and all below them have the same traits."""
+    kinds, count = np.zeros(len(nodes.modes), np.int64), 0
+    while (is_alike := kinds[one] == kinds[other])[one != other].any() and count < (count := kinds.max() + 1):
+        for trait in traits:
+            kinds = np.unique(kinds << 32 | np.unique(trait, return_inverse=True)[1], return_inverse=True)[1]
+        traits = [np.where(nodes.modes == _LEAF, 0, kinds[side]) for side in (nodes.if_true, nodes.if_false)]
+    return is_alike
+
+
+def _links(nodes: _Nodes, weights: _Weights) -> np.ndarray:
+    """The equalities whose false child is another one, on the same feature and with the same true child."""
+    modes, features, if_true, if_false, nan_is_true, counts, values = nodes[1:]
+    links = np.flatnonzero(modes == _EQ)
+    links = links[(modes[if_false[links]] == _EQ) & (features[if_false[links]] == features[links])]
+    if not len(links):
+        return links
+    # ONNX Runtime joins them by their looks: it overlooks the tracks for NaN, and all but a leaf's first weight.
+    is_leaf, firsts = modes == _LEAF, np.zeros(len(modes))
+    firsts[weights.nodes[::-1]], firsts[~is_leaf] = weights.values[::-1], values[starts_of(counts)[:-1][~is_leaf]]
+    looks = [modes, np.where(is_leaf, 0, features), firsts]
+    links = links[_are_alike(nodes, looks, if_true[links], if_true[if_false[links]])]
+    rows: list[tuple[Any, ...]] = [()] * len(modes)
+    for node, *weight in zip(*(each.tolist() for each in weights), strict=True):
+        rows[node] += tuple(weight)
+    named: dict[tuple[Any, ...], int] = {}
+    rest = [np.array([named.setdefault(row, len(named)) for row in rows]), nan_is_true & ~is_leaf]
+    rest.append(np.where(counts > 1, np.arange(len(modes)), -1))  # such sets are never taken for the same
+    are_same = _are_alike(nodes, looks + rest, if_true[links], if_true[if_false[links]])
+    _require((are_same & (nan_is_true[links] >= nan_is_true[if_false[links]])).all(), "runtimes differ on its chains")
+    return links
+
+
 def _with_sets(nodes: _Nodes, weights: _Weights) -> _Nodes:
-    """LightGBM's converter spells a set as a chain of equalities that share their true child."""
-    modes, features, if_true, if_false, nan_is_true = nodes[1:6]
-    following = np.where(modes == _EQ, if_false, 0)
-    goes_on = (modes == _EQ) & (modes[following] == _EQ) & (features[following] == features)
-    # ONNX Runtime joins links whose true children only look alike too, and may then lose a later one's track for NaN.
-    totals, firsts = np.bincount(weights.nodes, weights.values, len(modes)), starts_of(nodes.counts)[:-1]
-    looks = np.where(modes == _LEAF, totals, nodes.values[firsts.clip(max=len(nodes.values) - 1)])
-    unsure = np.flatnonzero(goes_on & nan_is_true[following] & ~nan_is_true)
-    _require((looks[if_true[unsure]] != looks[if_true[following[unsure]]]).all(), "a chain's links differ on NaN")
-    goes_on &= if_true[following] == if_true
+    """Converters spell a set as a chain of equalities."""
+    nodes = nodes._replace(modes=np.where(nodes.modes == _MEMBER, _EQ, nodes.modes))
+    modes, following = nodes.modes, nodes.if_false
+    goes_on = np.isin(np.arange(len(modes)), _links(nodes, weights))
     heads = last = np.setdiff1d(np.flatnonzero(goes_on), following[goes_on])
-    owners, links, if_false = [np.arange(len(modes))], [np.arange(len(modes))], if_false.copy()
+    owners, links, if_false = [np.arange(len(modes))], [np.arange(len(modes))], following.copy()
     while len(heads):
         _require(len(links) <= len(modes), "its branches form a circle")
         owners.append(heads)
@@ -210,7 +238,7 @@ def _forest(nodes: _Nodes, weights: _Weights, base: np.ndarray) -> tuple[Forest,
     branches, leaves = listed[~is_leaf[listed]], listed[is_leaf[listed]]
     values, modes = nodes.values[_ranges(nodes.counts, branches)], nodes.modes[branches]
     _require(not np.isnan(values).any(), "a threshold is NaN")
-    _require(((nodes.features[branches] >> 31) == 0).all() and _MEMBER not in modes, "a branch is not valid")
+    _require(((nodes.features[branches] >> 31) == 0).all(), "a feature's number is out of range")
     keys, kinds = keys_of(values), np.repeat(modes, nodes.counts[branches])
     sides = np.stack([~np.isin(kinds, (_LEQ, _GT)), ~np.isin(kinds, (_LT, _GTE))], 1)
     counts = nodes.counts[branches] * np.where(np.isin(modes, (_EQ, _NEQ)), 2, 1)

@@ -300,7 +300,7 @@ class Finish(Operation):
         arguments: dict[str, Any] = {"totals": totals, "base": base, "result": self.result, "divisor": self.divisor}
         arguments |= {"rows": rows, "blocks": blocks, "block": block, "targets": base.size}
         arguments |= {"per_block": totals.strides[0], "per_row": totals.strides[2]}
-        arguments |= {"per_target": totals.strides[1] or totals.strides[3]} | {"labels": each for each in labels}
+        arguments |= {"per_target": totals.strides[1] or totals.strides[3]} | ({"labels": labels[0]} if labels else {})
         kernel = (finish_kernel, totals.dtype, "float32" if labels else self.result.dtype, self.rule, self.divisor > 1)
         return [Launch("tree results", kernel, arguments, parts_for(rows * (3 + 2 * base.size), blocks))]
 
