@@ -104,9 +104,10 @@ def test_a_feature_with_more_thresholds_than_a_byte_counts(everywhere):
     assert check(everywhere, path, calls(rng, 1, values, (1, 100, 3000))) >= BOTH_KERNELS
 
 
-def test_more_trees_than_are_walked_together(here):
+@pytest.mark.parametrize(("count", "leaves"), [(2100, 3), (5, 1)], ids=["more than are walked together", "no branches"])
+def test_extreme_ensembles(here, count, leaves):
     rng = np.random.default_rng(0)
-    trees, feeds = small(rng, lambda: {0: rng.standard_normal()}, count=2100, leaves=3)
+    trees, feeds = small(rng, lambda: {0: rng.standard_normal()}, count=count, leaves=leaves)
     check(
         here,
         forests.write(here.folder / "m.onnx", REGRESSOR, 3, n_targets=1, **forests.listed_together(trees, "target")),

@@ -67,7 +67,7 @@ def read_ensemble(op: str, attribute: Attribute, dtype: str) -> tuple[Forest, di
     _require(transform in ("NONE", *TRANSFORMS), f"there is no kernel for {transform}")
     _require(np.isfinite(weights.values).all() and np.isfinite(base).all(), "its weights are not finite")
     _require(len(weights.values) and 0 <= weights.targets.min() <= weights.targets.max() < count, "a target is missing")
-    settings = {"aggregate": aggregate, "transform": transform if count > 1 else "NONE"}
+    settings: dict[str, Any] = {"aggregate": aggregate, "transform": transform if count > 1 else "NONE"}
     if categories := _categories(nodes):
         _require(dtype == "float32", "runtimes differ on its sets, and there is no kernel to check their values")
         settings["categories"] = categories
@@ -80,12 +80,13 @@ def read_ensemble(op: str, attribute: Attribute, dtype: str) -> tuple[Forest, di
     _require(len(base) in (0, count), "it has base values for only some targets")
     forest, scored = _forest(nodes, weights, base if len(base) else np.zeros(count, dtype))
     # ONNX Runtime passes over a target to which no leaf gave a weight, and that is not always the same as giving it 0.
-    if not labels:
-        is_zero = count > 1 and aggregate in ("SUM", "AVERAGE") and not base.any()
-        is_clear = scored.all() if count == 1 else is_zero or scored.any(0).all()
-        is_clear &= aggregate in ("SUM", "AVERAGE") or scored.all() or forest.weights.shape[1] == 1
+    is_clear = bool(scored.any(0).all())
+    if labels:
+        is_clear |= count > 2 and (len(base) > 0 or _one_is_positive(nodes, weights))
+    elif count == 1 or aggregate in ("MIN", "MAX"):
+        is_clear &= bool(scored.all() or (count > 1 and forest.weights.shape[1] == 1))
     else:
-        is_clear = scored.any(0).all() or (count > 2 and (len(base) or _one_is_positive(nodes, weights)))
+        is_clear |= not base.any()
     _require(is_clear, "some leaves lack a weight for a target")
     return forest, settings
 
@@ -112,7 +113,8 @@ def _as_binary(
         rules = {"choice": "over 0", "labels": labels if isinstance(labels[0], str) else [0, 1]}
         if len(base) < 2:
             return weights, np.pad(base, (0, 2 - len(base))), 2, rules
-        _require(np.array_equal(*(np.sort(weights.nodes[weights.targets == at]) for at in (0, 1))), unclear)
+        first, second = (np.sort(weights.nodes[weights.targets == at]) for at in (0, 1))
+        _require(np.array_equal(first, second), unclear)
         return _Weights(*(each[weights.targets == 0] for each in weights)), base[1:], 1, rules | {"scores": "from 0"}
     is_share = weights.values.min() >= 0
     _require(len(base) < 2 and not weights.targets.any(), unclear)
@@ -134,9 +136,11 @@ def _listed_together(integers: Attribute, floats: Attribute, names: list[str], p
         _require((is_unused | (ids[places] == wanted)).all(), "a node is missing")
         return order[places]
 
-    children = (find(trees, integers(f"nodes_{side}nodeids"), modes == _LEAF) for side in ("true", "false"))
+    if_true, if_false = (find(trees, integers(f"nodes_{side}nodeids"), modes == _LEAF) for side in ("true", "false"))
     tracks, counts = _tracks(integers, len(modes)), np.ones(len(modes), np.int64)
-    nodes = _Nodes(roots, modes, integers("nodes_featureids"), *children, tracks, counts, floats("nodes_values"))
+    nodes = _Nodes(
+        roots, modes, integers("nodes_featureids"), if_true, if_false, tracks, counts, floats("nodes_values")
+    )
     owners = find(integers(f"{prefix}_treeids"), integers(f"{prefix}_nodeids"))
     return nodes, _Weights(owners, integers(f"{prefix}_ids"), floats(f"{prefix}_weights"))
 
@@ -155,7 +159,7 @@ def _listed_apart(integers: Attribute, floats: Attribute, modes: np.ndarray) -> 
     )
     branches = (integers("nodes_featureids"), *children, _tracks(integers, len(modes)), counts)
     modes = np.concatenate([modes, np.full(len(weights), _LEAF)])
-    nodes = _Nodes(integers("tree_roots"), modes, *(np.pad(x, (0, len(weights))) for x in branches), values)
+    nodes = _Nodes._make([integers("tree_roots"), modes, *(np.pad(x, (0, len(weights))) for x in branches), values])
     return nodes, _Weights(np.flatnonzero(modes == _LEAF), integers("leaf_targetids"), weights)
 
 

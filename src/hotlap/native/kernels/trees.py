@@ -131,7 +131,7 @@ class Totals(Operation):
         options, scan, walk = (self.result.dtype, layout.span, self.aggregate), layout.scan, layout.walk
         if scans := encoded.dtype == "uint8":
             assert scan
-            kernel = (scan_kernel, block, *options)
+            kernel: tuple[Any, ...] = (scan_kernel, block, *options)
             arguments |= {"moves": scan.moves, "starts": scan.starts}
         else:
             kernel = (walk_kernel, block == 1, *options)
