@@ -1,6 +1,7 @@
 """Tree ensembles against ONNX Runtime, from random trees to the converters' own files."""
 
 import warnings
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from hotlap.backends.onnxruntime import BASELINE
 from hotlap.model.onnx_file import read_onnx
 from hotlap.native.frontend import compiling
 from hotlap.native.frontend.trees import read_ensemble
+from hotlap.native.kernels import trees as kernels
 from hotlap.native.program import StoredProgram, write_program
 from hotlap.native.runner import NativeModel
 from hotlap.native.views import Unsupported
@@ -26,7 +28,6 @@ from hotlap.rewrites.job import Job
 from hotlap.rewrites.rewriter import Rewriter
 
 REGRESSOR, CLASSIFIER, ML = "TreeEnsembleRegressor", "TreeEnsembleClassifier", "ai.onnx.ml"
-BOTH_KERNELS = {"trees, walked", "trees, scanned"}
 
 
 def on_one_thread(path, feeds):
@@ -68,6 +69,10 @@ def calls(rng, features, values, counts=(1, 3, 70, 777)):
     return [{"x": forests.rows(rng, count, features, values)} for count in counts]
 
 
+def leaf_for(rng, targets):
+    return {target: forests.weight(rng) for target in targets}
+
+
 def small(rng, leaf, count=7, modes=("LEQ",), leaves=9):
     values = forests.thresholds(rng, 20)
     return [forests.grow(rng, leaves, 3, values, modes, leaf) for _ in range(count)], calls(rng, 3, values)
@@ -83,15 +88,14 @@ def test_regressors_take_the_same_branches(everywhere):
         for at in range(targets + rng.integers(40)):
             own = range(targets) if is_dense else [at % targets]
             leaves = 300 if (number, at) == (5, 0) else rng.choice([1, 2, 31, 70, 256], p=[0.1, 0.3, 0.4, 0.15, 0.05])
-            leaf = lambda rng=rng, own=own: {target: forests.weight(rng) for target in own}  # noqa: E731
-            trees.append(forests.grow(rng, leaves, features, values, modes, leaf))
+            trees.append(forests.grow(rng, leaves, features, values, modes, partial(leaf_for, rng, own)))
         settings = {"n_targets": targets, "aggregate_function": ["SUM", "MIN", "AVERAGE", "MAX", "SUM"][number % 5]}
         settings |= {"base_values": [forests.weight(rng) for _ in range(targets)]} if number % 3 else {}
         attributes = forests.listed_together(trees, "target", dtype)
         path = forests.write(everywhere.folder / "m.onnx", REGRESSOR, features, dtype, **attributes, **settings)
         counts = (1, 3, 70, 4100 if number == 2 else 1500)
         used |= check(everywhere, path, calls(rng, features, values, counts))
-    assert used >= BOTH_KERNELS
+    assert used >= {"trees, walked", "trees, scanned"}
 
 
 def test_a_feature_with_more_thresholds_than_a_byte_counts(everywhere):
@@ -101,7 +105,24 @@ def test_a_feature_with_more_thresholds_than_a_byte_counts(everywhere):
     path = forests.write(
         everywhere.folder / "m.onnx", REGRESSOR, 1, n_targets=1, **forests.listed_together(trees, "target")
     )
-    assert check(everywhere, path, calls(rng, 1, values, (1, 100, 3000))) >= BOTH_KERNELS
+    assert "trees, scanned" in check(everywhere, path, calls(rng, 1, values, (1, 100, 3000)))
+
+
+@pytest.mark.parametrize("method", ["walk", "scan", "sweep"])
+@pytest.mark.parametrize("features", [1, 15, 40, 80])
+def test_each_method_at_any_size(here, monkeypatch, method, features):
+    """Not only where it is the quickest."""
+    if method == "sweep" and "512" not in here.instructions:
+        pytest.skip("It needs AVX-512")
+    monkeypatch.setattr(kernels, "_cycles", lambda layout, way, _: way is not getattr(layout, method))
+    rng = np.random.default_rng(features)
+    values, own = forests.thresholds(rng, 400), range(features % 2 + 1)
+    leaf = partial(leaf_for, rng, own)
+    trees = [forests.grow(rng, n, features, values, forests.MODES, leaf) for n in (256, *rng.integers(1, 70, 36))]
+    attributes = forests.listed_together(trees, "target")
+    path = forests.write(here.folder / "m.onnx", REGRESSOR, features, n_targets=len(own), **attributes)
+    used = check(here, path, calls(rng, features, values))
+    assert {label[7:9] for label in used if label.startswith("trees, ")} == {method[:2]}
 
 
 @pytest.mark.parametrize(("count", "leaves"), [(2100, 3), (5, 1)], ids=["more than are walked together", "no branches"])

@@ -10,10 +10,9 @@ import numpy as np
 
 from hotlap.native.views import View
 
-MOST_SCANNED_LEAVES = 256
 LEAF_ORIGIN = 1 << 31
 """In a walk, a child is a branch's offset, or a leaf's offset less this."""
-_CUTS_OF_A_CODE = 255
+_CUTS_OF_A_CODE, _MOST_SCANNED_LEAVES, _MOST_SWEPT_COLUMNS = 255, 256, 256
 _MOST_BYTES = 1 << 30
 
 
@@ -101,6 +100,29 @@ class Scan(NamedTuple):
     """int32, for each tree and the end: its first move and its first leaf."""
 
 
+class Sweep(NamedTuple):
+    """The same moves for one row's keys, with 16 trees side by side."""
+
+    columns: Columns
+    moves: View
+    """int32: 16 cuts, and then 16 words that have the column in two bytes and each leaf in one."""
+    starts: View
+    """int64, for every 16 trees and the end: the first move."""
+    leaves: View
+    """int32: each tree's first."""
+
+
+class _Moves(NamedTuple):
+    """Tree by tree, with a branch's before its children's."""
+
+    cuts: np.ndarray
+    """Their places."""
+    columns: np.ndarray
+    old: np.ndarray
+    new: np.ndarray
+    counts: np.ndarray
+
+
 class Layout:
     """Trees are sorted by target, and leaves from left to right."""
 
@@ -123,7 +145,10 @@ class Layout:
         """For each tree: its target, and the end of the trees that share it."""
         self._sort_cuts()
         self.walk = self._walk(steps)
-        self.scan = self._scan() if 1 < self._leaf_counts.max() <= MOST_SCANNED_LEAVES else None
+        moves = self._moves() if 1 < self._leaf_counts.max() <= _MOST_SCANNED_LEAVES else None
+        permutes = lanes == 16 and forest.cuts.dtype == np.int32 and len(self._sources) <= _MOST_SWEPT_COLUMNS
+        self.scan = self._scan(moves) if moves else None
+        self.sweep = self._sweep(moves) if moves and permutes else None
 
     def _number_leaves(self) -> float:
         """Returns the sum over the trees of their leaves' mean depth."""
@@ -184,21 +209,35 @@ class Layout:
         columns = _columns(self._sources, sizes, cuts)
         return Walk(columns, self._first_set, View.of(nodes.view(np.uint8)), bits, roots, steps)
 
-    def _scan(self) -> Scan:
-        """A code is a byte, so a column with more cuts becomes several. A set's cuts move a row there and back."""
-        cuts, sizes, places = self._ranked(np.ones(len(self._counts), bool))
-        pieces = -(-sizes // _CUTS_OF_A_CODE)
-        lengths = np.minimum(np.repeat(sizes, pieces) - places_within(pieces) * _CUTS_OF_A_CODE, _CUTS_OF_A_CODE)
+    def _moves(self) -> _Moves:
+        """One for each cut, so a set's take a row there and back."""
         owners = np.repeat(np.arange(len(self._counts)), self._counts)
         left, right = (self._first_leaf[self._children[owners] + side] for side in (0, 1))
         trees = np.searchsorted(self._tree_starts, left, "right") - 1
-        ends = np.where(places_within(self._counts) % 2, [right, left], [left, right]) - self._tree_starts[trees]
-        repeated = np.stack([places % _CUTS_OF_A_CODE ^ 128, *ends], 1) * 0x01010101
-        columns = starts_of(pieces)[self._column[owners]] + places // _CUTS_OF_A_CODE
-        moves = np.column_stack([columns, repeated])[np.argsort(left, kind="stable")]  # parents before children
-        starts = np.stack([starts_of(np.bincount(trees, minlength=len(self._order))), self._tree_starts], 1)
-        coded = _columns(np.repeat(self._sources, pieces, 0), lengths, cuts)
-        return Scan(coded, View.of(moves.astype(np.int32)), View.of(starts.astype(np.int32)))
+        old, new = np.where(places_within(self._counts) % 2, [right, left], [left, right]) - self._tree_starts[trees]
+        order, counts = np.argsort(left, kind="stable"), np.bincount(trees, minlength=len(self._order))
+        return _Moves(order, self._column[owners][order], old[order], new[order], counts)
+
+    def _scan(self, moves: _Moves) -> Scan:
+        """A code is a byte, so a column with more cuts becomes several."""
+        cuts, sizes, places = self._ranked(np.ones(len(self._counts), bool))
+        pieces, (piece, limits) = -(-sizes // _CUTS_OF_A_CODE), np.divmod(places[moves.cuts], _CUTS_OF_A_CODE)
+        lengths = np.minimum(np.repeat(sizes, pieces) - places_within(pieces) * _CUTS_OF_A_CODE, _CUTS_OF_A_CODE)
+        repeated = np.stack([limits ^ 128, moves.old, moves.new], 1) * 0x01010101
+        table = np.column_stack([starts_of(pieces)[moves.columns] + piece, repeated]).astype(np.int32)
+        starts = np.stack([starts_of(moves.counts), self._tree_starts], 1).astype(np.int32)
+        return Scan(_columns(np.repeat(self._sources, pieces, 0), lengths, cuts), View.of(table), View.of(starts))
+
+    def _sweep(self, moves: _Moves) -> Sweep:
+        """A tree with fewer moves than its neighbours has some that go nowhere."""
+        counts, trees = moves.counts, np.repeat(np.arange(len(moves.counts)), moves.counts)
+        starts = starts_of(np.pad(counts, (0, -len(counts) % 16)).reshape(-1, 16).max(1))
+        table, steps = np.zeros((starts[-1], 2, 16), np.int32), starts[trees // 16] + places_within(counts)
+        table[steps, 0, trees % 16] = self._cuts[moves.cuts]
+        table[steps, 1, trees % 16] = moves.columns | moves.old << 16 | moves.new << 24
+        columns = _columns(self._sources, np.zeros(len(self._sources), int), self._cuts[:0])
+        leaves = np.pad(self._tree_starts, (0, 16)).astype(np.int32)
+        return Sweep(columns, View.of(table), View.of(starts), View.of(leaves))
 
 
 def _columns(sources: np.ndarray, sizes: np.ndarray, cuts: np.ndarray) -> Columns:

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotlap.native.expressions import Expression, Formula
 from hotlap.native.forest import Forest, Layout
-from hotlap.native.kernels.trees import AGGREGATES, Encode, Finish, Totals, block_for
+from hotlap.native.kernels.trees import AGGREGATES, Encode, Finish, Totals, method_for
 from hotlap.native.movement import gather
 from hotlap.native.trace import Tensor, Trace
 from hotlap.native.views import Unsupported, View
@@ -76,11 +76,11 @@ def trees_node(
             raise Unsupported(f"trees on {layout.features} features of {floats} are given {x.dtype} of {x.shape}")
         if categories:
             trace.mapped(_whole_or_nan(), [trace.view(gather(trace, x, np.array(categories, np.int64), 1))])
-        scans, block = block_for(layout, rows := x.shape[0], load.target)
-        columns, blocks = (layout.scan if scans and layout.scan else layout.walk).columns, -(-rows // block)
-        encoded = View.new("uint8" if scans else keys, (blocks, columns.table.shape[0], block))
+        method, block = method_for(layout, rows := x.shape[0], load.target)
+        columns, blocks = method.columns, -(-rows // block)
+        encoded = View.new("uint8" if method is layout.scan else keys, (blocks, columns.table.shape[0], block))
         totals = View.new(floats, (blocks, separate, block, layout.width))
-        trace.add(Totals([trace.add(Encode([x], encoded, columns))], totals, layout, aggregate))
+        trace.add(Totals([trace.add(Encode([x], encoded, columns))], totals, layout, method, aggregate))
         chosen = [
             trace.add(Finish([totals, base, each], View.new("int64", (rows,)), choice, divisor)) for each in named
         ]

@@ -1,8 +1,8 @@
 """Tree ensembles, without a branch that depends on a row.
 
 A walk takes thousands of rows and trees one level down at a time, so their loads overlap. A scan turns features into
-bytes, and makes every comparison of a small tree for hundreds of rows at once. Both add each target's trees in their
-order, so a row's result does not depend on its batch.
+bytes, and makes every comparison of a small tree for hundreds of rows at once. A sweep makes them for one row, in 16
+trees at once. All add each target's trees in their order, so a row's result does not depend on its batch.
 """
 
 import math
@@ -12,8 +12,10 @@ from typing import Any
 
 from hotlap.native.codegen.builder import F32, F64, I8, I16, I32, I64, Type, Value
 from hotlap.native.codegen.targets import InstructionSet
-from hotlap.native.forest import LEAF_ORIGIN, Columns, Layout
+from hotlap.native.forest import LEAF_ORIGIN, Columns, Layout, Scan, Sweep, Walk
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
+
+Method = Walk | Scan | Sweep
 
 AGGREGATES: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "SUM": (0, Value.__add__), "AVERAGE": (0, Value.__add__),
@@ -26,21 +28,28 @@ _LIST_BYTES = 4 * _WALKERS + 320  # room for a vector more, and no two lists in 
 _SCANNED_TREES, _SIDE_BY_SIDE = 32, 8
 
 
-def block_for(layout: Layout, rows: int, target: InstructionSet) -> tuple[bool, int]:
-    """Whether to scan, and how many rows go together: a power of two."""
-    if layout.scan:
-        block = 4 * target.lanes * (8 if target.lanes == 16 and rows >= 4096 else 4)
-        if max(rows + -rows % block, 2 * block) * _cycles(layout, True, target) < rows * _cycles(layout, False, target):
-            return True, block
-    return False, 1 if rows < 64 else min(max(16, 1 << rows.bit_length() - 5), _MOST_WALKED_ROWS)
+def method_for(layout: Layout, rows: int, target: InstructionSet) -> tuple[Method, int]:
+    """With how many rows go together: a power of two."""
+    walked = 1 if rows < 64 else min(max(16, 1 << rows.bit_length() - 5), _MOST_WALKED_ROWS)
+    scanned = 4 * target.lanes * (8 if target.lanes == 16 and rows >= 4096 else 4)
+    # A scan computes whole blocks, and one block keeps one thread busy.
+    ways = [(layout.walk, walked, rows), (layout.sweep, 1, rows)]
+    costs = [
+        (count * _cycles(layout, method, target), method, block)
+        for method, block, count in [*ways, (layout.scan, scanned, max(rows + -rows % scanned, 2 * scanned))]
+        if method
+    ]
+    return min(costs, key=lambda cost: cost[0])[1:]
 
 
-def _cycles(layout: Layout, scans: bool, target: InstructionSet) -> float:
+def _cycles(layout: Layout, method: Method, target: InstructionSet) -> float:
     """For one row."""
     adding = layout.runs.shape[0] * layout.width / layout.span
-    if scans and layout.scan:
-        return (layout.scan.moves.shape[0] * 0.3 + layout.scan.columns.cuts.size / 2) / target.lanes + adding / 2
-    return 4 * layout.walk.steps + 2 * adding
+    if isinstance(method, Scan):
+        return (method.moves.shape[0] * 0.3 + method.columns.cuts.size / 2) / target.lanes + adding / 2
+    if isinstance(method, Sweep):
+        return method.moves.shape[0] * (4 + method.columns.table.shape[0] / 32) + 2 * adding
+    return 5 * method.steps + 2 * adding
 
 
 @dataclass(eq=False)
@@ -121,6 +130,7 @@ class Totals(Operation):
     """From the encoded rows, [blocks, targets that have their own trees, rows of a block, weights of a leaf]."""
 
     layout: Layout
+    method: Method
     aggregate: str
 
     def launches(self, target: InstructionSet) -> list[Launch]:
@@ -128,18 +138,19 @@ class Totals(Operation):
         arguments: dict[str, Any] = {"encoded": encoded, "columns": encoded.shape[1], "totals": self.result}
         arguments |= {"values": layout.values, "runs": layout.runs, "trees": layout.runs.shape[0]}
         arguments |= {"blocks": blocks, "block": block, "targets": targets, "width": width}
-        options, scan, walk = (self.result.dtype, layout.span, self.aggregate), layout.scan, layout.walk
-        if scans := encoded.dtype == "uint8":
-            assert scan
-            kernel: tuple[Any, ...] = (scan_kernel, block, *options)
-            arguments |= {"moves": scan.moves, "starts": scan.starts}
+        if isinstance(method := self.method, Scan):
+            label, kernel = "scanned", tuple[Any, ...]((scan_kernel, block))
+            arguments |= {"moves": method.moves, "starts": method.starts}
+        elif isinstance(method, Sweep):
+            label, kernel = "swept", (sweep_kernel, -(-encoded.shape[1] // 32))
+            arguments |= {"moves": method.moves, "starts": method.starts, "leaves": method.leaves}
         else:
-            kernel = (walk_kernel, block == 1, *options)
-            arguments |= {"nodes": walk.nodes, "roots": walk.roots, "shift": block.bit_length() - 1}
-            arguments |= {"bits": walk.bits, "first_set": walk.first_set} if walk.bits else {}
+            label, kernel = "walked", (walk_kernel, block == 1)
+            arguments |= {"nodes": method.nodes, "roots": method.roots, "shift": block.bit_length() - 1}
+            arguments |= {"bits": method.bits, "first_set": method.first_set} if method.bits else {}
         # Threads are woken for many parts, and so for a few blocks that are long.
-        parts = parts_for(blocks * block * _cycles(layout, scans, target), 1 if blocks == 1 else max(blocks, 32))
-        return [Launch("trees, scanned" if scans else "trees, walked", kernel, arguments, parts)]
+        parts = parts_for(blocks * block * _cycles(layout, method, target), 1 if blocks == 1 else max(blocks, 32))
+        return [Launch(f"trees, {label}", (*kernel, self.result.dtype, layout.span, self.aggregate), arguments, parts)]
 
 
 class _Adder:
@@ -270,17 +281,49 @@ def scan_kernel(k: Kernel, block: int, dtype: str, span: int, aggregate: str) ->
                 adder.add(totals, first, end, _SIDE_BY_SIDE, leaves)
 
 
+def _permuted(low: Value, high: Value, places: Value) -> Value:
+    """AVX-512 picks 16 of 32 values in one instruction, by the places' last five bits."""
+    name = f"llvm.x86.avx512.vpermi2var.{'ps' if low.type.element == 'float' else 'd'}.512"
+    return low.f.intrinsic(name, low.type, low, places, high)
+
+
 def _add_by_permuting(adder: _Adder, totals: Value, block: int, first: Value, end: Value) -> None:
-    """AVX-512 looks 16 rows up among 32 leaves in one instruction."""
     f, floats = adder.k.f, F32.by(16)
     with f.loop(0, end - first, 32) as origin:
         low, high = (f.load(adder.values + (first + origin + at) * 4, floats) for at in (0, 16))
         with f.loop(0, block, 64) as row:
             for at in range(0, 64, 16):
                 leaves = f.load(adder.k.scratch + (row + at), I8.by(16)).to(I32) & 255
-                weights = f.intrinsic("llvm.x86.avx512.vpermi2var.ps.512", floats, low, leaves, high)
+                weights = _permuted(low, high, leaves)
                 old = f.load(place := totals + (row + at) * 4, floats)
                 f.store(place, (leaves & 224).equals(origin.to(I32)).select(adder.combine(old, weights), old))
+
+
+def sweep_kernel(k: Kernel, pairs: int, dtype: str, span: int, aggregate: str) -> None:
+    """The row's keys stay in so many `pairs` of registers."""
+    f, words, adder = k.f, I32.by(16), _Adder(k, dtype, span, aggregate)
+    (moves, starts), (trees, columns) = map(k.pointer, ("moves", "starts")), k.integers("trees", "columns")
+    with f.loop(*k.share(k.integer("blocks"))) as row:
+        totals, own = adder.cleared(row), k.pointer("encoded") + row * columns * 4
+        keys = [f.load(own + at * 4, words, f.first_lanes(columns - at, 16)) for at in range(0, 32 * pairs, 16)]
+        with f.loop(0, trees, _WALKERS) as first:
+            with f.loop(first, end := (first + _WALKERS).at_most(trees), 16) as tree:
+                leaf = f.variable(0, words)
+                start, stop = (f.load(starts + (tree // 16 + at) * 8, I64) for at in (0, 1))
+                with f.loop(start * 128, stop * 128, 128) as move:
+                    cuts, word = (f.load(moves + (move + at), words) for at in (0, 64))
+                    key = _permuted(keys[0], keys[1], word)
+                    for at in range(1, pairs):
+                        key = ((word & 255) >= 32 * at).select(_permuted(keys[2 * at], keys[2 * at + 1], word), key)
+                    moving = (key > cuts) & leaf.value.equals(word & 255 << 16)
+                    leaf.value = moving.select(word >> 8 & 255 << 16, leaf.value)
+                found = f.load(k.pointer("leaves") + tree * 4, words) + (leaf.value >> 16)
+                f.store(k.scratch + (tree - first) * 4, found)
+
+            def leaves(values: Value, tree: Value, _: Value) -> list[Value]:
+                return [values + f.load(k.scratch + (tree - first) * 4, I32).to(I64) * adder.row_bytes]
+
+            adder.add(totals, first, end, 1, leaves)
 
 
 @dataclass(eq=False)
