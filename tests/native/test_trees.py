@@ -126,14 +126,11 @@ def test_each_method_at_any_size(here, monkeypatch, method, features):
 
 
 @pytest.mark.parametrize(("count", "leaves"), [(2100, 3), (5, 1)], ids=["more than are walked together", "no branches"])
-def test_extreme_ensembles(here, count, leaves):
+def test_extreme_ensembles(everywhere, count, leaves):
     rng = np.random.default_rng(0)
     trees, feeds = small(rng, lambda: {0: rng.standard_normal()}, count=count, leaves=leaves)
-    check(
-        here,
-        forests.write(here.folder / "m.onnx", REGRESSOR, 3, n_targets=1, **forests.listed_together(trees, "target")),
-        feeds,
-    )
+    attributes = forests.listed_together(trees, "target")
+    check(everywhere, forests.write(everywhere.folder / "m.onnx", REGRESSOR, 3, n_targets=1, **attributes), feeds)
 
 
 def test_the_newer_operator(everywhere):

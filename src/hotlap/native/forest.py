@@ -12,6 +12,8 @@ from hotlap.native.views import View
 
 LEAF_ORIGIN = 1 << 31
 """In a walk, a child is a branch's offset, or a leaf's offset less this."""
+SWEPT = 32
+"""Two vectors of trees, since each move waits for the one before it."""
 _CUTS_OF_A_CODE, _MOST_SCANNED_LEAVES, _MOST_SWEPT_COLUMNS = 255, 256, 256
 _MOST_BYTES = 1 << 30
 
@@ -101,13 +103,13 @@ class Scan(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The same moves for one row's keys, with 16 trees side by side."""
+    """The same moves for one row's keys, with `SWEPT` trees side by side."""
 
     columns: Columns
     moves: View
-    """int32: 16 cuts, and then 16 words that have the column in two bytes and each leaf in one."""
+    """int32: each tree's cut, and then each one's word, which has the column in two bytes and each leaf in one."""
     starts: View
-    """int64, for every 16 trees and the end: the first move."""
+    """int64, for each such group and the end: the first move."""
     leaves: View
     """int32: each tree's first."""
 
@@ -231,12 +233,12 @@ class Layout:
     def _sweep(self, moves: _Moves) -> Sweep:
         """A tree with fewer moves than its neighbours has some that go nowhere."""
         counts, trees = moves.counts, np.repeat(np.arange(len(moves.counts)), moves.counts)
-        starts = starts_of(np.pad(counts, (0, -len(counts) % 16)).reshape(-1, 16).max(1))
-        table, steps = np.zeros((starts[-1], 2, 16), np.int32), starts[trees // 16] + places_within(counts)
-        table[steps, 0, trees % 16] = self._cuts[moves.cuts]
-        table[steps, 1, trees % 16] = moves.columns | moves.old << 16 | moves.new << 24
+        starts = starts_of(np.pad(counts, (0, -len(counts) % SWEPT)).reshape(-1, SWEPT).max(1))
+        table, steps = np.zeros((starts[-1], 2, SWEPT), np.int32), starts[trees // SWEPT] + places_within(counts)
+        table[steps, 0, trees % SWEPT] = self._cuts[moves.cuts]
+        table[steps, 1, trees % SWEPT] = moves.columns | moves.old << 16 | moves.new << 24
         columns = _columns(self._sources, np.zeros(len(self._sources), int), self._cuts[:0])
-        leaves = np.pad(self._tree_starts, (0, 16)).astype(np.int32)
+        leaves = np.pad(self._tree_starts, (0, SWEPT)).astype(np.int32)
         return Sweep(columns, View.of(table), View.of(starts), View.of(leaves))
 
 

@@ -1,7 +1,7 @@
 """Tree ensembles, without a branch that depends on a row.
 
 A walk takes thousands of rows and trees one level down at a time, so their loads overlap. A scan turns features into
-bytes, and makes every comparison of a small tree for hundreds of rows at once. A sweep makes them for one row, in 16
+bytes, and makes every comparison of a small tree for hundreds of rows at once. A sweep makes them for one row, in 32
 trees at once. All add each target's trees in their order, so a row's result does not depend on its batch.
 """
 
@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hotlap.native.codegen.builder import F32, F64, I8, I16, I32, I64, Type, Value
+from hotlap.native.codegen.builder import F32, F64, I8, I16, I32, I64, Type, Value, joined
 from hotlap.native.codegen.targets import InstructionSet
-from hotlap.native.forest import LEAF_ORIGIN, Columns, Layout, Scan, Sweep, Walk
+from hotlap.native.forest import LEAF_ORIGIN, SWEPT, Columns, Layout, Scan, Sweep, Walk
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
 
 Method = Walk | Scan | Sweep
@@ -48,7 +48,7 @@ def _cycles(layout: Layout, method: Method, target: InstructionSet) -> float:
     if isinstance(method, Scan):
         return (method.moves.shape[0] * 0.3 + method.columns.cuts.size / 2) / target.lanes + adding / 2
     if isinstance(method, Sweep):
-        return method.moves.shape[0] * (4 + method.columns.table.shape[0] / 32) + 2 * adding
+        return method.moves.shape[0] * (5 + method.columns.table.shape[0] / 16) + 2 * adding
     return 5 * method.steps + 2 * adding
 
 
@@ -284,7 +284,8 @@ def scan_kernel(k: Kernel, block: int, dtype: str, span: int, aggregate: str) ->
 def _permuted(low: Value, high: Value, places: Value) -> Value:
     """AVX-512 picks 16 of 32 values in one instruction, by the places' last five bits."""
     name = f"llvm.x86.avx512.vpermi2var.{'ps' if low.type.element == 'float' else 'd'}.512"
-    return low.f.intrinsic(name, low.type, low, places, high)
+    parts = [places.shuffled(range(at, at + 16)) for at in range(0, places.type.lanes, 16)]
+    return joined([low.f.intrinsic(name, low.type, low, part, high) for part in parts])
 
 
 def _add_by_permuting(adder: _Adder, totals: Value, block: int, first: Value, end: Value) -> None:
@@ -301,17 +302,17 @@ def _add_by_permuting(adder: _Adder, totals: Value, block: int, first: Value, en
 
 def sweep_kernel(k: Kernel, pairs: int, dtype: str, span: int, aggregate: str) -> None:
     """The row's keys stay in so many `pairs` of registers."""
-    f, words, adder = k.f, I32.by(16), _Adder(k, dtype, span, aggregate)
+    f, words, adder = k.f, I32.by(SWEPT), _Adder(k, dtype, span, aggregate)
     (moves, starts), (trees, columns) = map(k.pointer, ("moves", "starts")), k.integers("trees", "columns")
     with f.loop(*k.share(k.integer("blocks"))) as row:
         totals, own = adder.cleared(row), k.pointer("encoded") + row * columns * 4
-        keys = [f.load(own + at * 4, words, f.first_lanes(columns - at, 16)) for at in range(0, 32 * pairs, 16)]
+        keys = [f.load(own + at * 4, I32.by(16), f.first_lanes(columns - at, 16)) for at in range(0, 32 * pairs, 16)]
         with f.loop(0, trees, _WALKERS) as first:
-            with f.loop(first, end := (first + _WALKERS).at_most(trees), 16) as tree:
+            with f.loop(first, end := (first + _WALKERS).at_most(trees), SWEPT) as tree:
                 leaf = f.variable(0, words)
-                start, stop = (f.load(starts + (tree // 16 + at) * 8, I64) for at in (0, 1))
-                with f.loop(start * 128, stop * 128, 128) as move:
-                    cuts, word = (f.load(moves + (move + at), words) for at in (0, 64))
+                start, stop = (f.load(starts + (tree // SWEPT + at) * 8, I64) for at in (0, 1))
+                with f.loop(start * 8 * SWEPT, stop * 8 * SWEPT, 8 * SWEPT) as move:
+                    cuts, word = (f.load(moves + (move + at), words) for at in (0, 4 * SWEPT))
                     key = _permuted(keys[0], keys[1], word)
                     for at in range(1, pairs):
                         key = ((word & 255) >= 32 * at).select(_permuted(keys[2 * at], keys[2 * at + 1], word), key)
