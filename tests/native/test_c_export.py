@@ -462,3 +462,29 @@ def test_an_encoder_on_arm(here, monkeypatch):
     feeds = [sentences(*MASKS * 10), sentences([1] * 70 + [0] * 30)]
     *answers, bad = library([*feeds, feeds[1] | {"x": feeds[1]["x"] + 20}], [*ON_ARM, "-cpu", "cortex-a53"])
     assert toy.error(toy.reference(path, feeds), answers) < 2e-3 and bad == BAD_VALUES
+
+
+@pytest.mark.parametrize("cpu", ["portable", pytest.param("arm64", marks=pytest.mark.slow)])
+def test_trees_with_any_batch_and_their_labels(tmp_path, monkeypatch, cpu):
+    from native import forests
+
+    rng, labels, is_arm = np.random.default_rng(0), ["oak", 'e"lm', "ash"], cpu == "arm64"
+    need(*[ARM, ON_ARM[0]] * is_arm)
+    monkeypatch.delenv("CC")
+    values = forests.thresholds(rng, 20)
+
+    def leaf():
+        return {at: forests.weight(rng) for at in range(3)}
+
+    trees = [forests.grow(rng, 8, 5, values, ["LEQ"], leaf) for _ in range(40)]
+    zipped = onnx.helper.make_node("ZipMap", ["scores"], ["by_name"], domain="ai.onnx.ml", classlabels_strings=labels)
+    attributes = forests.listed_together(trees, "class") | {"classlabels_strings": labels}
+    path = forests.write(tmp_path / "m.onnx", "TreeEnsembleClassifier", 5, after=[zipped], **attributes)
+    library = Exported(planned(path, {"x": normal(5, 5)}), "--cpu", cpu, compiler=ARM if is_arm else "cc")
+    assert library.about["shapes"] == [{"axis 0": "*"}] and library.about["labels"]["by_name"] == labels
+    feeds = [{"x": forests.rows(rng, count, 5, values)} for count in (1, 100, 20_001)]
+    for (places, scores), (names, rows) in zip(
+        library(feeds, ON_ARM * is_arm), toy.reference(path, feeds), strict=True
+    ):
+        assert [labels[at] for at in places] == names.tolist()
+        np.testing.assert_array_equal(scores, [[row[label] for label in labels] for row in rows])

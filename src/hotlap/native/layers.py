@@ -14,6 +14,7 @@ from hotlap.native.kernels.recurrent import GATES, WIDEST_STATE, Recurrence
 from hotlap.native.lowering import ZERO, Loader, Traced, finished, floats, multiply, stored_expression
 from hotlap.native.resizing import resize_node
 from hotlap.native.trace import Tensor, Trace, check_inputs
+from hotlap.native.trees import trees_node
 from hotlap.native.views import Unsupported, View, common_shape
 from hotlap.native.weights import pack
 
@@ -149,4 +150,5 @@ LAYERS: dict[str, Callable[..., Traced]] = {
     "Resize": resize_node,
     "Attention": attention_node,
     "Recurrent": recurrent_node,
+    "Trees": trees_node,
 }

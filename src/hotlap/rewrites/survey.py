@@ -25,7 +25,7 @@ class GraphSummary:
     has_unreached_parts: bool = False
     """No sample takes some branch."""
     has_matrix_work: bool = False
-    """It has products, convolutions or recurrent layers, of any size."""
+    """It has products, convolutions, recurrent layers or trees, of any size."""
     operators: frozenset[str] = frozenset()
     """With the unusual forms that they are used in, as rewrites/operators.py names them."""
     trims_padding: bool = False

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from hotlap.model.dataflow import LAYERS as ONNX_LAYERS
-from hotlap.model.dataflow import random_values
+from hotlap.model.dataflow import random_values, values_before_trees
 from hotlap.model.signature import Feed
 from hotlap.native.frontend.fusion import fuse
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
@@ -56,6 +56,7 @@ def apply(
     writer = _Writer(job, proto, model, graph)
     segments = [writer.segment(stretch) for stretch in stretches]
     writer.add_examples(segments)
+    segments += graph.labelling
     write_program(job.folder, segments, {name: np.asarray(tensor) for name, tensor in writer.tensors.items()})
     job.remarks["left_to_onnxruntime"] = division.left()
 
@@ -97,7 +98,7 @@ def divided(job: Job, precision: str = "fp32", keeps_all: bool = False) -> Divis
     model = graphs.from_proto(proto, job.model.parent)
     if model.graph.opset_imports.get("", _LEAST_OPSET) < _LEAST_OPSET:
         raise NotApplicable(f"the graph cannot be raised to opset {_LEAST_OPSET}")
-    graph = import_graph(model, random_values(proto.graph))
+    graph = import_graph(model, random_values(proto.graph), values_before_trees(proto.graph))
     passed_on = sorted(graph.outputs - graph.writers().keys())
     if any(graph.dtypes[name] not in IN_REGISTERS for name in passed_on):
         raise NotApplicable("an output is an input or a weight of a type that no kernel takes")

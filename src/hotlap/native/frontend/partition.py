@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 
-LAYERS = ("Linear", "Convolution", "Attention", "Recurrent")
+LAYERS = ("Linear", "Convolution", "Attention", "Recurrent", "Trees")
 _SLIVER, _ALL_SLIVERS = 0.04, 0.2
 """Of the largest stretch's work, and of all the work."""
 
