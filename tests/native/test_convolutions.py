@@ -277,3 +277,24 @@ def test_a_change_of_layout_is_copied_in_squares(everywhere):
     path = everywhere.write(picture("y = Identity(x)", turned=True))
     everywhere.check(path, [*pictures(rng, 7, [3, 3], True), *pictures(rng, 45, [3, 3], True)], within=0)
     assert everywhere.labels == ["transposition"]
+
+
+def test_a_picture_may_come_as_bytes(everywhere):
+    (rng,) = everywhere.cases(1)
+    text = """(uint8[N, H, W, 3] x) => (float[n, c, h, w] y, uint8[N, 3, H, W] t) {
+        t = Transpose<perm=[0, 3, 1, 2]>(x) f = Cast<to=1>(t) y = Conv(f, w) }"""
+    feeds = [{"x": rng.integers(0, 256, (2, 9, width, 3), np.uint8)} for width in (3, 50)]
+    everywhere.check(everywhere.write(text, w=normal(rng, 8, 3, 3, 3)), feeds)
+
+
+def test_arithmetic_on_bytes_is_left_to_onnx_runtime(here):
+    text = "(uint8[n] x) => (float[n] y) { s = Add(x, x) y = Cast<to=1>(s) }"
+    here.check(here.write(text), [{"x": np.uint8([1, 200, 255])}], left=["Add"])
+
+
+def test_a_sliver_of_the_work_is_not_worth_a_stretch(here):
+    (rng,) = here.cases(1)
+    text = picture("a = Conv(x, small) b = Sin(a) y = Conv(b, large)")
+    path = here.write(text, small=normal(rng, 24, 24, 1, 1), large=normal(rng, 96, 24, 3, 3))
+    here.check(path, pictures(rng, 24, [20, 20]), left=["Identity", "Conv", "Sin"], keeps_all=False)
+    assert any("convolution" in label for label in here.labels)

@@ -121,7 +121,8 @@ def propose(scene: Scene) -> list[Recipe]:
 def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
     """Each launch takes only the threads that it can keep busy, so fewer rarely pay in a long call."""
     variations = thread_variations(recipe, scene)
-    if scene.goal == "latency" and not scene.is_brief:
+    # The shortest calls, and a row through trees, use one thread anyway. A limit would tie, and then slow batches down.
+    if scene.goal == "latency" and (not scene.is_brief or scene.latency < 1e-4 or not scene.survey.work):
         variations = [each for each in variations if each.options["threads"] > 2]
     *before, step = recipe.rewrites
     if "fp32" in step.get("modes", {}).values() and "rounds_attention" not in step and {"name": "attention"} in before:

@@ -39,13 +39,16 @@ def partition(graph: Graph, keeps_all: bool, work: Callable[[], Mapping[int, flo
 
 
 def _slivers(stages: dict[Part, int], native: set[int], work: Mapping[int, float]) -> set[int]:
-    totals = dict.fromkeys(native, 0.0)
+    totals, unmeasured = dict.fromkeys(native, 0.0), set[int]()
     for part, stage in stages.items():
         if stage in native:
-            totals[stage] += sum(work.get(origin, 0) for origin in part.origins)
+            totals[stage] += (own := sum(work.get(origin, 0) for origin in part.origins))
+            unmeasured |= {stage} if part.op in ("Convolution", "Trees") and not own else set()
     small = sorted((total, stage) for stage, total in totals.items() if total < _SLIVER * max(totals.values()))
     so_far = itertools.accumulate(total for total, _ in small)
-    return {stage for (_, stage), sum_ in zip(small, so_far, strict=True) if sum_ < _ALL_SLIVERS * sum(totals.values())}
+    return {
+        stage for (_, stage), sum_ in zip(small, so_far, strict=True) if sum_ < _ALL_SLIVERS * sum(totals.values())
+    } - unmeasured
 
 
 def _stages(graph: Graph, foreign: set[Part]) -> dict[Part, int]:

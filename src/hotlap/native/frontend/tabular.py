@@ -1,7 +1,7 @@
 """The operators of ai.onnx.ml: tree ensembles, and what converters put around them."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -9,17 +9,14 @@ import onnx_ir as ir
 from hotlap.model.dataflow import TREE_ENSEMBLES
 from hotlap.native.expressions import EXACT
 from hotlap.native.frontend.graph import Graph, Part
+from hotlap.native.frontend.importer import OTHER_TYPES, Importer
 from hotlap.native.frontend.trees import read_ensemble
 from hotlap.native.labels import LABELLINGS
 from hotlap.native.movement import MOVEMENTS
 from hotlap.native.program import Segment
 
-if TYPE_CHECKING:
-    from hotlap.native.frontend.importing import _Importer
-
 DOMAIN = "ai.onnx.ml"
 _NUMBERS = ("float32", "int64", "int32")
-_OTHER_TYPES = "there is no kernel for its types"
 _MOST_KEYS = 256
 """Each value is compared with every key."""
 _SAME_BITS = {*EXACT, *MOVEMENTS, "ConstantOfShape", "Relu", "Clip", "ReduceMax"}
@@ -41,25 +38,18 @@ def set_labelling_aside(graph: Graph) -> None:
         graph.labelling = [Segment([x.inputs[0] for x in nodes], [x.outputs[0] for x in nodes], nodes)]
 
 
-class TabularImporter:
-    """It has a method for each operator, as the importer that it writes through has."""
-
-    def __init__(self, importer: "_Importer") -> None:
-        self.importer, self.graph, self.node = importer, importer.graph, importer.node
-        self.add, self.step, self.require = importer.add, importer.step, importer.require
-        self.attribute, self.constant = importer.attribute, importer.graph.add_constant
-
+class TabularImporter(Importer):
     def parts(self) -> list[Part]:
-        op, importer = self.node.op_type, self.importer
-        self.require(not importer.is_known, "it computes with shapes")
+        op = self.node.op_type
+        self.require(not self.is_known, "it computes with shapes")
         if op in TREE_ENSEMBLES:
-            self.trees(importer.inputs[0])
+            self.trees(self.inputs[0])
         else:
-            self.require(op[0].isupper() and hasattr(self, op), "there is no kernel for it")
-            self.require(self.graph.dtypes[importer.inputs[0]] in _NUMBERS, _OTHER_TYPES)
-            if getattr(self, op)(*importer.inputs):
-                importer.made[-1].outputs = importer.outputs
-        return importer.made
+            self.require(self.takes(op), "there is no kernel for it")
+            self.require(self.graph.dtypes[self.inputs[0]] in _NUMBERS, OTHER_TYPES)
+            if getattr(self, op)(*self.inputs):
+                self.made[-1].outputs = self.outputs
+        return self.made
 
     def cast(self, x: str, dtype: str = "float32") -> str:
         return x if self.graph.dtypes[x] == dtype else self.add("Cast", x, dtype=dtype)
@@ -67,7 +57,11 @@ class TabularImporter:
     def rows(self, x: str, width: int = 1) -> str:
         """Inference finds few shapes here. These move nothing, and fail for any but rows of that width, if over 1."""
         x = self.add("Transpose", x, perm=[0, 1])
-        return self.add("Split", x, self.constant([width], "int64"), parts=1, axis=1, is_even=True) if width > 1 else x
+        return (
+            self.add("Split", x, self.graph.add_constant([width], "int64"), parts=1, axis=1, is_even=True)
+            if width > 1
+            else x
+        )
 
     def flags_if(self, condition: str, flags: str) -> str:
         """As floats. The source raises unless the condition holds, and casting an infinity hands the call on to it."""
@@ -78,29 +72,29 @@ class TabularImporter:
         self.require(
             keys and len(set(keys)) == len(keys) and not np.isnan(keys).any(), "its keys are not plain numbers"
         )
-        column = self.add("Unsqueeze", x, self.constant([-1], "int64"))
-        return self.step("Equal", column, self.constant(keys, self.graph.dtypes[x]))
+        column = self.add("Unsqueeze", x, self.graph.add_constant([-1], "int64"))
+        return self.step("Equal", column, self.graph.add_constant(keys, self.graph.dtypes[x]))
 
     def Scaler(self, x: str) -> str:
         offsets, scales = self.attribute("offset"), self.attribute("scale")
-        moved = self.step("Sub", self.cast(self.rows(x, len(scales))), self.constant(offsets))
-        return self.step("Mul", moved, self.constant(scales))
+        moved = self.step("Sub", self.cast(self.rows(x, len(scales))), self.graph.add_constant(offsets))
+        return self.step("Mul", moved, self.graph.add_constant(scales))
 
     def Imputer(self, x: str) -> str:
         kind = "float" if self.graph.dtypes[x] == "float32" else "int64"
         replaced, imputed = self.attribute(f"replaced_value_{kind}", 0), self.attribute(f"imputed_value_{kind}s", [])
-        self.require(imputed, _OTHER_TYPES)
+        self.require(imputed, OTHER_TYPES)
         x = self.rows(x, len(imputed))
         is_missing = self.step("IsNaN", x) if math.isnan(replaced) else self.step("Equal", x, replaced)
-        return self.step("Where", is_missing, self.constant(imputed, self.graph.dtypes[x]), x)
+        return self.step("Where", is_missing, self.graph.add_constant(imputed, self.graph.dtypes[x]), x)
 
     def Binarizer(self, x: str) -> str:
-        self.require(self.graph.dtypes[x] == "float32", _OTHER_TYPES)
+        self.require(self.graph.dtypes[x] == "float32", OTHER_TYPES)
         self.require((threshold := self.attribute("threshold")) is not None, "it has no threshold")
         return self.flags_if(self.step("Equal", x, x), self.step("Greater", x, threshold))
 
     def Normalizer(self, x: str) -> str:
-        self.require(self.graph.dtypes[x] == "float32", _OTHER_TYPES)
+        self.require(self.graph.dtypes[x] == "float32", OTHER_TYPES)
         x, norm = self.rows(x), self.attribute("norm", "MAX")
         terms = x if norm == "MAX" else self.step("Abs", x) if norm == "L1" else self.step("Mul", x, x)
         total = self.step("ReduceMax" if norm == "MAX" else "ReduceSum", terms, axes=[-1])
@@ -114,21 +108,21 @@ class TabularImporter:
         return self.flags_if(self.step("Equal", self.step("ReduceMax", self.cast(flags), axes=[-1]), 1), flags)
 
     def LabelEncoder(self, x: str) -> str:
-        given, dtype = self.graph.dtypes[x], self.graph.dtypes[self.importer.outputs[0]]
+        given, dtype = self.graph.dtypes[x], self.graph.dtypes[self.outputs[0]]
         keys = self.attribute("keys_floats" if given == "float32" else "keys_int64s", [])
         kind, default = ("float", -0.0) if dtype == "float32" else ("int64", -1)
         values = self.attribute(f"values_{kind}s")
-        self.require(values and self.attribute("default_tensor") is None, _OTHER_TYPES)
+        self.require(values and self.attribute("default_tensor") is None, OTHER_TYPES)
         self.require(len(keys) <= _MOST_KEYS, "it has too many keys")
-        numbered = self.step("Where", self.matches(x, keys), self.constant(np.arange(len(keys)) + 1), 0)
-        found = self.add("Squeeze", self.step("ReduceMax", numbered, axes=[-1]), self.constant([-1], "int64"))
-        table = self.constant([self.attribute(f"default_{kind}", default), *values], dtype)
+        numbered = self.step("Where", self.matches(x, keys), self.graph.add_constant(np.arange(len(keys)) + 1), 0)
+        found = self.add("Squeeze", self.step("ReduceMax", numbered, axes=[-1]), self.graph.add_constant([-1], "int64"))
+        table = self.graph.add_constant([self.attribute(f"default_{kind}", default), *values], dtype)
         return self.add("Gather", table, self.cast(found, "int32"))
 
     def ArrayFeatureExtractor(self, x: str, indices: str) -> str:
-        picks = self.importer.array(indices).reshape(-1)
+        picks = self.array(indices).reshape(-1)
         self.require(picks.size and picks.min() >= 0, "it picks no columns, or counts from the end")
-        return self.add("Gather", self.rows(x), self.constant(picks, "int64"), axis=-1)
+        return self.add("Gather", self.rows(x), self.graph.add_constant(picks, "int64"), axis=-1)
 
     def ZipMap(self, x: str) -> None:
         labels = self.attribute("classlabels_strings") or self.attribute("classlabels_int64s")
@@ -139,19 +133,22 @@ class TabularImporter:
         for reader in value.consumers():
             self.require(reader.op_type == "Identity" and reader.graph is self.node.graph, "its labels are read again")
             self.label(op, x, reader.outputs[0], labels)
-        self.importer.made.append(Part(op, [x], [str(value.name)], {"labels": labels}, [self.importer.place], False))
+        self.made.append(Part(op, [x], [str(value.name)], {"labels": labels}, [self.place], False))
 
     def trees(self, x: str) -> None:
         """Like ONNX Runtime, it compares an integer as a float."""
-        dtypes, outputs = self.graph.dtypes, self.importer.outputs
-        self.require(dtypes[x] in (*_NUMBERS, "float64") and all(outputs), _OTHER_TYPES)
+        dtypes, outputs = self.graph.dtypes, self.outputs
+        self.require(dtypes[x] in (*_NUMBERS, "float64") and all(outputs), OTHER_TYPES)
         x = x if dtypes[x] == "float64" else self.cast(x)
         forest, settings = read_ensemble(self.node.op_type, self.attribute, dtypes[x])
         dtype = dtypes[x] if self.node.op_type == "TreeEnsemble" else "float32"
-        self.require(dtype == "float32" or settings["transform"] == "NONE", _OTHER_TYPES)
-        settings |= {"weights": [self.constant(table, table.dtype.name) for table in forest], "result_dtype": dtype}
+        self.require(dtype == "float32" or settings["transform"] == "NONE", OTHER_TYPES)
+        settings |= {
+            "weights": [self.graph.add_constant(table, table.dtype.name) for table in forest],
+            "result_dtype": dtype,
+        }
         self.add("Trees", x, dtype="int64", **settings)
-        part = self.importer.made[-1]
+        part = self.made[-1]
         if isinstance((labels := settings.get("labels", [0]))[0], str):
             self.label("Names", part.outputs[0], self.node.outputs[0], labels)
             part.settings["labels"], outputs = list(range(len(labels))), [part.outputs[0], outputs[1]]

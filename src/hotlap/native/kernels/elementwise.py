@@ -10,7 +10,7 @@ from hotlap.native.expressions import Expression, number
 from hotlap.native.kernels.launch import hand_on_if
 from hotlap.native.views import ITEM_SIZES
 
-IN_REGISTERS = {"float32": F32, "int64": I64, "int32": I32, "int16": I16, "bool": BIT}
+IN_REGISTERS = {"float32": F32, "int64": I64, "int32": I32, "int16": I16, "uint8": I8, "bool": BIT}
 ROUNDER = 1.5 * 2**23
 """Adding it to a small float leaves the nearest integer in the low bits."""
 LOWEST = -3.4028234663852886e38
@@ -187,6 +187,7 @@ class Evaluation:
             self.require(value := self.step(step.sources[0]))
         elif step.op == "Cast":
             value = self.step(step.sources[0])
+            value = value.to(I32) & 255 if self._expression[step.sources[0]].dtype == "uint8" else value
             if value.type.element == "float" and step.dtype.startswith("int"):
                 self.require(fits := abs(value) < 2.0 ** (8 * kind.size - 1))  # CPUs differ beyond that
                 value = fits.select(value, 0)
