@@ -26,15 +26,21 @@ def load(path, feed, settings):
     return {**loaded.report, "measured": error(loaded, path, feed)}
 
 
+def outcome(run, feed):
+    try:
+        return run(["y"], feed, None)[0]
+    except Exception as refusal:
+        return str(refusal)
+
+
+def calls(path, feeds, settings):
+    """Each call's output or error, and how many the device answered."""
+    loaded = hotlap.load(path, **settings)
+    return [outcome(loaded.run, feed) for feed in feeds], next(iter(loaded.calls.values()))
+
+
 def lookups(path, feeds, settings):
     """Each call's output or error: through hotlap, and then from the exported files on the same provider."""
-
-    def outcome(run, feed):
-        try:
-            return run(["y"], feed, None)[0]
-        except Exception as refusal:
-            return str(refusal)
-
     loaded, folder = hotlap.load(path, **settings), path.parent / "app"
     export_plan(loaded.save(path.with_suffix(".lap")), folder)
     file = folder / json.loads((folder / "settings.json").read_text())["model"]

@@ -191,6 +191,15 @@ def test_webgpu_refuses_an_index_outside_its_table_and_so_does_its_export(webgpu
     assert_bad_indices_raise(webgpu, tmp_path)
 
 
+def test_webgpu_refuses_a_bad_index_that_is_computed_after_a_layer(webgpu, tmp_path):
+    body = "h = MatMul(x, a) ids = Cast <to = 7> (h) y = Gather(table, ids)"
+    path = graphs.save(tmp_path / "m.onnx", "(float[2, 16] x) => (float[2, 16, 8] y)", body, a=(16, 16), table=(10, 8))
+    good = graphs.feed()
+    (answer, refusal, again), calls = webgpu(scenarios.calls, path, [good, {"x": good["x"] * 30}, good])
+    np.testing.assert_array_equal([answer, again], graphs.reference(path, good) * 2)
+    assert "out of" in refusal and calls == 2
+
+
 def test_openvino_is_really_sent_its_properties(openvino, model):
     with pytest.raises(DeviceError, match="NO_SUCH_PROPERTY"):
         openvino(scenarios.load, model, graphs.feed(), options={"NO_SUCH_PROPERTY": "1"})
