@@ -1,6 +1,9 @@
 """What only a real GPU can show: recordings, streams, freed memory and device-side asserts."""
 
 import gc
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,3 +177,46 @@ def test_a_recipe_beyond_the_memory_budget_fails_its_trial(monkeypatch):
     fast = hotlap.tune(Deep().eval().cuda(), drawn(24, (4096,)), memory="64MiB")
     assert any("out of memory" in (trial["reason"] or "") for trial in fast.report["trials"])
     assert fast.report["winner"]["recipe"] == "torch eager"
+
+
+@pytest.mark.slow
+def test_a_search_uses_fp8_only_within_the_tolerance(monkeypatch, tmp_path):
+    if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper or later")
+    propose = proposals.propose
+    monkeypatch.setattr(proposals, "propose", lambda traits: [r for r in propose(traits) if "fp8" in r.name])
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(64, 4096), nn.ReLU(), nn.Linear(4096, 4096), nn.ReLU(), nn.Linear(4096, 64))
+    module, samples = module.eval().cuda().requires_grad_(False), drawn(24, (1024,))
+    fast = hotlap.tune(module, samples, tolerance=0.1, budget=400)
+    assert "fp8 linear" in fast.report["winner"]["recipe"]
+    loaded, (x,) = hotlap.load(fast.save(tmp_path / "fp8.lap")), drawn(1, (1024,))
+    assert 0.02 < (loaded(x) - module(x)).norm() / module(x).norm() < 0.1
+    assert torch.equal(loaded(torch.cat([x[:1], x[1:] / 4]))[0], loaded(x)[0])
+    strict = hotlap.tune(module, samples, tolerance=0.02, budget=400).report
+    assert [trial["status"] for trial in strict["trials"] if "fp8" in trial["recipe"]] == ["inaccurate"]
+
+
+WITHOUT_THE_GPU = """
+import sys, torch, hotlap
+x, expected = torch.load(sys.argv[2])
+fast = hotlap.load(sys.argv[1])
+torch.testing.assert_close(fast(x), expected, rtol=1e-3, atol=1e-3)
+print(fast.report["device"])
+"""
+
+
+@pytest.mark.slow
+def test_auto_races_the_cpu_against_the_gpu_and_its_plan_runs_without_one(monkeypatch, tmp_path):
+    only(monkeypatch, {"precision": "fp32", "graphs": True})
+    module = nn.Sequential(*Deep().layers).eval().requires_grad_(False)
+    x, *samples = torch.randn(25, 2048, 64)
+    fast = hotlap.tune(module, samples, budget=400)
+    assert {trial["device"][:3] for trial in fast.report["trials"] if trial["status"] == "ok"} == {"cpu", "gpu"}
+    assert fast.report["device"].startswith("gpu") and fast(x).is_cpu and not next(module.parameters()).is_cuda
+    assert_right(module, [x, x[:5]], [fast(x), fast(x[:5])])
+
+    torch.save((x, module(x)), tmp_path / "call.pt")
+    command = [sys.executable, "-c", WITHOUT_THE_GPU, fast.save(tmp_path / "auto.lap"), tmp_path / "call.pt"]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    assert done.stdout.strip() == "cpu" and "CPU" in done.stderr, done.stderr
