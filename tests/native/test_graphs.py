@@ -139,10 +139,10 @@ def test_a_product_that_only_the_sources_order_keeps_finite_is_handed_on(here):
 
 
 def test_the_shape_of_an_input_that_no_kernel_takes(here):
-    text = """(uint8[b, 2, 4] x) => (float[b, 8] y) {
+    text = """(int8[b, 2, 4] x) => (float[b, 8] y) {
         s = Shape<end=1>(x) shape = Concat<axis=0>(s, rest)
         f = Cast<to=1>(x) r = Reshape(f, shape) y = MatMul(r, w) }"""
-    feeds = [{"x": np.ones((rows, 2, 4), np.uint8)} for rows in (3, 1)]
+    feeds = [{"x": np.ones((rows, 2, 4), np.int8)} for rows in (3, 1)]
     here.check(here.write(text, rest=[-1], w=normal(8, 8)), feeds, left=["Cast"], keeps_all=False)
 
 
