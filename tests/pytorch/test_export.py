@@ -346,6 +346,18 @@ def test_max_pooling_keeps_what_the_module_makes_not_finite(tmp_path, suffix):
         exported(x)
 
 
+@pytest.mark.parametrize("suffix", ["onnx", pytest.param("pte", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_number", [False, True])
+def test_max_pooling_keeps_a_constant_that_is_not_finite(tmp_path, suffix, is_number):
+    if suffix == "pte":
+        pytest.importorskip("executorch")
+    mask, x = torch.zeros(1, 1, 8, 8), torch.randn(1, 1, 8, 8)
+    mask[0, 0, 0, 1], mask[0, 0, 2:4, 2:4] = torch.nan, -torch.inf
+    module = Function(lambda x: torch.max_pool2d(torch.cat([x, x.relu() * torch.inf]) if is_number else x + mask, 2))
+    exported = hotlap.load(export(module, x, tmp_path / f"m.{suffix}").path)
+    torch.testing.assert_close(exported(x), module(x), equal_nan=True)
+
+
 def test_a_pool_that_can_meet_no_nan_stays_as_it_is(path):
     export(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.MaxPool2d(2)).eval(), torch.randn(1, 1, 4, 4), path)
     assert [node.op_type for node in onnx.load(path).graph.node].count("MaxPool") == 1

@@ -24,6 +24,9 @@ def act_as_eager(program: torch.export.ExportedProgram, finite_inputs: Collectio
     floats = {at for at, node in enumerate(inputs) if node.meta["val"].is_floating_point()}
     size = len(graph.nodes)
     may_be_nan = {inputs[at] for at in floats - set(finite_inputs)}
+    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    weights = {spec.arg.name: stored.get(spec.target or "") for spec in signature.input_specs}
+    may_be_nan |= {node for node in graph.nodes if _strays(weights.get(node.name), *node.args, *node.kwargs.values())}
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         name = getattr(node.target, "_opname", "").rstrip("_")
         is_exposed = bool(may_be_nan.intersection(node.all_input_nodes))
@@ -37,6 +40,10 @@ def act_as_eager(program: torch.export.ExportedProgram, finite_inputs: Collectio
         _replace(inputs[at], _if_finite, after=inputs[-1])
     program.graph_module.recompile()
     return len(graph.nodes) > size
+
+
+def _strays(*constants: Any) -> bool:
+    return not all(torch.as_tensor(x).isfinite().all() for x in constants if isinstance(x, torch.Tensor | float))
 
 
 def _replace(node: Node, change: Callable[[Any], Any], after: Node | None = None) -> None:

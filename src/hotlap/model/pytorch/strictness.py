@@ -104,8 +104,9 @@ def pool_as_torch(model: ir.Model, finite_inputs: Collection[int]) -> None:
 
     def may_stray(value: ir.Value | None) -> bool:
         tensor = ir.convenience.get_const_tensor(value) if value else None
-        is_small = tensor is not None and tensor.dtype in _FLOATS and tensor.size < 16  # as a mask's filling is
-        return value in unsafe or bool(tensor and is_small and not np.isfinite(tensor.numpy()).all())
+        return value in unsafe or bool(
+            tensor is not None and tensor.dtype in _FLOATS and not np.isfinite(tensor.numpy()).all()
+        )
 
     for node in list(model.graph.all_nodes()):
         result = node.outputs[0]
