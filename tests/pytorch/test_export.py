@@ -353,7 +353,8 @@ def test_max_pooling_keeps_a_constant_that_is_not_finite(tmp_path, suffix, is_nu
         pytest.importorskip("executorch")
     mask, x = torch.zeros(1, 1, 8, 8), torch.randn(1, 1, 8, 8)
     mask[0, 0, 0, 1], mask[0, 0, 2:4, 2:4] = torch.nan, -torch.inf
-    module = Function(lambda x: torch.max_pool2d(torch.cat([x, x.relu() * torch.inf]) if is_number else x + mask, 2))
+    spoil = (lambda x: torch.cat([x, x.relu() * torch.inf])) if is_number else (lambda x: x + mask)
+    module = Function(lambda x: torch.max_pool2d(spoil(x), 2, 2))
     exported = hotlap.load(export(module, x, tmp_path / f"m.{suffix}").path)
     torch.testing.assert_close(exported(x), module(x), equal_nan=True)
 
