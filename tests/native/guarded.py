@@ -29,7 +29,7 @@ def fenced(content, at_the_end):
 
 
 def _call(segment, arrays, at_the_end, labels):
-    held = {}
+    held, homes = {}, {}
 
     def place(launches):
         for launch in launches:
@@ -39,12 +39,14 @@ def _call(segment, arrays, at_the_end, labels):
                 if not buffer.base and buffer not in held:  # what is never written reads as NaN
                     content = np.full(buffer.size, 255, np.uint8) if buffer.array is None else buffer.array
                     held[buffer] = fenced(content, at_the_end)
-                    buffer.address = held[buffer].ctypes.data
+                    homes[buffer], buffer.address = buffer.address, held[buffer].ctypes.data
         return threads.WORKSPACE_HEADER
 
     segment._schedules.clear()
     with mock.patch.object(schedule, "place", place):
         chosen = segment.schedule_for(arrays)
+    for buffer, address in homes.items():  # some constants serve every model in the process
+        buffer.address = address
     if chosen is None:
         return None
     outputs = [fenced(np.full(shape, 77, dtype), at_the_end) for shape, dtype in chosen.outputs]

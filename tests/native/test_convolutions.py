@@ -1,11 +1,15 @@
 """Convolutions, pooling, resizing and padding against ONNX Runtime, with each tensor against a guard page."""
 
+import re
+
 import numpy as np
 import pytest
 import toy
 
 from hotlap.native import bands
+from hotlap.native.codegen.targets import INSTRUCTION_SETS
 from hotlap.native.frontend import precisions
+from hotlap.native.runner import NativeModel
 
 ERRORS = {"fp32": 5e-6, "int16": 1.5e-3, "int8": 0.06}
 
@@ -298,3 +302,42 @@ def test_a_sliver_of_the_work_is_not_worth_a_stretch(here):
     path = here.write(text, small=normal(rng, 24, 24, 1, 1), large=normal(rng, 96, 24, 3, 3))
     here.check(path, pictures(rng, 24, [20, 20]), left=["Identity", "Conv", "Sin"], keeps_all=False)
     assert any("convolution" in label for label in here.labels)
+
+
+UNSETTLED = {  # ONNX Runtime raises for these, or goes its own way
+    'y = AveragePool<kernel_shape=[1, 1], strides=[3, 3], auto_pad="SAME_UPPER">(x)': (1, 3, 9, 9),
+    'y = MaxPool<kernel_shape=[1, 1], strides=[2, 2], auto_pad="SAME_UPPER">(x)': (1, 3, 8, 8),
+    'y = Resize<mode="cubic">(x, , scales)': (1, 6, 5, 3),
+    'y = Resize<mode="linear">(x, , , sizes)': (2, 3, 8, 8),
+    "y = ConvTranspose<strides=[2, 2], pads=[1, 1, 1, 1]>(x, w)": (1, 3, 1, 1),
+}
+
+
+@pytest.mark.parametrize("body", UNSETTLED)
+def test_what_runtimes_differ_on_is_handed_on(here, body):
+    weights = {"scales": np.float32([1, 2, 1.05, 1]), "sizes": [1, 3, 16, 16], "w": np.ones((3, 3, 2, 2), "f")}
+    assert here.run(here.write(picture(body), 19, **weights), [{"given": toy.normal(*UNSETTLED[body])}]) == [None]
+
+
+def test_bands_of_a_picture_one_pixel_wide(here):
+    (rng,) = here.cases(1)
+    body = "a = Conv(x, w) b = Conv(a, w) c = Conv(b, w) d = Conv(c, w) y = MaxPool<kernel_shape=[3, 1]>(d)"
+    here.check(here.write(picture(body), w=normal(rng, 10, 10, 1, 1)), [{"given": normal(rng, 1, 10, 20_000, 1)}])
+    assert "fp32 convolution + pooling" in here.labels
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int16"])
+def test_random_networks_in_a_shared_workspace(here, precision):
+    """Guard pages give each tensor memory of its own, and so show nothing of results that take an operand's."""
+
+    def run(path, instructions, feeds, names):
+        model = NativeModel(path, INSTRUCTION_SETS[instructions], 2)
+        return [([*map(model.run(feed).get, names)], []) for feed in feeds]
+
+    here.runner = run
+    for rng in here.cases(8):
+        body, weights = random_network(rng)
+        residual = "p = Conv(x, v) q = Conv<pads=[1, 1, 1, 1]>(p, u) r = Conv(q, v) s = Add(r, p)"
+        text = picture(residual + re.sub(r"\bx\b", "s", f" {body}"))
+        path = here.write(text, channels=[1], v=normal(rng, 24, 24, 1, 1), u=normal(rng, 24, 24, 3, 3) / 70, **weights)
+        here.check(path, pictures(rng, 24, [4, 4], more=(6, 150)), precision, ERRORS[precision])

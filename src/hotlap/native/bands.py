@@ -110,8 +110,8 @@ def _chain(stages: list[Operation], uses: Counter[Buffer]) -> "Chain | None":
     if max(each.result.buffer.size for each in stages[:-1]) < _LEAST_BYTES or private[:middle] != stages[:middle]:
         return None
     chain = Chain([], stages[-1].result, stages, middle, private)
-    least = chain.least_band
-    return chain if chain.band_bytes(least, private) <= SCRATCH_BYTES - _STAGES_OWN and least <= chain.lines else None
+    fits = chain.least_band <= chain.lines and chain.band_bytes(chain.most_band, private) <= SCRATCH_BYTES - _STAGES_OWN
+    return chain if fits else None
 
 
 class Stage(NamedTuple):
@@ -160,8 +160,8 @@ class Chain(Operation):
     @property
     def most_band(self) -> int:
         least = self.least_band
-        each = self.band_bytes(least + 1, self.stages) - self.band_bytes(least, self.stages)
-        return min(self.lines, least + max(0, _BAND_BYTES - self.band_bytes(least, self.stages)) // max(each, 64))
+        start, each = self.band_bytes(least, self.stages), self.band_bytes(64 + least, self.stages)
+        return min(self.lines, least + max(0, _BAND_BYTES - start) * 64 // (each - start))
 
     @property
     def saving(self) -> float:
@@ -186,7 +186,6 @@ class Chain(Operation):
             at = slots[stage.result.buffer]
             arguments |= {f"place{at}": place, f"row{at}": stage.result.buffer.size // _pixels(stage)}
             place += self._bytes(most, stage)
-        assert place <= SCRATCH_BYTES
         stages, launches = [], []
         for at, stage in enumerate(self.stages):
             (launch,) = (replace(stage, pixels=_pixels(stage)) if isinstance(stage, Map) else stage).launches(target)

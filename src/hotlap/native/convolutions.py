@@ -36,7 +36,7 @@ Method = Callable[[Trace, View, list[Sliding], Expression, list[View], View], No
 
 
 def _geometry(
-    window: Sequence[int], strides: list[int], dilations: list[int], pads: list[int] | str
+    window: Sequence[int], strides: list[int], dilations: list[int], pads: list[int] | str, is_pool: bool = False
 ) -> Callable[[Sequence[int]], list[Sliding]]:
     """From an image's sizes. `pads` is as in ONNX, or its `auto_pad`."""
     given = [0] * 2 * len(window) if isinstance(pads, str) else pads
@@ -53,7 +53,7 @@ def _geometry(
         for axis, size in zip(axes, sizes, strict=True):
             if isinstance(pads, str):
                 total = (size - 1) // axis.stride * axis.stride + axis.span - size
-                if total < 0 and (total < -2 or axis.size > 1 or pads == "SAME_LOWER"):
+                if total < 0 and (is_pool or total < -2 or axis.size > 1 or pads == "SAME_LOWER"):
                     raise Unsupported("runtimes differ on padding that would be negative")
                 before = (max(total, 0) + (pads == "SAME_LOWER")) // 2
                 axis = axis._replace(before=before, after=max(total, 0) - before)
@@ -261,7 +261,7 @@ def pooling_node(
     rounds_up: bool,
     counts_padding: bool,
 ) -> Traced:
-    geometry, formula = _geometry(window, strides, dilations, pads), Formula()
+    geometry, formula = _geometry(window, strides, dilations, pads, is_pool=True), Formula()
     formula.input(0)
     if not is_maximum:
         formula.step("Div", 0, formula.input(1))

@@ -22,6 +22,7 @@ Compute = Callable[[Expression, list[View], View], None]
 """Adds a layer's operations, given the steps that follow it, their other inputs, and the result to fill."""
 
 ZERO, _NO_CODES = View.of(np.zeros((), np.float32)), View.of(np.zeros((), np.int32))
+_MOST_AXES = 64
 _PLAIN: Expression = (Step("input", "float32", (), "0"),)
 
 
@@ -64,6 +65,8 @@ def finished(
     order: Sequence[int] | None = None,
 ) -> View:
     """A layer's result after its expression. `order` takes the node's axes to those that `compute` works in."""
+    if not 0 <= rank <= _MOST_AXES:
+        raise ValueError("a constant has more axes than an array can")
     operands = [*map(trace.view, others)]
     if len(operands) > MOST_OPERANDS or common_shape([shape, (1,) * rank, *[view.shape for view in operands]]) != shape:
         cut = _last_of_its_shape(expression, [shape, *[view.shape for view in operands]])

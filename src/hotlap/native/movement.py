@@ -169,8 +169,8 @@ def pad(
     elif any(map(any, grown)):
         x = trace.bordered(x, grown, trace.view(filling), partial(trace.copy, x))
     for axis, (before, after) in enumerate(added):
-        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
-            raise Unsupported("more is cut than there is")
+        if x.shape[axis] + min(before, 0) + min(after, 0) < 1:
+            raise Unsupported("all of a tensor is cut off")
         x = _sliced(trace, x, axis, range(-min(before, 0), x.shape[axis] + min(after, 0)))
     return x
 

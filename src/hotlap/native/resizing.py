@@ -17,6 +17,11 @@ PLACES: dict[str, Any] = {
     "tf_half_pixel_for_nn": lambda at, scale, old: (at + _HALF) / scale,
     "align_corners": lambda at, scale, old: at * (old - 1) / max(len(at) - 1, 1),
 }
+_INTERPOLATED = {
+    ("linear", 2): [{0, 1}], ("linear", 3): [{0, 1, 2}], ("linear", 4): [{2, 3}, {1, 2}], ("linear", 5): [{2, 3, 4}],
+    ("cubic", 2): [{0, 1}], ("cubic", 4): [{2, 3}],
+}  # fmt: skip
+"""By mode and rank, the axes that may be resized together."""
 _NEAREST: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -56,6 +61,9 @@ def resize_node(load: Loader, mode: str, places: str, rounding: str, sharpness: 
         changed = [(axis, int(new), scale) for axis, new, scale in zip(named, news, factors, strict=True) if scale != 1]
         if places == "tf_half_pixel_for_nn" and (mode, rounding) != ("nearest", "floor"):
             raise Unsupported("runtimes differ on whether an axis that keeps its size is shifted")
+        moved = {axis for axis, _, _ in changed}
+        if mode != "nearest" and not any(moved <= axes for axes in _INTERPOLATED.get((mode, view.ndim), ())):
+            raise Unsupported("runtimes differ on interpolating along these axes")
         for axis, new, scale in changed[::-1] if (news != olds).any() else ():
             view = _blended(trace, view, axis, *taps(view.shape[axis], new, scale))
         return view

@@ -48,6 +48,7 @@ class PictureImporter(Importer):
         strides, pads, extra = settings["strides"], settings["pads"], self.attribute("output_padding", [0] * count)
         self.require(count < 3 and not self.attribute("output_shape"), "it has three axes, or a shape of its own")
         self.require(not isinstance(pads, str), "runtimes differ on its automatic padding")
+        self.require(np.less(extra, strides).all(), "runtimes differ on an output padding as long as a stride")
         phases, has_gaps = _by_phase(stored, strides, settings["dilations"], groups)
         spans = [
             (size - 1) * dilation + 1 for size, dilation in zip(stored.shape[2:], settings["dilations"], strict=True)
@@ -58,16 +59,15 @@ class PictureImporter(Importer):
             skipped, dropped = min(pads[at] // stride, taps - 1), min(surplus // stride, taps - 1)
             before.append(taps - 1 - skipped)
             after.append(taps - 1 - dropped)
-            starts.append(pads[at] - skipped * stride)
-            ends.append(dropped * stride - surplus or 2**31 - 2)
+            starts.append(skipped * stride - pads[at])
+            ends.append(dropped * stride - surplus)
         settings = {"strides": [1] * count, "pads": before + after, "groups": groups, "has_gaps": has_gaps}
         result = self.add("Convolution", x, weights=self.graph.add_constant(phases), **settings)
         places = math.prod(strides)
         biases = (np.tile if groups == 1 else np.repeat)(self.array(bias), places) if bias else None
         result = self._with_bias(result, biases, count)
         result = self.add("DepthToSpace", result, blocksize=strides, mode="DCR" if groups == 1 else "CRD")
-        cut = [self.graph.add_constant(each, "int64") for each in (starts, ends, range(2, 2 + count))]
-        return self.add("Slice", result, *cut)
+        return self.add("Pad", result, self.graph.add_constant([0, 0, *starts, 0, 0, *ends], "int64"))  # which cuts
 
     def MaxPool(self, x: str) -> str:
         window = self.attribute("kernel_shape")
