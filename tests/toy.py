@@ -150,3 +150,10 @@ def cli_json(*arguments, **options):
     done = cli(*arguments, "--json", **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def bare_attention(path):
+    """With calls in the order that trips OpenVINO's fused kernel."""
+    body = "k = Transpose<perm=[0, 1, 3, 2]>(x) s = MatMul(x, k) p = Softmax(s) y = MatMul(p, x)"
+    path = write(path, f"(float[b, 8, n, 15] x) => (float[b, 8, n, 15] y) {{ {body} }}")
+    return path, [{"x": normal(1, 8, length, 15)} for length in (1, 40, 65)]

@@ -30,6 +30,12 @@ def test_answers_match_at_every_size(build, tmp_path):
     assert toy.error(toy.reference(path, feeds), [model.run(None, feed) for feed in feeds]) < 1e-5
 
 
+def test_a_first_call_of_one_token_spoils_no_later_one(build, tmp_path):
+    path, feeds = toy.bare_attention(tmp_path / "m.onnx")
+    model = build(path)
+    assert toy.error(toy.reference(path, feeds), [model.run(None, feed) for feed in feeds]) < 1e-5
+
+
 def test_views_and_read_only_arrays(build, tmp_path):
     model, base = build(toy.relu(tmp_path / "m.onnx")), toy.normal(4, 4)
     for view in (base, base.T, base[::-1], np.broadcast_to(base[0], (4, 4))):

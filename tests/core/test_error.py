@@ -37,6 +37,13 @@ def test_small_channels_are_judged_on_their_own_scale(axis):
     assert "channel" in accuracy.explain(0.01) and not accuracy.passes(0.01)
 
 
+def test_scores_beside_boxes_must_meet_the_tolerance_by_themselves():
+    parts = [np.abs(normal(1, 4, 50, seed=seed)) for seed in range(8)]
+    reference = [np.concatenate([s * 640, s], 1) for s in parts]
+    accuracy = judge(reference, [np.concatenate([s * 640, s * 1.03], 1) for s in parts])
+    assert accuracy.least_tolerance == pytest.approx(0.03, 1e-3) and "small channels" in accuracy.explain(0.01)
+
+
 def test_one_bad_sample_fails_among_many_good():
     reference = [normal(1, 16, seed=seed) for seed in range(400)]
     accuracy = judge(reference, [*reference[:-1], reference[-1] * 1.15])

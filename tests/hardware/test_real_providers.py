@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy
 from hardware import graphs, scenarios
 
 from hotlap.errors import DeviceError
@@ -198,6 +199,12 @@ def test_webgpu_refuses_a_bad_index_that_is_computed_after_a_layer(webgpu, tmp_p
     (answer, refusal, again), calls = webgpu(scenarios.calls, path, [good, {"x": good["x"] * 30}, good])
     np.testing.assert_array_equal([answer, again], graphs.reference(path, good) * 2)
     assert "out of" in refusal and calls == 2
+
+
+def test_openvino_is_right_after_a_first_call_of_one_token(openvino, tmp_path):
+    path, feeds = toy.bare_attention(tmp_path / "m.onnx")
+    answers, calls = openvino(scenarios.calls, path, feeds)
+    assert calls == len(feeds) and toy.error(toy.reference(path, feeds), [[each] for each in answers]) < 1e-5
 
 
 def test_openvino_is_really_sent_its_properties(openvino, model):

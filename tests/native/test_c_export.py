@@ -407,8 +407,11 @@ def test_only_an_earlier_export_is_replaced_and_only_by_a_whole_one(mlp, monkeyp
         assert result["exit_status"] == 3 and message in result["failure"]
     monkeypatch.delenv("CC")
     (folder / "mine.c").touch()
-    assert "left alone" in export(mlp, *flags)["failure"]
+    assert "'mine.c'" in export(mlp, *flags)["failure"]
     (folder / "mine.c").unlink()
+    (folder / "example.c").write_bytes((example := (folder / "example.c").read_bytes()) + b"/* mine */")
+    assert "'example.c'" in export(mlp, *flags)["failure"]
+    (folder / "example.c").write_bytes(example)
     assert folder_digests(folder, ".") == before and not list(folder.parent.glob(".*partial"))
 
 

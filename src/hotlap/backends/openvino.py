@@ -20,6 +20,7 @@ from hotlap.backends.interface import (
 )
 from hotlap.backends.openvino_operators import unproven
 from hotlap.backends.precision_modes import half_modes, int8_modes
+from hotlap.backends.providers.intel import FOR_ANY_SHAPE
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.threads import caller_counts, thread_variations
 from hotlap.errors import DeviceError
@@ -64,7 +65,7 @@ def _compile(target: Target, settings: dict[str, str]) -> Any:
     if target.shapes:
         names = _input_names(model, target.signature)
         model.reshape({index: list(target.shapes[name]) for index, name in enumerate(names)})
-    return core.compile_model(model, "CPU", settings)
+    return core.compile_model(model, "CPU", settings | (FOR_ANY_SHAPE if model.is_dynamic() else {}))
 
 
 def compiled_run(compiled: Any, signature: Signature) -> Run:
@@ -105,7 +106,8 @@ def code_in(recipe: Recipe, stored: StoredRoute, given: Collection[str]) -> list
 
 
 def standalone(target: Target, recipe: Recipe) -> Standalone:
-    return Standalone("openvino", {"device": "CPU", "properties": properties(recipe)})
+    settings = properties(recipe) | (FOR_ANY_SHAPE if target.signature.is_dynamic else {})
+    return Standalone("openvino", {"device": "CPU", "properties": settings})
 
 
 def profile(target: Target, recipe: Recipe, feed: Feed) -> OperatorTimes:

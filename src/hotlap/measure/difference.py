@@ -14,6 +14,7 @@ GUARD = 5.0
 CHANNEL_FLOOR = 1e-4
 """A channel smaller than this share of the output's typical size is judged as if it had that size."""
 
+_UNIT_GAP = 30
 _LEAST_MASK_CONSTANT = 9e3  # -10000 is the smallest in common use
 _MASK_GAP = 50  # a mask constant is this many times beyond every other value
 _SUMMED_MASKS = 4  # padding and causal masks add up
@@ -33,16 +34,21 @@ class OutputError:
     top1_total: int | None = None
     fault: str | None = None
     """What makes this output wrong at any tolerance."""
+    small_channels: float = 0.0
+    """The error of those that are in far smaller units than the rest, which must meet the tolerance by themselves."""
 
     @property
     def least_tolerance(self) -> float:
-        return math.inf if self.fault else max(self.error, self.worst_sample / GUARD, self.worst_channel / GUARD)
+        guarded = max(self.worst_sample, self.worst_channel) / GUARD
+        return math.inf if self.fault else max(self.error, self.small_channels, guarded)
 
     def explain(self, tolerance: float) -> str:
         if self.fault:
             return f"'{self.name}' {self.fault}"
         if self.error > tolerance:
             return f"error {self.error:.2g} in '{self.name}' is over {tolerance:g}"
+        if self.small_channels > tolerance:
+            return f"error {self.small_channels:.2g} in the small channels of '{self.name}' is over {tolerance:g}"
         part, error = max(("sample", self.worst_sample), ("channel", self.worst_channel), key=lambda pair: pair[1])
         return f"one {part} of '{self.name}' is off by {error:.2g}, over {GUARD:g}× the tolerance"
 
@@ -204,10 +210,11 @@ def _float_error(name: str, sums: _Sums) -> OutputError | None:
     # The mean square is the typical size. Where the reference is all zero, errors are absolute.
     typical = sizes.sum() / counts.sum() or 1.0
     by_sample = np.sqrt(errors / np.maximum(sizes, typical * np.maximum(counts, 1)))
-    worst_channel = 0.0
+    worst_channel = small_channels = 0.0
     for channel_error, channel_size in sums.channels.values() if sizes.sum() else ():
         floor = CHANNEL_FLOOR**2 * sizes.sum() / len(channel_size)
         worst_channel = max(worst_channel, float(np.sqrt(channel_error / np.maximum(channel_size, floor)).max()))
+        small_channels = max(small_channels, _error_of_the_small(channel_error, channel_size, floor))
     pooled = math.sqrt(errors.sum() / (sizes.sum() or 1.0))
     if not math.isfinite(pooled):
         return OutputError(name, math.inf, fault="is too large to compare")
@@ -217,11 +224,22 @@ def _float_error(name: str, sums: _Sums) -> OutputError | None:
         worst_sample=float(by_sample.max()),
         worst_sample_index=int(by_sample.argmax()),
         worst_channel=worst_channel,
+        small_channels=small_channels,
         uncertainty=_standard_error(errors, sizes),
         cosine=float(np.mean(sums.cosines)),
         top1_changed=sums.changed if sums.answers else None,
         top1_total=sums.answers or None,
     )
+
+
+def _error_of_the_small(errors: np.ndarray, sizes: np.ndarray, floor: float) -> float:
+    """Of the channels below a wide gap in size, which are in other units than the rest. 0 if there are none."""
+    ordered = np.sort(sizes)[::-1]
+    gaps = np.flatnonzero(ordered[:-1] > _UNIT_GAP**2 * ordered[1:])
+    is_small = sizes < (ordered[gaps[0]] if len(gaps) else 0)
+    if is_small.sum() < 2 or sizes[is_small].sum() <= floor:
+        return 0.0
+    return math.sqrt(errors[is_small].sum() / sizes[is_small].sum())
 
 
 def _finite_sizes(array: np.ndarray) -> np.ndarray:

@@ -12,6 +12,8 @@ from hotlap.hardware.chips import Chip
 DRIVER_FIX = (
     "install Intel's GPU driver (on Linux: sudo apt install intel-opencl-icd) or NPU driver (intel/linux-npu-driver)"
 )
+FOR_ANY_SHAPE = {"SNIPPETS_MODE": "DISABLE"}
+"""On a CPU, fused attention that first met one token gives garbage for longer sequences."""
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
 # Options that the plugin would ignore.
@@ -36,6 +38,7 @@ def adjust(setup: Setup) -> None:
         wanted[_PRECISION] = _PRECISIONS[precision]
     elif precision:
         raise InputError(f"OpenVINO's precision is {', '.join(_PRECISIONS)} or ACCURACY, not {precision!r}.")
+    wanted = FOR_ANY_SHAPE | wanted if setup.chip.kind == "cpu" else wanted
     if setup.chip.kind == "npu":
         setup.precision = "fp16"
     elif wanted.get("EXECUTION_MODE_HINT") != "ACCURACY" or _PRECISION in wanted:

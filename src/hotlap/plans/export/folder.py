@@ -12,11 +12,12 @@ from hotlap.backends import native
 from hotlap.backends.onnxruntime import UNOPTIMIZED
 from hotlap.backends.registry import backend_of
 from hotlap.errors import InputError
+from hotlap.model.signature import quoted
 from hotlap.plans.export.refusals import Inexpressible
 from hotlap.plans.export.writers import write_route
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.plans.route import Route
-from hotlap.system.files import replacing_folder, write_json
+from hotlap.system.files import file_digest, replacing_folder, write_json
 from hotlap.system.settings import StrPath
 
 SETTINGS = "settings.json"
@@ -61,7 +62,10 @@ def write_folder(
     with replacing_folder(folder.resolve(), plan.readers) as scratch:
         settings = write(scratch)
         files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
-        write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings, "files": files})
+        settings |= {"files": files}
+        if sources := {name: file_digest(scratch / name) for name in files if name.endswith((".c", ".h"))}:
+            settings["sources"] = sources  # which a user may edit
+        write_json(scratch / SETTINGS, {**_describe(plan, route, passed_over), **settings})
         check_destination(folder)  # again, since writing can take a minute
     paths = [folder / name for name in (*files, SETTINGS)]
     return ExportedPlan(paths, route.recipe.name, passed_over, settings.get("library"))
@@ -99,14 +103,21 @@ def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> di
 
 
 def check_destination(folder: Path) -> None:
+    """It may hold only an earlier export, with nothing changed since."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     try:
         earlier = json.loads((folder / SETTINGS).read_bytes())
         own = {SETTINGS, *earlier["files"]} if earlier["format"] == FORMAT else set()
+        digests = dict(earlier.get("sources", {}))
     except (OSError, ValueError, KeyError, TypeError):
-        own = set()
-    if not own or any(path.relative_to(folder).as_posix() not in own for path in folder.rglob("*") if path.is_file()):
-        raise InputError(
-            f"{folder} holds files that are not an earlier export, so it was left alone. Choose a new folder."
-        )
+        own, digests = set(), {}
+    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    others = [
+        name
+        for name, path in found.items()
+        if name not in own or (name in digests and digests[name] != file_digest(path))
+    ]
+    if others or not own:
+        named = f"holds {quoted(sorted(others)[:3])}, which no export wrote as it is" if others else "is not an export"
+        raise InputError(f"{folder} {named}, so it was left alone. Choose a new folder.")

@@ -59,7 +59,7 @@ class Layout:
             raise InputError(f"With --shape, {error}. Name fewer, and write * for a batch of any size.") from None
         for region in regions:
             if not self.image.schedules.keys() & self.space.listed([region], bool(self.output_axes)):
-                raise InputError(f"The plan cannot run one of the shapes that were named. {self.program.refusal}")
+                raise InputError(f"The plan cannot run one of {' '.join(flags)}: {self.program.refusal}.")
 
     def _lay_out_usual(self) -> None:
         """All that the plan allows. If those are too many, some axes keep the samples' size."""

@@ -119,7 +119,10 @@ class ShapeSpace:
             if size >= 0 and sizes != [size]:
                 raise misfit
             if size < 0 and not all(map(self.axes[~size].takes, sizes)):
-                raise InputError(f"The plan was checked only for {describe(self._limited)}, and not for {name}={text}.")
+                raise InputError(
+                    f"The plan was checked only for {describe(self._limited)}, and not for {name}={text}. "
+                    "Tune it with some samples of that size, or with a larger --budget."
+                )
             region = _common(region, {~size: sizes}) if size < 0 else region
         return region
 
