@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import toy
 
+from hotlap.model.onnx_file import read_onnx
 from hotlap.native import bands
 from hotlap.native.codegen.targets import INSTRUCTION_SETS
 from hotlap.native.frontend import precisions
 from hotlap.native.runner import NativeModel
+from hotlap.rewrites import sensitivity
+from hotlap.rewrites.job import Job
 
 ERRORS = {"fp32": 5e-6, "int16": 1.5e-3, "int8": 0.06}
 
@@ -341,3 +344,20 @@ def test_random_networks_in_a_shared_workspace(here, precision):
         text = picture(residual + re.sub(r"\bx\b", "s", f" {body}"))
         path = here.write(text, channels=[1], v=normal(rng, 24, 24, 1, 1), u=normal(rng, 24, 24, 3, 3) / 70, **weights)
         here.check(path, pictures(rng, 24, [4, 4], more=(6, 150)), precision, ERRORS[precision])
+
+
+@pytest.mark.parametrize(("precision", "side"), [("int16", 0), ("int16", 2), ("int16", 4), ("int8", 0)])
+def test_the_search_foresees_a_layers_error_and_can_take_it_back(here, precision, side, monkeypatch):
+    monkeypatch.setattr(precisions, "fastest_method", lambda weights, result, precision: (precision, side))
+    (rng,) = here.cases(1)
+    path = here.write(picture("y = Conv<pads=[1, 1, 1, 1]>(x, w)"), w=normal(rng, 64, 64, 3, 3))
+    feeds = [{"given": normal(rng, 1, 64, 24, 24)} for _ in range(4)]
+    job, expected = (
+        Job(path, here.folder, read_onnx(path).signature, feeds, here.folder / "store"),
+        toy.reference(path, feeds),
+    )
+    (unit,) = sensitivity.measure(job, precisions.forms(job, precision), 10)
+    assert toy.error(expected, here.run(path, feeds, precision, feeds)) == pytest.approx(
+        unit.squared_errors[precision] ** 0.5, 0.35
+    )
+    assert toy.error(expected, here.run(path, feeds, precision, feeds, modes={unit.name: "fp32"})) < ERRORS["fp32"]

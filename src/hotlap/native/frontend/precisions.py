@@ -11,6 +11,7 @@ from hotlap.native.frontend.graph import Graph, Part
 from hotlap.native.frontend.methods import fastest_method
 from hotlap.native.frontend.partition import LAYERS
 from hotlap.native.kernels.rounding import LARGEST_CODE, LONGEST_LENGTH, WIDEST_INT8
+from hotlap.native.kernels.winograd import MAGNIFICATION
 from hotlap.rewrites import graphs
 from hotlap.rewrites.int8.emit import emit_linear
 from hotlap.rewrites.int8.fitting import Fit, fits_for
@@ -43,10 +44,9 @@ def assign_precisions(
     in_int8 = {unit.name: how for unit in units if chosen[unit.layers[0]] == "int8" and (how := _int8_variant(unit))}
     fits = fits_for(job, units, narrow, in_int8) if in_int8 and narrow is not None else {}
     fitted = {layer: (unit, at) for unit in units if unit.name in fits for at, layer in enumerate(unit.layers)}
-    places = {node: at for at, node in enumerate(model.graph)}
-    nodes = [[value.name for value in node.outputs] for node in model.graph]
+    places, nodes = {node: at for at, node in enumerate(model.graph)}, list(model.graph)
     by_place, named = {places[layer.node]: layer for layer in layers}, defaultdict(list)
-    raw, pictures = _raw_features(graph), _result_sizes(job, model, parts)
+    raw, pictures = _raw_features(graph), _result_sizes(job, model)
     for part in parts:
         layer = next((by_place[origin] for origin in part.origins if origin in by_place), None)
         mode = chosen.get(layer, modes.get(layer.name, precision)) if layer else "fp32"
@@ -59,11 +59,15 @@ def assign_precisions(
             part.settings |= {"precision": mode, "input_precision": "int16" if is_wide else "fp32"}
         elif part.op in ("Linear", "Convolution"):
             if not layer and protected is not None and part.inputs[0] not in raw:  # a transposed convolution
-                mode = "fp32" if protected.intersection(nodes[part.origins[0]]) or "fp32" in modes.values() else "int16"
+                mode = (
+                    "fp32"
+                    if nodes[part.origins[0]].outputs[0].name in protected or "fp32" in modes.values()
+                    else "int16"
+                )
             if mode != "fp32":
                 mode = "fp32" if is_uneven or not _gains(graph, part) else "int8" if layer in fitted else "int16"
-            if part in pictures:
-                mode, patch = fastest_method(graph.constants[part.settings["weights"]].shape, pictures[part], mode)
+            if part.settings.get("groups") == 1 and (size := pictures.get(nodes[part.origins[0]])):
+                mode, patch = fastest_method(graph.constants[part.settings["weights"]].shape, size, mode)
                 part.settings |= {"patch": patch} if patch else {}
             if mode == "int8" and layer:
                 unit, at = fitted[layer]
@@ -140,15 +144,17 @@ def _gains(graph: Graph, part: Part) -> bool:
     return min(first // part.settings.get("groups", 1), second) >= _LEAST_SIDE
 
 
-def _result_sizes(job: Job, model: ir.Model, parts: list[Part]) -> dict[Part, tuple[int, ...]]:
-    """On the first sample, for the convolutions that Winograd's method fits."""
-    nodes, watched = list(model.graph), dict[Part, ir.Value]()
-    for part in parts:
-        settings, node = part.settings, nodes[part.origins[0]]
-        if part.op == "Convolution" and settings["strides"] == settings.get("dilations") == [1, 1]:
-            watched |= {part: node.outputs[0]} if settings["groups"] == 1 else {}
-    shapes = graphs.shapes_seen(job.model, watched.values(), job.feeds[0])
-    return {part: shapes[value] for part, value in watched.items()}
+def _result_sizes(job: Job, model: ir.Model) -> dict[ir.Node, tuple[int, ...]]:
+    """On the first sample, for the convolutions that have no strides, dilations or groups."""
+    plain = {"strides": (1, 1), "dilations": (1, 1), "group": (1,)}
+    nodes = [
+        node
+        for node in model.graph
+        if (node.op_type, node.domain) == ("Conv", "")
+        and all(np.array_equal(np.ravel(graphs.attribute(node, name, ones)), ones) for name, ones in plain.items())
+    ]
+    shapes = graphs.shapes_seen(job.model, [node.outputs[0] for node in nodes], job.feeds[0])
+    return {node: shape for node in nodes if len(shape := shapes[node.outputs[0]]) == 4}
 
 
 def _int8_variant(unit: Unit) -> str | None:
@@ -177,7 +183,11 @@ def _stored_fit(graph: Graph, unit: Unit, fit: Fit, at: int) -> dict[str, object
 
 
 def forms(job: Job, precision: str, is_narrow: bool = False, fits: bool = True, **_: object) -> Forms:
-    units = units_of(find_layers(graphs.load(job.model), graphs.never_int8(job.model)))
+    layers = find_layers(model := graphs.load(job.model), graphs.never_int8(job.model))
+    units, pictures = units_of(layers), _result_sizes(job, model) if precision == "int16" else {}
+    patches = {
+        x.name: fastest_method(x.weight_shape, pictures[x.node], "int16")[1] for x in layers if x.node in pictures
+    }
     in_int8 = {unit.name: how for unit in units if precision == "int8" and fits and (how := _int8_variant(unit))}
     found = fits_for(job, units, is_narrow, in_int8) if in_int8 else {}
 
@@ -187,7 +197,7 @@ def forms(job: Job, precision: str, is_narrow: bool = False, fits: bool = True, 
         if unit.name in found:
             return {"int8": _convolved_in_int8(editor, unit, found[unit.name])}
         is_wide = unit.kind == "linear" or min(min(layer.weight_shape[:2]) for layer in unit.layers) >= _LEAST_SIDE
-        return {"int16": _in_int16(editor, unit)} if precision == "int16" and is_wide else {}
+        return {"int16": _in_int16(editor, unit, patches)} if precision == "int16" and is_wide else {}
 
     return add
 
@@ -218,7 +228,7 @@ def _convolved_in_int8(editor: graphs.Editor, unit: Unit, fit: Fit) -> list[ir.V
     ]
 
 
-def _in_int16(editor: graphs.Editor, unit: Unit) -> list[ir.Value]:
+def _in_int16(editor: graphs.Editor, unit: Unit, patches: Mapping[str, int]) -> list[ir.Value]:
     source, channels = unit.layers[0].source, [-1 if unit.kind == "linear" else 1]
     by_length = editor.add("Div", editor.with_axes("ReduceL2", source, channels), np.float32(LONGEST_LENGTH))
     peaks = editor.with_axes("ReduceMax", editor.add("Abs", source), channels)
@@ -227,5 +237,9 @@ def _in_int16(editor: graphs.Editor, unit: Unit) -> list[ir.Value]:
         weights, along = layer.weights, {"axis": int(layer.kind == "conv"), "keepdims": True}
         lengths, largest = np.linalg.norm(weights, **along), np.abs(weights).max(**along)  # type: ignore[call-overload]
         steps = np.maximum(lengths / LONGEST_LENGTH, largest / LARGEST_CODE) + 1e-30
-        results.append(_applied(editor, layer, rounded, np.rint(weights / steps) * steps, layer.bias))
+        result = _applied(editor, layer, rounded, np.rint(weights / steps) * steps, layer.bias)
+        if side := patches.get(layer.name):
+            error = editor.add("Mul", editor.add("Sub", result, layer.result), np.float32(MAGNIFICATION[side]))
+            result = editor.add("Add", layer.result, error)
+        results.append(result)
     return results

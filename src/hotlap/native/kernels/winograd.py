@@ -25,6 +25,8 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 These magnify rounding errors about half as much as the usual 1 and 2.
 """
+MAGNIFICATION = {2: 2.5, 4: 7}
+"""Of rounding errors, against a direct convolution's."""
 MOST_CHANNELS = 640
 """The least block fits in a thread's scratch memory."""
 _BLOCK_BYTES = 800 << 10
