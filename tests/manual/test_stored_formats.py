@@ -58,7 +58,7 @@ def test_exported_settings_keep_their_keys_and_their_folder_can_be_replaced(tmp_
     export_plan(FIXTURES / "nncf" / "weights.lap", folder)
     now = json.loads((folder / "settings.json").read_bytes())
     assert then["checked_for"].items() <= now["checked_for"].items()
-    assert then["properties"].keys() == now["properties"].keys()
+    assert now["properties"].keys() == {*then["properties"], "SNIPPETS_MODE"}
     assert all(now[key] == value for key, value in then.items() if key not in ("checked_for", "properties"))
 
 
