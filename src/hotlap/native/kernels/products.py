@@ -86,8 +86,8 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
     tables = {at: sums + (_MOST_ROWS * 4 * width + (_MOST_ROWS + 2 * _LISTED) * 8 * at) for at in (0, *epilogue.views)}
     with f.loop(*k.share(blocks * panels)) as unit:
         block, panel = unit // panels, unit % panels
-        first = tiles * block // blocks * tile_rows
-        rows = (tiles * (block + 1) // blocks * tile_rows).at_most(count) - first
+        first = count * block // blocks
+        rows = count * (block + 1) // blocks - first
         with f.when(listed.value.differs(block)):
             listed.value = block
             _list_rows(k, tables, first, rows)
