@@ -28,6 +28,8 @@ def tune(
     samples: Any = None,
     *,
     tolerance: float | None = None,
+    labels: Any = None,
+    max_drop: float | None = None,
     goal: str = "latency",
     device: str = "auto",
     batch: int | None = None,
@@ -62,9 +64,9 @@ def tune(
     asked = dict(locals())
     page = None if html is None else destinations.check(html, ".html")
     remote, where = Remote.among(asked), device_request(asked)
-    request = Request(tolerance, goal, batch, shapes, budget, metric, where, without)
+    request = Request(tolerance, goal, batch, shapes, budget, metric, where, without, max_drop)
     with TerminalProgress(only_live=True) as progress:
-        tuned = tune_to_plan(model, samples, request, progress, to_inputs, weights, allow_pickle, remote)
+        tuned = tune_to_plan(model, samples, request, progress, to_inputs, weights, allow_pickle, remote, labels=labels)
     for note in tuned.plan.report.get("notes", []):
         log.warning(note)
     result = tuned.open(where)
@@ -86,12 +88,13 @@ def tune_to_plan(
     allow_pickle: bool = False,
     remote: Remote | None = None,
     started: float | None = None,
+    labels: Any = None,
 ) -> Tuned:
     """The budget counts from `started`, by time.monotonic."""
     started = started or time.monotonic()
     progress.stage("Reading the model")
     source = open_tunable(model, weights, allow_pickle)
-    inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs)
+    inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, labels=labels)
     if remote:
         return _tune_remotely(source, inputs, request, remote, progress, started).as_private_as(model, weights)
     with power_mode(request.device.pmode), source.stage(inputs, request, progress, started) as (staged, calls):

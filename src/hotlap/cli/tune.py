@@ -34,6 +34,12 @@ def tune(
     batch: flags.BatchFlag = None,
     tolerance: flags.ToleranceFlag = None,
     metric: flags.MetricFlag = None,
+    labels: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Where the samples' labels are, to report accuracy on them.")
+    ] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(metavar="POINTS", help="The accuracy that may be lost on the labels, such as 0.5.")
+    ] = None,
     goal: Annotated[
         str, flags.choice("--goal", "G", "latency throughput memory energy", "latency, throughput, memory or energy.")
     ] = "latency",
@@ -62,12 +68,16 @@ def tune(
 
         page = html and destinations.check(html, ".html")
         where = device_request(flags.keywords(shared), device=device)
-        request = Request(tolerance, goal, batch, flags.parse_shape_flags(shape), budget, metric, where, without or ())
+        shapes = flags.parse_shape_flags(shape)
+        request = Request(tolerance, goal, batch, shapes, budget, metric, where, without or (), max_drop)
         found = [model for argument in models for model in _expand(argument)]
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
 
         def search(model: str, progress: Any) -> "Tuned":
-            return tune_to_plan(model, samples, request, progress, remote=remote, started=next(starts, None), **loading)
+            began = next(starts, None)
+            return tune_to_plan(
+                model, samples, request, progress, remote=remote, started=began, labels=labels, **loading
+            )
 
         if remote and remote.scheme == "ray":
             _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)

@@ -27,11 +27,20 @@ _OTHER_FORMS = "Give the arrays one more leading axis (a stack of calls), or use
 
 
 @dataclass(frozen=True)
+class Labels:
+    by_call: list[list[Any]]
+    """For each call, the right answer for each of its rows, as the user wrote it: a class's name or a number."""
+    classes: Sequence[str] = ()
+    """The classes' names in the order of the model's scores, where its files give them."""
+
+
+@dataclass(frozen=True)
 class Samples:
     feeds: list[Feed]
     layout: Literal["calls", "rows", "generated"] = "calls"
     """"rows" where one array was cut along axis 0, so that outputs are joined the same way."""
     notes: list[str] = field(default_factory=list)
+    labels: Labels | None = None
 
 
 def read_samples(

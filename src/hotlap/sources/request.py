@@ -29,6 +29,8 @@ class Request:
     device: DeviceRequest = field(default_factory=DeviceRequest)
     without: Sequence[str] = ()
     """Backends to leave out of the search."""
+    max_drop: float | None = None
+    """Points of accuracy that the winner may lose on the samples' labels."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (_is_number(self.tolerance) and self.tolerance >= 0):

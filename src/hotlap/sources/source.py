@@ -47,6 +47,8 @@ class InputRequest:
     whole: bool = False
     """No sample may be left out."""
     most: int | None = None
+    labels: Any = None
+    """The name of a column or an array among the samples, a file, or the labels themselves."""
 
 
 class Portable(NamedTuple):
