@@ -7,6 +7,7 @@ from hotlap.errors import CheckError, DeviceError, HotlapError, InputError
 from hotlap.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hotlap.api.accelerate import Acceleration, accelerate
     from hotlap.api.bench import Benchmark, bench
     from hotlap.api.compare import Comparison, compare
     from hotlap.api.devices import devices
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from hotlap.sources.exported import ExportResult
 
 __all__ = [
+    "Acceleration",
     "Benchmark",
     "CheckError",
     "Comparison",
@@ -28,6 +30,7 @@ __all__ = [
     "HotlapError",
     "InputError",
     "Model",
+    "accelerate",
     "bench",
     "compare",
     "devices",
@@ -40,6 +43,8 @@ __all__ = [
 # Imported on first use, so that `import hotlap` loads no runtime.
 # Not by lazy_loader, which every remote target and every server of plans would then have to install.
 _HOMES = {
+    "Acceleration": "hotlap.api.accelerate",
+    "accelerate": "hotlap.api.accelerate",
     "Benchmark": "hotlap.api.bench",
     "Comparison": "hotlap.api.compare",
     "Device": "hotlap.backends.providers.survey",

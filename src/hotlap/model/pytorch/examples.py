@@ -80,6 +80,8 @@ def _own_tensor(leaf: Any, floating: torch.dtype | None) -> torch.Tensor:
 
 
 def _as_call(signature: inspect.Signature, example: Any) -> Call:
+    if isinstance(example, Call):
+        return example
     readings = [Call((example,), {})]
     if isinstance(example, Mapping):
         readings.insert(0, Call((), dict(example)))

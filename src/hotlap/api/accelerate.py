@@ -1,0 +1,105 @@
+"""`hotlap.accelerate`."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.request import device_request
+from hotlap.errors import CheckError, InputError
+from hotlap.programs.finding import find_sites
+from hotlap.programs.parts import Part, open_parts, save_parts, swap_in, swap_out
+from hotlap.programs.results import difference, finished, leaves_of
+from hotlap.programs.site import Override, suspended
+from hotlap.sources.request import DEFAULT_TOLERANCE, Request
+from hotlap.system.settings import StrPath
+
+log = logging.getLogger("hotlap")
+
+
+class Acceleration:
+    """What `hotlap.accelerate` did to a program. The program stays accelerated without it."""
+
+    def __init__(self, parts: list[Part], report: dict[str, Any]) -> None:
+        self.report = report
+        """The speed-up and error of `run` as a whole, and each part's own report. docs/reference.md lists the keys."""
+        self._parts = parts
+        self._overrides: list[Override] = swap_in(parts)
+
+    def save(self, folder: StrPath) -> Path:
+        """Write the parts' plans, for `accelerate(app, plans=folder)`. Only an earlier save is ever replaced."""
+        return save_parts(self._parts, self.report, Path(folder))
+
+    def undo(self) -> None:
+        """Give the program its own models back."""
+        swap_out(self._overrides)
+
+    def __repr__(self) -> str:
+        from hotlap.report.acceleration import summary
+
+        return summary(self.report)
+
+
+def accelerate(
+    app: Any,
+    run: Callable[[], Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    budget: float | None = None,
+    device: str = "auto",
+    without: str | Sequence[str] = (),
+    plans: StrPath | None = None,
+    cache_dir: StrPath | None = None,
+    allow_code: bool = False,
+) -> Acceleration:
+    """Tune the modules and sessions that `app` holds, and put the results in their place.
+
+    `run` uses `app` on real inputs and returns the results, as in `lambda: app.encode(texts)`. It is called many
+    times. With `plans`, a folder from `Acceleration.save`, there is no search. docs/programs.md has the rest.
+    """
+    started, where = time.monotonic(), device_request(locals())
+    request = Request(tolerance, budget=budget, device=where, without=without)
+    if not callable(run) and (run is not None or plans is None):
+        raise InputError(
+            "accelerate needs a function that uses the program, as in accelerate(app, lambda: app.encode(texts)), "
+            "or plans= with the folder that an earlier result was saved to."
+        )
+    if plans is not None and (
+        searching := [name for name in ("tolerance", "budget", "without") if getattr(request, name)]
+    ):
+        raise InputError(f"With plans= there is no search, so leave out {searching[0]}=.")
+    whole_run = run and (lambda: finished(run()))
+    # An earlier acceleration is no baseline, and is replaced unless this one fails.
+    with suspended(find_sites(app)):
+        if plans is not None:
+            return _from_plans(app, whole_run, Path(plans), request)
+        from hotlap.programs.search import search_program
+        from hotlap.report.progress import TerminalProgress
+
+        assert whole_run
+        with TerminalProgress(only_live=True) as progress:
+            parts, report = search_program(app, whole_run, request, progress, started)
+        for note in filter(
+            None, [report["reason"] and f"The program is unchanged. {report['reason']}", *report["notes"]]
+        ):
+            log.warning(note)
+        return Acceleration(parts, report)
+
+
+def _from_plans(app: Any, run: Callable[[], Any] | None, folder: Path, request: Request) -> Acceleration:
+    reference = run and leaves_of(run())
+    parts, report = open_parts(folder, find_sites(app), request.device)
+    if any(part.model.report.get("tuned_elsewhere") or part.model.report["speedup"] is None for part in parts):
+        report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured with other routes
+    report["parts"] = [saved | part.model.report for saved, part in zip(report["parts"], parts, strict=True)]
+    result = Acceleration(parts, report)
+    try:
+        if run and reference and parts:
+            tolerance = report.get("tolerance", DEFAULT_TOLERANCE)
+            if (found := difference(reference, leaves_of(run()), tolerance)).least_tolerance > tolerance:
+                raise CheckError(f"With the plans in {folder}, the program's result {found.explain()}.")
+    except BaseException:
+        result.undo()
+        raise
+    return result

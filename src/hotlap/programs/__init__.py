@@ -1,0 +1,1 @@
+"""A whole program: the models inside it, their calls, and tuned ones in their place."""

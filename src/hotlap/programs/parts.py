@@ -1,0 +1,126 @@
+"""The tuned models that stand in for a program's own, in the program and on disk."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.errors import InputError, brief
+from hotlap.plans.model import Model
+from hotlap.plans.plan import check_destination, is_plan, read_plan
+from hotlap.plans.privacy import without_samples
+from hotlap.programs.site import Override, Site
+from hotlap.system.files import json_digest, replacing_folder, write_json
+from hotlap.system.permissions import ANYONE
+
+MANIFEST, FORMAT, FORMAT_VERSION = "program.json", "hotlap-program", 1
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One kind of call to one of the program's models."""
+
+    site: Site
+    model: Model
+
+
+def by_site(parts: Sequence[Part]) -> dict[Site, list[Model]]:
+    models: dict[Site, list[Model]] = {}
+    for part in parts:
+        models.setdefault(part.site, []).append(part.model)
+    return models
+
+
+def swap_in(parts: Sequence[Part]) -> list[Override]:
+    """All are in place before any notes how its module looks, since one may lie inside another."""
+    models = by_site(parts)
+    overrides = [Override(site) for site in models]
+    try:
+        for override in overrides:
+            override.put_in()
+        for override in overrides:
+            override.answer = override.site.answer_with(models[override.site])
+    except BaseException:
+        swap_out(overrides)
+        raise
+    return overrides
+
+
+def swap_out(overrides: Sequence[Override]) -> None:
+    for override in overrides:
+        override.take_out()
+
+
+def save_parts(parts: Sequence[Part], report: dict[str, Any], folder: Path) -> Path:
+    folder = _destination(folder)
+    readers = ANYONE
+    for part in parts:
+        readers &= part.model._router.plan.readers
+    with replacing_folder(folder, readers) as scratch:
+        for number, part in enumerate(parts):
+            part.model._router.plan.copy_to(scratch / _plan_name(number))
+        document = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "parts": [{"name": each.site.name, "kind": each.site.kind, "digest": each.site.digest()} for each in parts],
+            "report": without_samples({"kind": "program", "extra": {}, "report": report})["report"],
+        }
+        write_json(scratch / MANIFEST, {**document, "checksum": json_digest(document)})
+    return folder
+
+
+def _plan_name(number: int) -> str:
+    return f"part-{number + 1}.lap"
+
+
+def _destination(folder: Path) -> Path:
+    """Nothing is replaced but an earlier save."""
+    folder = folder.expanduser().resolve()
+    if not (folder / MANIFEST).is_file():
+        if is_plan(folder) and folder.exists() and any(folder.iterdir()):
+            raise InputError(f"{folder} is one model's plan, so it was left alone. Choose another name.")
+        return check_destination(folder)
+    own = [_plan_name(number) for number in range(len(_read_manifest(folder)["parts"]))]
+    if others := sorted(set(os.listdir(folder)) - {MANIFEST, ".DS_Store", *own}):  # noqa: PTH208
+        raise InputError(f"{folder} also holds {others[0]}, which would be lost. Move it, or choose another name.")
+    for name in own:
+        check_destination(folder / name)
+    return folder
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        advice = "Open one model's plan with hotlap.load" if is_plan(folder) else "Make them with accelerate(...).save"
+        raise InputError(f"{folder} holds no plans of a program. {advice}.")
+    try:
+        document = json.loads((folder / MANIFEST).read_bytes())
+        if document["format"] == FORMAT and document["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{folder} was saved by a newer hotlap. Upgrade, or accelerate the program again.")
+        if document.pop("checksum") != json_digest(document):
+            raise ValueError("it has changed since it was written")
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / MANIFEST} is damaged ({brief(error)}). Copy it again.") from error
+    return document
+
+
+def open_parts(folder: Path, sites: Sequence[Site], request: DeviceRequest) -> tuple[list[Part], dict[str, Any]]:
+    """With the report that they were saved with."""
+    folder = folder.expanduser().absolute()
+    document, named, parts = _read_manifest(folder), {(site.name, site.kind): site for site in sites}, []
+    for number, entry in enumerate(document["parts"]):
+        if not (site := named.get((entry["name"], entry["kind"]))):
+            raise InputError(
+                f"{folder} has a plan for the {entry['kind']} {entry['name']}, which this program lacks. Give the same "
+                "kind of object as when it was tuned, and `run` too if the program loads its models on first use."
+            )
+        if reason := site.obstacle():
+            raise InputError(f"{site.name} {reason}.")
+        if site.digest() != entry["digest"]:
+            raise InputError(f"The weights or layers of {site.name} differ from those that {folder} was made for.")
+        parts.append(Part(site, site.open(read_plan(folder / _plan_name(number)), request)))
+    return parts, document["report"]

@@ -1,0 +1,152 @@
+"""A model inside a program, and the one method through which its calls are seen and answered."""
+
+import logging
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.model.signature import Feed
+from hotlap.plans.model import Model
+from hotlap.plans.plan import Plan
+
+if TYPE_CHECKING:
+    from hotlap.sources.source import Source
+
+log = logging.getLogger("hotlap")
+
+Method = Callable[..., Any]
+Answer = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+"""(args, kwargs) -> the result"""
+
+
+class Untunable(Exception):
+    """No tuned model can stand for this call. The message follows the part's name."""
+
+
+class Site:
+    """A subclass knows one kind of model. The object stays where it is, so every reference to it stays good."""
+
+    kind: str
+    method: str
+    is_on_the_cpu = True
+    is_as_its_baseline = True
+    """Otherwise even the baseline of its search may be faster than it is."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name, self.target = name, target
+        self._told: set[str] = set()
+
+    @property
+    def original(self) -> Method:
+        """The method as the program had it."""
+        current = getattr(self.target, self.method)
+        return current.__wrapped__ if isinstance(current, Override) else current
+
+    def digest(self) -> str | None:
+        """Of the model, unless its plans can tell by themselves whether they were made for it."""
+        return None
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Feed]:
+        """A call's kind, and its arrays, which may share its memory. Raises Untunable."""
+        raise NotImplementedError
+
+    def watch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None]:
+        """Called before a call. What it returns is given the result, and raises Untunable if the call did more."""
+        return lambda result: None
+
+    def settle(self) -> None:
+        """The program has run once, so its caches are filled."""
+
+    def obstacle(self) -> str | None:
+        """Why it cannot be tuned, whatever the call."""
+        return None
+
+    def check_call(self, kind: Hashable, feed: Feed) -> None:
+        """Raise Untunable if what would be tuned does not answer as the program's own model does."""
+
+    def accepts(self, kind: Hashable, feed: Feed) -> bool:
+        """Whether the model runs a call that the program never made."""
+        raise NotImplementedError
+
+    def source(self, kind: Hashable, feeds: list[Feed]) -> tuple["Source", list[Any]]:
+        """With the feeds as its samples."""
+        raise NotImplementedError
+
+    def open(self, plan: Plan, request: DeviceRequest) -> Model:
+        raise NotImplementedError
+
+    def answer_with(self, models: Sequence[Model]) -> Answer:
+        """A call goes to the first model that covers it, or else to the original."""
+        raise NotImplementedError
+
+    def warn_once(self, reason: str) -> None:
+        if reason not in self._told:
+            self._told.add(reason)
+            log.warning("%s runs as it did before hotlap.accelerate: %s.", self.name, reason)
+
+
+class Override:
+    """An attribute of one object that hides its class's method."""
+
+    def __init__(self, site: Site, answer: Answer | None = None) -> None:
+        self.site, self.answer, self.__wrapped__ = site, answer, site.original
+        self._hidden = vars(site.target).get(site.method)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        answer = self.answer
+        return answer(args, kwargs) if answer else self.__wrapped__(*args, **kwargs)
+
+    def put_in(self) -> None:
+        vars(self.site.target)[self.site.method] = self
+
+    def take_out(self) -> None:
+        """Where another library has wrapped it since, it stays, and only passes calls on."""
+        attributes, self.answer = vars(self.site.target), None
+        if attributes.get(self.site.method) is not self:
+            return
+        if self._hidden is None:
+            del attributes[self.site.method]
+        else:
+            attributes[self.site.method] = self._hidden
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries look at a method's name, code and owner."""
+        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the program gets its own method back."""
+        if self._hidden is None:
+            return getattr, (self.site.target, self.site.method)
+        return operator.getitem, ([self._hidden], 0)
+
+
+@contextmanager
+def overriding(answers: dict[Site, Answer]) -> Iterator[None]:
+    overrides = [Override(site, answer) for site, answer in answers.items()]
+    try:
+        for override in overrides:
+            override.put_in()
+        yield
+    finally:
+        for override in overrides:
+            override.take_out()
+
+
+@contextmanager
+def suspended(sites: Sequence[Site]) -> Iterator[None]:
+    """Take out the overrides that the sites have, and put them back only if the block fails."""
+    found = (vars(site.target).get(site.method) for site in sites)
+    answers = {override: override.answer for override in found if isinstance(override, Override)}
+    try:
+        for override in answers:
+            override.take_out()
+        yield
+    except BaseException:
+        for override, answer in answers.items():
+            override.answer = answer
+            override.put_in()
+        raise

@@ -1,0 +1,155 @@
+"""Choosing which of a program's models to tune, and tuning them within one budget."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hotlap.errors import HotlapError
+from hotlap.model.samples import byte_size
+from hotlap.programs.parts import Part
+from hotlap.programs.recording import Recorded, Recording, Survey
+from hotlap.programs.samples import widened
+from hotlap.programs.site import Site, Untunable
+from hotlap.search.run import search
+from hotlap.sources.request import Progress, Request
+from hotlap.sources.source import InputRequest
+from hotlap.system.files import DiskFull
+
+LEAST_SHARE = 0.05
+"""Of the run. Even at twice the speed, less could not be told from noise."""
+_LEAST_SECONDS, _USEFUL_SECONDS = 3.0, 45.0
+_SEARCH_SECONDS, _SEARCH_CALLS, _LONGEST = 75.0, 600, 3600.0
+
+
+@dataclass(eq=False)
+class Job:
+    """One kind of call that is worth tuning, and what came of it."""
+
+    site: Site
+    share: float
+    calls: int
+    recorded: Recorded | None = None
+    part: Part | None = None
+    reason: str | None = None
+    """Why it is left as it was. It follows the site's name."""
+
+    def describe(self) -> dict[str, Any]:
+        row = {**(self.part.model.report if self.part else {}), "name": self.site.name}
+        reason = self.reason and f"{self.site.name} {self.reason}."
+        return row | {"share": self.share, "calls": self.calls} | ({"reason": reason} if reason else {})
+
+
+class Tuner:
+    def __init__(
+        self, run: Callable[[], Any], survey: Survey, request: Request, progress: Progress, deadline: float
+    ) -> None:
+        """With no `deadline`, each search has a budget that suits its model."""
+        self._run, self._survey, self._request, self._progress = run, survey, request, progress
+        self.deadline = deadline
+        self.jobs: list[Job] = []
+        self._searched: set[Site] = set()
+        self._passed_over = {site: reason for site in survey.calls if (reason := survey.obstacles.get(site))}
+
+    def tune_all(self) -> None:
+        """The outermost models first. Where one cannot be tuned, those that it calls are tried."""
+        tried: set[Site] = set()
+        while sites := [site for site in self._outermost() if site not in tried]:
+            tried.update(sites)
+            self._progress.stage("Recording the program's calls")
+            recording = Recording(sites)
+            recording.run(self._run)
+            jobs = [
+                Job(each.site, recording.share(each.seconds), each.calls, each, reason=each.obstacle)
+                for each in recording.kinds.values()
+            ]
+            jobs.sort(key=lambda job: -job.share)
+            for at, job in enumerate(jobs):
+                if job.reason is None and job.share < LEAST_SHARE:
+                    job.reason = "takes too little of the time in these calls"
+                if job.reason is None:
+                    rest = sum(each.share for each in jobs[at:] if each.share >= LEAST_SHARE and not each.reason)
+                    self.tune(job, self._request, job.share / rest)
+            for site in sites:
+                own = [job for job in jobs if job.site is site]
+                if own and not any(job.part for job in own) and self._has_worthwhile_layers(site):
+                    self._passed_over[site] = str(own[0].reason)
+                else:
+                    self.jobs += [job for job in own if job is own[0] or job.share >= LEAST_SHARE]
+        survey = self._survey
+        for site, reason in reversed(self._passed_over.items()):
+            inside = (stack for stack in survey.seconds if site in stack)
+            is_covered = any(job.site in stack for stack in inside for job in self.jobs if job.part)
+            if not is_covered and (share := survey.share(survey.seconds_in(site))) >= LEAST_SHARE:
+                self.jobs.insert(0, Job(site, share, survey.calls[site], reason=reason))
+
+    def _outermost(self) -> list[Site]:
+        """Those with a worthwhile share outside of all others that may be tuned."""
+        while True:
+            seconds: dict[Site, float] = {}
+            for stack, each in self._survey.seconds.items():
+                if stack[-1] not in self._passed_over and all(outer in self._passed_over for outer in stack[:-1]):
+                    seconds[stack[-1]] = seconds.get(stack[-1], 0.0) + each
+            sites = [site for site, each in seconds.items() if self._survey.share(each) >= LEAST_SHARE]
+            if not (obstacles := {site: reason for site in sites if (reason := site.obstacle())}):
+                return sites
+            self._passed_over |= obstacles
+
+    def _has_worthwhile_layers(self, site: Site) -> bool:
+        survey = self._survey
+        inner = {stack[-1] for stack in survey.seconds if site in stack[:-1]}
+        is_possible = time.monotonic() + _LEAST_SECONDS < self.deadline and site not in self._searched
+        return is_possible and any(survey.share(survey.seconds_in(each)) >= LEAST_SHARE for each in inner)
+
+    def tune(self, job: Job, request: Request, share_of_time: float = 1.0) -> None:
+        started = time.monotonic()
+        left = self.deadline - started
+        if left < _LEAST_SECONDS:
+            job.part, job.reason = None, "was not tuned, because the budget ran out"
+            return
+        budget = min(left, max(share_of_time * left, _USEFUL_SECONDS))
+        try:
+            job.part, job.reason = self._search(job, request, budget, started), None
+        except Untunable as reason:
+            job.part, job.reason = None, str(reason)
+        except DiskFull:
+            raise
+        except HotlapError as error:
+            if not request.device.allows_cpu:
+                raise
+            job.part, job.reason = None, f"cannot be tuned. {error}".rstrip(".")
+
+    def _search(self, job: Job, request: Request, budget: float, started: float) -> Part:
+        site, recorded = job.site, job.recorded
+        assert recorded
+        feeds = recorded.feeds
+        site.check_call(recorded.kind, feeds[0])
+        samples = widened(feeds, lambda feed: site.accepts(recorded.kind, feed), site.is_on_the_cpu)
+        if math.isinf(budget):
+            seconds = recorded.seconds / recorded.calls * _mean_size(samples) / _mean_size(feeds)
+            budget = min(_SEARCH_SECONDS + _SEARCH_CALLS * seconds, _LONGEST)
+        request = replace(request, budget=budget)
+        self._progress.stage(f"Tuning {site.name}")
+        self._progress.budget(budget)
+        source, given = site.source(recorded.kind, samples)
+        with source.stage(InputRequest(given), request, self._progress, started) as (staged, calls):
+            if not staged.forms:
+                raise Untunable("keeps state between calls, or writes into its input")
+            if staged.plan_extra.get("stand_ins") == [] and self._has_worthwhile_layers(site):
+                raise Untunable("cannot be exported")
+            self._searched.add(site)
+            tuned = search(staged, calls, request, self._progress, started)
+        if tuned.plan.report["baseline_won"] and site.is_as_its_baseline:
+            raise Untunable("runs fastest as it is" if tuned.plan.report["complete"] else _OUT_OF_TIME)
+        model = site.open(tuned.plan, request.device)
+        model.report.update(cached=tuned.cached)
+        return Part(site, model)
+
+
+_OUT_OF_TIME = "got no faster within the budget. Accelerate it again to resume, or give a larger budget"
+
+
+def _mean_size(feeds: Iterable[dict[str, Any]]) -> float:
+    sizes = [byte_size(feed) for feed in feeds]
+    return max(sum(sizes) / len(sizes), 1)
