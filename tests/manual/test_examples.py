@@ -116,7 +116,7 @@ def follow(tmp_path, monkeypatch):
 def test_every_page_with_examples_is_followed():
     followed = {"README.md", "tuning.md", "benchmarking.md", "pytorch.md", "kernels.md", "hardware.md", "plans.md"}
     runnable = {page.name for page in PAGES for _, text in steps(page) if not NEEDS_MORE_THAN_A_CPU.search(text)}
-    assert runnable == followed | {"architecture.md"}
+    assert runnable == followed | {"architecture.md", "programs.md"}
 
 
 @pytest.mark.slow
@@ -138,6 +138,16 @@ def test_the_pytorch_page(follow):
     x = names["samples"][1]
     torch.testing.assert_close(names["fast"](x), names["module"](x), rtol=1e-3, atol=1e-4)
     assert toy.reference("classifier.onnx", [{"x": toy.normal(5, 4)}])[0][0].shape == (5, 3)
+
+
+@pytest.mark.slow
+def test_the_programs_page(follow):
+    from programs.test_sessions import ROWS, App, write
+
+    app = App(str(write(Path("model.onnx").absolute())))
+    app.encode = app.embed
+    assert follow("docs/programs.md", app=app, texts=ROWS)["result"].report["parts"]
+    assert "run" in vars(app.session)
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ def test_functions(name):
 def test_classes(name, tmp_path):
     kind = attrgetter(name)(hotlap)
     example = hotlap.load(toy.relu(tmp_path / "m.onnx")) if name == "Model" else kind
+    example = hotlap.accelerate(None, lambda: 1) if name == "Acceleration" else example
     inherited = {member for base in kind.__bases__ for member in dir(base)}
     real = {member for member in (*dir(example), *fields(kind)) if member[0] != "_"} - inherited
     documented = {member for owner, members in CLASSES if owner == name for member in members}

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from manual.pages import quoted, reference_rows
 
 import hotlap
 
@@ -97,7 +98,8 @@ def test_the_outermost_module_that_only_computes_is_tuned(saved):
     assert report["speedup_interval"][0] > 1 and report["error"] <= 0.01 and report["reason"] is None
     assert 0 < report["outside_share"] < 1 and part["samples"]["held_out"] > 0
     assert part["name"] in repr(result) and "outside the models" in repr(result)
-    json.dumps(report, allow_nan=False)
+    documented = {key for names, _ in reference_rows("accelerate") for key in quoted(names)}
+    assert set(json.loads(json.dumps(report, allow_nan=False))) == documented
 
 
 @pytest.mark.parametrize("texts", [["w3"], ["w1 w2 " * 20, "w5"], TEXTS[:7]], ids=["alone", "long", "batch"])

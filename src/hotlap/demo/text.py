@@ -13,6 +13,12 @@ def passages(count: int, seed: int = 0) -> list[str]:
     return random.Random(seed).sample(prose, count)
 
 
+def sentences(count: int) -> list[str]:
+    """Distinct ones, each the first of a passage."""
+    firsts = dict.fromkeys(text.split(". ")[0] for text in passages(2 * count))
+    return [text for text in firsts if len(text) < 250][:count]
+
+
 def tokenize(tokenizer_file: str, texts: list[str], length: int) -> dict[str, np.ndarray]:
     """A BERT-style encoder's three inputs, one row a text, padded or cut to `length`."""
     from tokenizers import Tokenizer

@@ -50,7 +50,9 @@ def _leaves(value: Any, field: tuple[Any, ...], record: int, numbers: Iterator[i
     if value is None or id(value) in path or len(path) > _DEEPEST or callable(value):
         return
     if isinstance(value, str | bytes | bool | int | float | complex | np.generic):
-        yield Leaf(field, record, np.array(value, object if isinstance(value, str | bytes | int) else None))
+        yield Leaf(
+            field, record, np.array(repr(value), object) if isinstance(value, str | bytes | int) else np.array(value)
+        )
         return
     if (array := _as_array(value)) is not None:
         yield Leaf(field, record, array)
