@@ -3,11 +3,13 @@
 python benchmarks/kernel_picks.py [speed] [train] [replay]
 """
 
+import os
 import statistics
 import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +47,27 @@ def speed():
     yield report("Repeated shape, the model's own candidates (µs)", repeated(None), most=5)
     yield report("Repeated shape, Candidates (µs)", repeated(frozen), most=5)
     yield report("Repeated shape, a plain list, which is compared by value (µs)", repeated(plain))
+    ours, tritons = autotune_overheads()
+    yield report("autotune on a repeated shape, before the launch (µs)", ours, most=5)
+    yield report("triton.autotune, likewise (µs)", tritons)
+
+
+def autotune_overheads():
+    """For a GEMM's twelve arguments, with a kernel whose launch does nothing."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    import torch
+    import triton
+
+    def gemm(a, b, c, m, n, k, a_row, a_column, b_row, b_column, c_row, c_column, TILE): ...
+
+    configs, matrix = [triton.Config({"TILE": tile}) for tile in (32, 64)], torch.ones(4, 4)
+    with tempfile.TemporaryDirectory() as cache:
+        for autotune in (partial(kernels.autotune, cache_dir=cache), triton.autotune):
+            kernel = triton.jit(gemm)
+            kernel.run = lambda *args, **kwargs: None
+            tuned = autotune(configs, ["m", "n", "k"], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
+            launch = partial(tuned.run, matrix, matrix, matrix, 4, 4, 4, 4, 1, 4, 1, 4, 1, grid=(1,), warmup=False)
+            yield 1e3 * statistics.median(timeit.repeat(launch, number=1000, repeat=15))
 
 
 def train():

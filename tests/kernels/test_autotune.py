@@ -72,6 +72,29 @@ def test_a_kernel_that_writes_in_place_runs_once_on_the_callers_data(triton, opt
     loss.backward()  # which raises if x looks changed
 
 
+def test_a_repeated_call_still_follows_its_key_its_types_and_the_cache(triton):
+    configs = [triton.Config({"BLOCK": block}) for block in (16, 32)]
+    timed, size = [], 0
+
+    def stopwatch(call, quantiles):
+        call()
+        timed.append(size)
+        return [(1, 2)[len(timed) % 2 if size > 32 else 1 - len(timed) % 2]] * 3
+
+    kernel = kernels.autotune(configs, ["size"], do_bench=stopwatch)(triton.jit(accumulate))
+    for size, dtype, by_name in [
+        (size, dtype, way) for dtype in (torch.float32, torch.int32) for way in (0, 1) for size in (32, 64)
+    ] * 3:
+        x, total = torch.arange(size, dtype=dtype), torch.ones(size, dtype=dtype)
+        launch = kernel[lambda meta: (meta["size"] // meta["BLOCK"],)]
+        launch(x, total=total, size=size) if by_name else launch(x, total, size)
+        assert torch.equal(total, x + 1) and kernel.best_config.kwargs["BLOCK"] == size // 2
+    assert len(timed) == 8
+    kernel.cache = dict.fromkeys(kernel.cache, configs[0])
+    launch(x, total=total, size=size)
+    assert kernel.best_config is configs[0]
+
+
 def test_a_key_is_timed_once_even_across_runs(triton):
     first = Accumulator(triton)
     assert [first(256), first(256), first(256, torch.float16)] == [(64, 6), (64, 0), (64, 6)]

@@ -24,6 +24,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.table, self.head, self.drop = nn.Embedding(50, 16), nn.Linear(16, 3), nn.Dropout(0.5)
         self.scale = 2.0
+        self.for_training = nn.Parameter(torch.tensor([time.time() % 1]))  # as a weight that a checkpoint lacks
 
     def forward(self, ids, attention_mask, pooled=True):
         time.sleep(0.01)
@@ -197,6 +198,7 @@ def test_gradients_reach_the_weights(served):
     assert tuned_calls(result) == 1
     for ours, theirs in zip(app.encoder.parameters(), plain.encoder.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-2)
+    assert app.encoder.table.weight.grad.any()
 
 
 def test_other_calls_and_errors_are_the_modules_own(served):

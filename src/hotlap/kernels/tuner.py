@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import itertools
 import math
 import threading
 import time
@@ -26,6 +27,8 @@ except ImportError as error:
 
 _CANNOT_LAUNCH = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 _COMPARED = 3
+_DTYPE, _NONE = itertools.repeat("dtype"), itertools.repeat(None)
+_UNSEEN: Any = (None, None, None)
 
 
 def autotune(
@@ -73,6 +76,8 @@ class LearningAutotuner(triton.runtime.Autotuner):
         self._stopwatch = (getattr(options["do_bench"], "__qualname__", None), bool(options.get("use_cuda_graph")))
         self._advisors: dict[str, Advisor] = {}
         self._lock = threading.RLock()
+        self._key_places = [at for at, name in enumerate(self.arg_names) if name in self.keys]
+        self._repeats: dict[tuple[Any, ...], tuple[Any, Any, dict[str, Any]]] = {}
 
     @property
     def records_file(self) -> Path:
@@ -80,9 +85,21 @@ class LearningAutotuner(triton.runtime.Autotuner):
         return self._advisor().records_file
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        named = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
         if len(self.configs) == 1:
-            return self._launch(self.configs[0], named, args, kwargs)
+            return self._launch(self.configs[0], dict(zip(self.arg_names, args, strict=False)) | kwargs, args, kwargs)
+        # The hot path: a call that is spelt as an earlier one was needs no names put to its arguments.
+        count = len(args)
+        spelling = (
+            *kwargs,
+            *[args[at] for at in self._key_places if at < count],
+            *map(kwargs.get, self.keys),
+            *map(getattr, (*args, *kwargs.values()), _DTYPE, _NONE),
+        )
+        key, config, settings = self._repeats.get(spelling, _UNSEEN)
+        if config and self.cache.get(key) is config:
+            self.best_config = config
+            return self.fn.run(*args, **kwargs, **settings)
+        named = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
         arguments = [named[name] for name in self.arg_names if name in named]
         dtypes = [str(argument.dtype) for argument in arguments if hasattr(argument, "dtype")]
         key = (*(named[name] for name in self.keys if name in named), *dtypes)
@@ -90,6 +107,8 @@ class LearningAutotuner(triton.runtime.Autotuner):
             with self._lock:
                 if (config := self.cache.get(key)) is None:
                     return self._tune_and_launch(key, self._problem(named, dtypes), named, args, kwargs)
+        if config.pre_hook is None:
+            self._repeats[spelling] = (key, config, config.all_kwargs())
         return self._launch(config, named, args, kwargs)
 
     def _launch(self, config: Any, named: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

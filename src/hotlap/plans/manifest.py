@@ -84,6 +84,7 @@ _MODULE = {
     "device": str,
     "gpu": (str, None),
     "weights": str,
+    "unused_weights?": [str],
     "fingerprint?": {
         "shapes": [[int]],
         **dict.fromkeys(("code", "constants", "operations"), str),

@@ -6,7 +6,7 @@ import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hotlap.plans.model import Model
@@ -19,43 +19,53 @@ _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, Model)
 def find_sites(app: Any) -> list[Site]:
     """Each once, under the shortest expression that reaches it. A module's own layers are among them."""
     sites, seen, waiting = [], {id(app): app}, deque([("app", app)])
+    members = functools.cache(_members)
     while waiting:
         name, value = waiting.popleft()
         if site := _site(name, value):
             sites.append(site)
-        for step, part in _parts(value):
+        for step, part in _parts(value, members):
             if id(part) not in seen and not issubclass(type(part), _LEAVES) and len(seen) < _MOST_OBJECTS:
                 seen[id(part)] = part
                 waiting.append((name + step, part))
     return sites
 
 
-def _is(value: Any, package: str, path: str) -> bool:
+def _is(value: Any, home: str, name: str) -> bool:
     """A package that is not imported has no instances. `isinstance` would ask a lazy proxy for its class."""
-    cls = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), sys.modules.get(package))
-    return isinstance(cls, type) and issubclass(type(value), cls)
+    return home in sys.modules and issubclass(type(value), getattr(sys.modules[home], name))
 
 
 def _site(name: str, value: Any) -> Site | None:
     if issubclass(type(value), Model):
         return None
-    if _is(value, "torch", "nn.Module"):
+    if _is(value, "torch.nn", "Module"):
         from hotlap.programs.modules import ModuleSite
 
         return ModuleSite(name, value)
     # By its home, since a program may have replaced the public name.
-    if _is(value, "onnxruntime", "capi.onnxruntime_inference_collection.InferenceSession"):
+    if _is(value, "onnxruntime.capi.onnxruntime_inference_collection", "InferenceSession"):
         from hotlap.programs.sessions import SessionSite
 
         return SessionSite(name, value)
     return None
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _members(cls: type) -> list[tuple[str, Any]]:
+    """Its slots, and the models that it holds for all its instances."""
+    return [
+        (name, member)
+        for owner in cls.__mro__[:-1]
+        for name, member in list(vars(owner).items())
+        if (type(member) is types.MemberDescriptorType and "__slots__" in vars(owner)) or _site(name, member)
+    ]
+
+
+def _parts(value: Any, members: Callable[[Any], list[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:
     cls, attributes = type(value), {}
     with contextlib.suppress(AttributeError, TypeError):
         attributes = dict(object.__getattribute__(value, "__dict__"))
-    if _is(value, "torch", "nn.Module"):
+    if _is(value, "torch.nn", "Module"):
         if "_orig_mod" in attributes["_modules"]:  # torch.compile's: a change inside would make it compile again
             return
         attributes = {**dict(attributes.pop("_modules").items()), **attributes}
@@ -71,13 +81,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif base := next((each for each in (list, tuple, deque, set, frozenset) if issubclass(cls, each)), None):
         items = list(itertools.islice(base.__iter__(value), _MOST_ITEMS))  # type: ignore[attr-defined]
         yield from ((f"[{at}]", item) for at, item in enumerate(items))
-    for owner in cls.__mro__[:-1]:
-        for name, member in list(vars(owner).items()):
-            if type(member) is types.MemberDescriptorType and "__slots__" in vars(owner):
-                with contextlib.suppress(AttributeError):
-                    attributes.setdefault(name, member.__get__(value))
-            elif _site(name, member):  # one model for every instance
-                attributes.setdefault(name, member)
+    for name, member in members(cls):
+        with contextlib.suppress(AttributeError):
+            attributes.setdefault(name, member.__get__(value) if type(member) is types.MemberDescriptorType else member)
     for name, part in attributes.items():
         if not str(name).startswith("__") or name in ("__self__", "__wrapped__"):
             yield f"[{name}]" if str(name).isdigit() else f".{name}", part

@@ -77,12 +77,17 @@ class Tuner:
                     self._passed_over[site] = str(own[0].reason)
                 else:
                     self.jobs += [job for job in own if job is own[0] or job.share >= LEAST_SHARE]
-        survey = self._survey
-        for site, reason in reversed(self._passed_over.items()):
-            inside = (stack for stack in survey.seconds if site in stack)
-            is_covered = any(job.site in stack for stack in inside for job in self.jobs if job.part)
-            if not is_covered and (share := survey.share(survey.seconds_in(site))) >= LEAST_SHARE:
-                self.jobs.insert(0, Job(site, share, survey.calls[site], reason=reason))
+        self.jobs = self._passed_over_in_vain() + self.jobs
+
+    def _passed_over_in_vain(self) -> list[Job]:
+        """The outermost models that cannot be tuned, unless most of their time is in layers that were searched."""
+        survey, jobs = self._survey, []
+        for site, reason in self._passed_over.items():
+            inside = {stack[-1] for stack in survey.seconds if stack[0] is site}
+            share = survey.share(survey.seconds.get((site,), 0.0))
+            if share >= LEAST_SHARE and 2 * sum(job.share for job in self.jobs if job.site in inside) < share:
+                jobs.append(Job(site, share, survey.calls[site], reason=reason))
+        return jobs
 
     def _outermost(self) -> list[Site]:
         """Those with a worthwhile share outside of all others that may be tuned."""

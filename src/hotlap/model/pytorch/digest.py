@@ -4,7 +4,7 @@ import enum
 import hashlib
 import logging
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,12 +123,13 @@ def module_digest(module: torch.nn.Module, calls: Sequence[Call]) -> str:
     return digest.hash.hexdigest()
 
 
-def weights_digest(module: torch.nn.Module) -> str:
+def weights_digest(module: torch.nn.Module, unused: Collection[str] = ()) -> str:
     """Weights, buffers and layers only, so that it is the same under another Python and on another device."""
     digest = Digest()
     digest.add([(name, type(part).__name__) for name, part in module.named_modules()])
     # Detached, because moving a module may or may not keep tied weights as one object.
-    digest.add({key: value.detach() if torch.is_tensor(value) else value for key, value in module.state_dict().items()})
+    weights = {key: value for key, value in module.state_dict().items() if key not in unused}
+    digest.add({key: value.detach() if torch.is_tensor(value) else value for key, value in weights.items()})
     return digest.hash.hexdigest()
 
 

@@ -52,7 +52,7 @@ class ModuleCheck:
     def require_the_same(self) -> bool:
         """Raise if the module computes something else. Returns False if nothing could show either way."""
         plan, then = self._plan, self._plan.extra.get("fingerprint")
-        if weights_digest(self._module) != plan.extra["weights"]:
+        if weights_digest(self._module, plan.extra.get("unused_weights", ())) != plan.extra["weights"]:
             raise InputError(
                 f"The module's weights or layers differ from those that {plan.folder} was tuned for. Tune again."
             )

@@ -60,6 +60,7 @@ class ExportedModule:
     held: PinnedFiles  # the cache may be cleared while a search waits
     no_onnx: str | None  # why there is no ONNX export
     notes: list[str]
+    unused_weights: list[str]
     provisional: bool  # another attempt may give more: time, memory or a package was lacking
 
     @property
@@ -94,7 +95,8 @@ class ExportedModule:
             "finite_inputs": list(self.profile.finite_inputs),
             "device": self.device,
             "gpu": self.gpu,
-            "weights": weights_digest(self.live.module),
+            "weights": weights_digest(self.live.module, self.unused_weights),
+            "unused_weights": self.unused_weights,
             "fingerprint": fingerprint(private_copy(self.live.module), self.live.interface, self.profile.inputs[0]),
             "stand_ins": self.stand_ins,
             "machine": devices.describe(self.gpu),
@@ -172,6 +174,7 @@ def stage(
         held=held,
         no_onnx=record["no_onnx"],
         notes=notes,
+        unused_weights=record.get("unused_weights", []),
         provisional=record["provisional"],
     )
 
@@ -204,6 +207,7 @@ def _export(
     from hotlap.model.pytorch.conversion import CAPTURE_SECONDS, convert
     from hotlap.model.pytorch.exporters import is_repairable
     from hotlap.model.pytorch.programs import write_program
+    from hotlap.model.pytorch.unused import unused_weights
 
     judge, no_onnx, provisional = judge_within(export_tolerance(profile)), None, False
     with replacing_folder(folder, OWNER) as scratch:
@@ -235,6 +239,7 @@ def _export(
             "interface": profile.interface.to_json(),
             "notices": list(profile.notices),
             "no_onnx": no_onnx,
+            "unused_weights": [] if no_onnx else unused_weights(profile, scratch / ONNX_FILE),
             "provisional": provisional,
             "files": folder_digests(scratch, "source"),
         }
