@@ -44,6 +44,8 @@ class Runner:
     checks: bool = False
     """It also gives CHECKS_OUTPUT, whatever its route says."""
     shortcut: Callable[[Shapes], Shortcut | None] = lambda shapes: None
+    session: Any = None
+    """ONNX Runtime's InferenceSession, if `run` calls one."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,8 @@ class Backend:
     """What else they depend on here, to compare with the recipe's option "made_on"."""
     is_portable: bool = False
     """Its files give the same answers wherever they load."""
+    takes_threads: bool = False
+    """`build` sizes its pool by `threads.thread_count`. Otherwise `load` refuses `threads`."""
     finds_device: bool = False
     """`build` looks for the device that was asked for, and if that fails the plan's next route serves."""
     code_in: Callable[[Recipe, StoredRoute, Collection[str]], list[Code]] = compiled_nodes

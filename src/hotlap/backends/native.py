@@ -14,9 +14,8 @@ from hotlap.backends.interface import (
     Target,
 )
 from hotlap.backends.recipe import Recipe, Step
-from hotlap.backends.threads import caller_counts, thread_variations
+from hotlap.backends.threads import caller_counts, thread_count, thread_variations
 from hotlap.errors import DeviceError
-from hotlap.hardware.cpu import physical_cores, usable_cores
 from hotlap.measure.timing import repeat
 from hotlap.model.signature import CHECKS_OUTPUT, Feed
 from hotlap.system.runtimes import installed_version
@@ -31,7 +30,7 @@ _INT16_ERROR = 1e-4
 """Squared, against int8's."""
 
 has_own_checks, packages, mixable_rewrites = True, ["llvmlite", "onnxruntime"], {COMPILING: COMPILING}
-option_types = {"threads?": int}
+takes_threads, option_types = True, {"threads?": int}
 
 
 def checks_own_ranges(recipe: Recipe) -> bool:
@@ -43,8 +42,8 @@ def _load(target: Target, recipe: Recipe) -> "NativeModel":
     from hotlap.native.codegen.targets import available
     from hotlap.native.runner import NativeModel
 
-    threads = min(max(recipe.options.get("threads", physical_cores()), 1), usable_cores())
-    return NativeModel(target.path, available()[0], threads)
+    fields = target.request.session.fields if target.request.session else {}
+    return NativeModel(target.path, available()[0], thread_count(recipe.options, target.request), fields)
 
 
 def build(target: Target, recipe: Recipe) -> Runner:

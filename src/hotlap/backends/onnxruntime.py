@@ -16,30 +16,90 @@ from hotlap.backends.interface import (
     Target,
 )
 from hotlap.backends.onnxruntime_session import (
-    cpu_session,
     profiled_runs,
-    session_options,
+    recipe_session,
     session_run,
     session_settings,
 )
 from hotlap.backends.precision_modes import int8_modes
+from hotlap.backends.providers.provider import CPU_PROVIDER
+from hotlap.backends.providers.runners import blaming_the_device, one_at_a_time
+from hotlap.backends.providers.selection import Fallback, log_once
+from hotlap.backends.providers.table import CPU, provider_named
 from hotlap.backends.recipe import Recipe, Step
+from hotlap.backends.session_request import SessionRequest
 from hotlap.backends.threads import caller_counts, thread_variations
+from hotlap.errors import DeviceError, InputError
 from hotlap.measure.timing import repeat
 from hotlap.model.samples import batch_axis
 from hotlap.model.signature import Feed
+from hotlap.system import forks
+from hotlap.system.runtimes import import_runtime
 
 NAME = "onnxruntime"
 BASELINE = Recipe("ort default", NAME)
 UNOPTIMIZED = Recipe("ort, optimisation off", NAME, options={"optimize": False}, promise=0)
+NOT_INSTALLED = "it is not installed"
 
-is_faithful, packages = True, ["onnxruntime"]
+is_faithful, takes_threads, packages = True, True, ["onnxruntime"]
 mixable_rewrites = {"int8": "int8", "ort_static": "int8"}  # its layers suffer much as ours do
 option_types = {"threads?": int, **dict.fromkeys(("optimize?", "arena?", "spin?", "prepack?"), bool)}
 
 
 def build(target: Target, recipe: Recipe) -> Runner:
-    return Runner(session_run(cpu_session(target, session_options(target, recipe.options)), target.signature))
+    asked = target.request.session
+    if asked and (asked.providers or asked.has_providers):
+        return _on_listed_providers(target, recipe, asked)
+    session = recipe_session(target, recipe.options)
+    return Runner(session_run(session, target.signature), session=session)
+
+
+def _on_listed_providers(target: Target, recipe: Recipe, asked: SessionRequest) -> Runner:
+    """As in ONNX Runtime, each takes the nodes that it can. Unlike there, the CPU stands in only where allowed."""
+    available, listed = import_runtime("onnxruntime").get_available_providers(), asked.providers or {}
+    reasons = {name: NOT_INSTALLED for name in listed if name not in available}
+    usable = {name: options for name, options in listed.items() if name in available}
+    allows_cpu = CPU_PROVIDER in listed or asked.falls_back
+    is_device = bool(usable.keys() - {CPU_PROVIDER}) or asked.has_providers
+    if is_device and target.forked:
+        raise forks.unusable_after_fork(next(iter(usable), "sess_options' provider"))
+    try:
+        session = recipe_session(target, recipe.options, usable if is_device else usable or None)
+    except InputError as error:
+        if not is_device:
+            raise
+        session = recipe_session(target, recipe.options)  # this raises if the model is at fault
+        reasons |= {name: str(error).rstrip(".") for name in usable if name != CPU_PROVIDER}
+        if not listed:
+            raise DeviceError(f"The providers in sess_options failed. {error}") from error
+    used = session.get_providers()
+    reasons = {name: reasons.get(name, "ONNX Runtime could not start it") for name in listed if name not in used}
+    if listed and len(reasons) == len(listed) and not allows_cpu:
+        raise none_usable(reasons)
+    first, run = provider_named(used[0]), session_run(session, target.signature)
+    details: dict[str, Any] = {"device": _device_of(used[0]), "provider": first.name}
+    details |= {"fallbacks": passed_over(reasons)} if reasons else {}
+    if first is not CPU:
+        run = blaming_the_device(one_at_a_time(run) if first.one_at_a_time else run, first.ort_name)
+    return Runner(run, details, session=session)
+
+
+def passed_over(reasons: dict[str, str]) -> list[dict[str, str]]:
+    """Log why each of these providers is not used. Returns them as the report's fall-backs."""
+    for name, reason in reasons.items():
+        log_once(f"{name} is not used: {reason}.")
+    return [vars(Fallback(_device_of(name), provider_named(name).name, reason)) for name, reason in reasons.items()]
+
+
+def none_usable(reasons: dict[str, str]) -> DeviceError:
+    causes = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    advice = "" if CPU_PROVIDER in reasons else f" To allow the CPU, add {CPU_PROVIDER} to providers."
+    return DeviceError(f"Cannot use {causes}.{advice}")
+
+
+def _device_of(provider: str) -> str:
+    """The kind of chip that a provider is mainly for."""
+    return provider_named(provider).drives[0].partition("/")[2]
 
 
 def code_in(recipe: Recipe, stored: StoredRoute, given: Collection[str]) -> list[Code]:

@@ -22,9 +22,10 @@ from hotlap.backends.openvino_operators import unproven
 from hotlap.backends.precision_modes import half_modes, int8_modes
 from hotlap.backends.providers.intel import FOR_ANY_SHAPE
 from hotlap.backends.recipe import Recipe, Step
-from hotlap.backends.threads import caller_counts, thread_variations
+from hotlap.backends.request import DeviceRequest
+from hotlap.backends.threads import caller_counts, thread_count, thread_variations
 from hotlap.errors import DeviceError
-from hotlap.hardware.cpu import physical_cores, usable_cores
+from hotlap.hardware.cpu import physical_cores
 from hotlap.measure.timing import repeat
 from hotlap.model.signature import Feed, Signature
 from hotlap.system import forks
@@ -33,14 +34,14 @@ from hotlap.system.runtimes import import_runtime, installed_version
 NAME = "openvino"
 _HALF_NAMES = {"bf16": "bf16", "f16": "fp16"}
 
-packages, mixable_rewrites = ["openvino"], {"int8": "int8", "half": "half"}
+takes_threads, packages, mixable_rewrites = True, ["openvino"], {"int8": "int8", "half": "half"}
 option_types = {"precision?": str, **dict.fromkeys(("threads?", "streams?", "group?"), int)}
 
 
-def properties(recipe: Recipe) -> dict[str, str]:
+def properties(recipe: Recipe, request: DeviceRequest | None = None) -> dict[str, str]:
     """Options: precision, group (of activations quantised together), threads and streams."""
     options = recipe.options
-    threads = min(options.get("threads", physical_cores()), usable_cores())
+    threads = thread_count(options, request)
     return {
         # The defaults would be bf16 or fp16 where the CPU has it, and int8 activations beside any int8 weights.
         "INFERENCE_PRECISION_HINT": options.get("precision", "f32"),
@@ -54,7 +55,7 @@ def properties(recipe: Recipe) -> dict[str, str]:
 
 def build(target: Target, recipe: Recipe) -> Runner:
     def compiled() -> Runner:
-        return Runner(compiled_run(_compile(target, properties(recipe)), target.signature))
+        return Runner(compiled_run(_compile(target, properties(recipe, target.request)), target.signature))
 
     return forks.watched_for_lost_threads(compiled)
 

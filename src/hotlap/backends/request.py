@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from hotlap.backends.providers.choice import DeviceChoice
+from hotlap.backends.session_request import SessionRequest
 from hotlap.system.settings import StrPath
 
 
@@ -27,6 +28,8 @@ class DeviceRequest:
     """Only recorded here: the caller holds the mode with `hardware.power.power_mode`."""
     allow_code: bool = False
     """Whether a plan may run code that this user did not make here."""
+    session: SessionRequest | None = None
+    """For `load` alone, since it cannot be sent to another process."""
 
     @cached_property
     def choice(self) -> DeviceChoice:

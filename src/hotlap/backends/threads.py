@@ -1,12 +1,22 @@
-"""Thread counts worth trying, for every backend on the CPU."""
+"""Thread counts, for every backend on the CPU."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from hotlap.backends.interface import Scene
 from hotlap.backends.recipe import Recipe
-from hotlap.hardware.cpu import physical_cores
+from hotlap.backends.request import DeviceRequest
+from hotlap.hardware.cpu import physical_cores, usable_cores
+
+
+def thread_count(options: Mapping[str, Any], request: DeviceRequest | None = None) -> int:
+    """The caller's count, or else the recipe's, or one for each physical core. Never more than can run at once."""
+    asked = request and request.session and request.session.threads
+    return min(max(asked or options.get("threads", physical_cores()), 1), usable_cores())
 
 
 def thread_variations(recipe: Recipe, scene: Scene) -> list[Recipe]:
-    """Counts other than the default, which is one thread for each usable physical core."""
+    """Counts worth trying, other than the default, which is one thread for each usable physical core."""
     if "threads" in recipe.options:
         return []
     default = physical_cores()

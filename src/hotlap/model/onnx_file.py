@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -78,14 +78,17 @@ def _digest(files: list[Path]) -> str:
     return json_digest([file_digest(file) for file in files])
 
 
-def read_onnx(model: StrPath) -> OnnxFile:
-    """Read an ONNX path or an hf:// address."""
+def read_onnx(model: StrPath, fetch: Callable[[str], Path] | None = None) -> OnnxFile:
+    """Read an ONNX path or an hf:// address. `fetch` puts a weights file of the given name beside it."""
     text = os.fspath(model)
     path = hub.download(text) if text.startswith(hub.SCHEME) else Path(text).expanduser().absolute()
     proto = read_graph(path)
     weights = _weight_files(proto, path)
     for name, needed in weights.items():
-        file = hub.download(text, beside=name) if text.startswith(hub.SCHEME) else path.parent / name
+        if text.startswith(hub.SCHEME):
+            file = hub.download(text, beside=name)
+        else:
+            file = fetch(name) if fetch else path.parent / name
         if not file.is_file():
             raise InputError(f"{path.name} keeps its weights in {name}, which is missing from {path.parent}.")
         if file.stat().st_size < needed:

@@ -8,7 +8,13 @@ from typing import Any
 
 from hotlap.errors import InputError
 from hotlap.model.pytorch import is_module, split_reference
-from hotlap.system.permissions import readers_of
+from hotlap.system.permissions import OWNER, readers_of
+
+
+def is_in_memory(model: Any) -> bool:
+    """Whether it is an ONNX model's bytes, or a ModelProto. Imports nothing."""
+    name = getattr(getattr(type(model), "DESCRIPTOR", None), "full_name", None)
+    return isinstance(model, bytes | bytearray | memoryview) or name == "onnx.ModelProto"
 
 
 def is_self_contained(path: Path) -> bool:
@@ -20,7 +26,12 @@ def is_self_contained(path: Path) -> bool:
 
 
 def source_readers(model: Any, *others: Any) -> int:
-    """Who may read all of a model's files, and `others`, such as its weights. What is no path limits nothing."""
+    """Who may read all of a model's files, and `others`, such as its weights. What is no path limits nothing.
+
+    An ONNX model in memory may have been decrypted, so it is its owner's alone.
+    """
+    if is_in_memory(model):
+        return OWNER
     paths = [Path(other).expanduser() for other in others if isinstance(other, str | os.PathLike)]
     # An index stands for its shards, which lie beside it.
     paths += [shard for path in paths if path.suffix == ".json" for shard in path.parent.glob("*-of-*")]

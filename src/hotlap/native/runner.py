@@ -21,10 +21,12 @@ from hotlap.native.schedule import Schedule, schedule
 from hotlap.native.trace import Tensor, Trace
 from hotlap.native.views import ITEM_SIZES, Unsupported, View
 from hotlap.native.weights import Arena
+from hotlap.system.inference import new_session
 from hotlap.system.runtimes import import_runtime
 
 _MOST_SCHEDULES, _MOST_HELD_BYTES = 4096, 128 << 20
 _MOST_SESSION_THREADS, _LEAST_POOL = 256, 4  # each session has a pool of its own
+_CALLERS_FIELDS = {"enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "log_severity_level", "logid"}
 _LITTLE = 16 << 10
 NOT_FOR_THESE_SHAPES = (Unsupported, ValueError, IndexError, ZeroDivisionError)  # NumPy's words for it too
 
@@ -155,20 +157,27 @@ def _prepared(node: Node, load: Loader) -> Traced:
     return LAYERS[node.op](load, **node.settings)
 
 
-def _session(model: np.ndarray, thread_count: int) -> Callable[[list[str], list[str], list[Any]], list[Any]]:
+def _session(
+    model: np.ndarray, thread_count: int, fields: Mapping[str, Any] | None = None
+) -> Callable[[list[str], list[str], list[Any]], list[Any]]:
     ort = import_runtime("onnxruntime")
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, thread_count
+    for name in _CALLERS_FIELDS & (fields or {}).keys():
+        setattr(options, name, (fields or {})[name])
     # Its threads stop spinning when it returns, which leaves the cores to ours.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Its weights are all within it, and an edited one must find no file to read.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-    session = ort.InferenceSession(model.tobytes(), options, ["CPUExecutionProvider"], enable_fallback=0)
+    session = new_session(model.tobytes(), options, ["CPUExecutionProvider"], enable_fallback=0)
     return lambda inputs, outputs, values: session.run(outputs, dict(zip(inputs, values, strict=True)))
 
 
 class NativeModel:
-    def __init__(self, path: Path, target: InstructionSet, thread_count: int) -> None:
+    def __init__(
+        self, path: Path, target: InstructionSet, thread_count: int, fields: Mapping[str, Any] | None = None
+    ) -> None:
+        """`fields` are those of the caller's SessionOptions, for the segments that ONNX Runtime runs."""
         program, spare = StoredProgram(path), list[Any]()
         load = Loader(program.tensor, target, Arena())
         self.segments: list[tuple[Segment, Callable[[list[Any]], list[Any] | None]]] = []
@@ -176,7 +185,7 @@ class NativeModel:
         pool_size = min(thread_count, max(_LEAST_POOL, _MOST_SESSION_THREADS // max(pools, 1)))
         for segment in program.segments:
             if segment.model:
-                run = _session(program.tensor(segment.model), pool_size if segment.has_layers else 1)
+                run = _session(program.tensor(segment.model), pool_size if segment.has_layers else 1, fields)
                 self.segments.append((segment, partial(run, segment.inputs, segment.outputs)))
             elif is_labelling(segment):
                 self.segments.append((segment, LabellingSegment(segment)))

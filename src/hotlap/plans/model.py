@@ -13,12 +13,14 @@ from typing import Any, Self
 import numpy as np
 
 from hotlap.backends.interface import Run
-from hotlap.backends.onnxruntime_session import plain_message
+from hotlap.backends.onnxruntime_session import plain_message, runtime_error
+from hotlap.backends.providers.provider import CPU_PROVIDER
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import HotlapError, InputError
-from hotlap.model.signature import Feed, ValueSpec, quoted, shapes_of
+from hotlap.errors import DeviceError, HotlapError, InputError
+from hotlap.model.signature import Feed, quoted, shapes_of
 from hotlap.plans.plan import DamagedPlan, Plan
 from hotlap.plans.router import Router
+from hotlap.plans.session import SessionMembers, require_running
 from hotlap.system import forks
 from hotlap.system.settings import StrPath
 
@@ -26,7 +28,7 @@ _REMEMBERED_SHAPES = 4096
 _UNPACK = "hotlap.plans.pickling:unpack"  # a pickle names it, as its way to open any kind of plan
 
 
-class Model:
+class Model(SessionMembers):
     """A model ready to run. Get one from `hotlap.tune` or `hotlap.load`. Safe to call from many threads."""
 
     def __init__(self, router: Router) -> None:
@@ -43,6 +45,10 @@ class Model:
     def _after_fork(self) -> None:
         self._known = {}
 
+    def _take_over(self, other: "Model") -> None:
+        kept = {key: self.report[key] for key in ("plan", "cached") if key in self.report}
+        self._router, self.report, self._known = other._router, other.report | kept, {}
+
     @classmethod
     def _from_plan(cls, plan: Plan, request: DeviceRequest | None = None) -> "Model":
         return cls(Router(plan, request or DeviceRequest()))
@@ -51,6 +57,10 @@ class Model:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """As `InferenceSession.run`: the named outputs, or all of them for None."""
+        if run_options is not None:
+            require_running(run_options)
+            if self._default_names:
+                return self._run_carefully(output_names, input_feed, run_options)
         # The hot path: names, types and shapes that were valid once need no second look.
         try:
             key: tuple[Any, ...] = ()
@@ -65,17 +75,22 @@ class Model:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], options: Any
     ) -> list[Any]:
         names = list(output_names or self._output_names)
-        if isinstance(output_names, str) or not set(names) <= set(self._output_names):
-            raise InputError(f"Ask for a list of the outputs {quoted(self._output_names)}, not {output_names!r}.")
-        feed = self._signature.coerce(input_feed)
-        # Only the source still has its initializers to override.
-        first = len(self._router.calls) - 1 if self._default_names & feed.keys() else 0
+        try:
+            if isinstance(output_names, str) or not set(names) <= set(self._output_names):
+                raise InputError(f"Ask for a list of the outputs {quoted(self._output_names)}, not {output_names!r}.")
+            feed = self._signature.coerce(input_feed)
+        except InputError as error:
+            raise runtime_error("InvalidArgument", str(error)) from error.__cause__
+        # Only the source still has its initializers to override, which an adapter hidden in the options may do.
+        adapts = options is not None and self._default_names and self._source_facts.can_override
+        first = len(self._router.calls) - 1 if adapts or self._default_names & feed.keys() else 0
         run = self._router.choose(shapes_of(feed), first)
         try:
             outputs = run(names, feed, options)
         except Exception as error:
             return self._run_source_instead(error, names, feed, options)
-        self._remember(input_feed, feed, run)
+        if not adapts:
+            self._remember(input_feed, feed, run)
         return outputs
 
     def _remember(self, given: Mapping[str, Any], feed: Feed, run: Run) -> None:
@@ -86,6 +101,14 @@ class Model:
             self._known[tuple(part for name in given for part in (name, feed[name].dtype, feed[name].shape))] = run
 
     def _run_source_instead(self, error: Exception, names: list[str], feed: Feed, options: Any) -> list[Any]:
+        if options is not None:
+            require_running(options)
+        if isinstance(error, DeviceError) and self._falls_back:
+            self._router.warn_once(f"{str(error).rstrip('.')}. The model runs on the CPU from now on.")
+            failed = {"device": self.report["device"], "provider": self.report.get("provider"), "reason": str(error)}
+            self.set_providers([CPU_PROVIDER])
+            self.report["fallbacks"], self._falls_back = [failed], False
+            return self._run_carefully(names, feed, options)
         if isinstance(error, HotlapError):
             raise error
         # A plan with no files of its own is a trial's, whose failures the source must not hide.
@@ -100,7 +123,9 @@ class Model:
                 self._router.warn_once(f"The tuned path failed ({plain_message(error)}), so the source answered.")
                 self._router.count(last)
                 return outputs
-        raise InputError(f"The model cannot run on this input: {plain_message(error)}") from error
+        raise runtime_error(
+            type(error).__name__, f"The model cannot run on this input: {plain_message(error)}"
+        ) from error
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inputs by position or name. One output gives one, several a tuple; tensors in give tensors out."""
@@ -115,12 +140,6 @@ class Model:
     def _timed_call(self, feed: Feed) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The call as users make it, with its arguments."""
         return self.run, (None, feed)
-
-    def get_inputs(self) -> list[ValueSpec]:
-        return copy.deepcopy(list(self._signature.inputs))  # callers edit shapes to make a warm-up input
-
-    def get_outputs(self) -> list[ValueSpec]:
-        return copy.deepcopy(list(self._signature.outputs))
 
     @property
     def calls(self) -> dict[str, int]:
@@ -139,14 +158,14 @@ class Model:
         return pkgutil.resolve_name(_UNPACK), _pack(self)
 
     def __copy__(self) -> Self:
-        return self  # nothing in it can change
+        return self  # its sessions are shared
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     def __repr__(self) -> str:
         recipe = self._router.plan.routes[0].recipe
-        return f"<hotlap.Model: {recipe.name} on {recipe.device}>"
+        return f"<hotlap.Model: {recipe.name} on {self.report.get('device', recipe.device)}>"
 
 
 def _as_tensor(torch: Any, output: Any, device: Any) -> Any:
@@ -159,7 +178,10 @@ def _as_tensor(torch: Any, output: Any, device: Any) -> Any:
 
 def _pack(model: Model) -> tuple[dict[str, bytes], dict[str, Any]]:
     """The plan's files by name, and the keywords that it was loaded with."""
+    request = model._router.request
+    if request.session and request.session.options is not None:
+        raise TypeError("A model with sess_options cannot be pickled, as they cannot. Save it, and load it with them.")
     with tempfile.TemporaryDirectory(prefix="hotlap-") as scratch:
         folder = model.save(Path(scratch, "model.lap"))
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    return files, asdict(model._router.request)
+    return files, asdict(request)

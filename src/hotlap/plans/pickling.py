@@ -2,10 +2,12 @@
 
 import tempfile
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hotlap.backends.request import DeviceRequest
+from hotlap.backends.session_request import SessionRequest
 from hotlap.plans.confinement import check_name
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
@@ -21,7 +23,8 @@ def unpack(files: dict[str, bytes], keywords: dict[str, Any]) -> Model:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
         plan = read_plan(folder)
-        model = open_plan(plan, DeviceRequest(**keywords))
+        session = SessionRequest(**keywords["session"]) if keywords.get("session") else None
+        model = open_plan(plan, replace(DeviceRequest(**keywords), session=session))
     except BaseException:
         remove(folder)
         raise

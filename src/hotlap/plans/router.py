@@ -59,6 +59,13 @@ class Router:
     def source(self) -> Run:
         return self._runner(len(self.plan.routes) - 1, None).run
 
+    def source_session(self) -> Any:
+        return self._runner(len(self.plan.routes) - 1, None).session
+
+    def sessions(self) -> list[Any]:
+        """Those of ONNX Runtime that have been built."""
+        return [runner.session for runner in list(self._runners.values()) if runner.session]
+
     def route_for(self, shapes: Shapes, first: int = 0) -> int:
         """The first route from `first` on that takes these shapes."""
         if self.plan.kind == "onnx" and "interface" in self.plan.extra:

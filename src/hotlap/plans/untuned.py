@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, this_machine
 from hotlap.plans.route import Route
 from hotlap.plans.router import Router
+from hotlap.plans.session_settings import honoured, open_as_asked, with_copied_options
 from hotlap.system.files import folder_digests
 from hotlap.system.permissions import readers_of
 from hotlap.system.pinned import PinnedFiles
@@ -75,8 +77,13 @@ class _FileModel(Model):
 
 def open_untuned(graph: OnnxFile, request: DeviceRequest, samples: Any = None) -> Model:
     """`samples`, if given, are what a device is tried and checked with, in place of generated inputs."""
+    asked, name = request.session, graph.path.name
+    if asked and asked.is_literal and (asked.providers is not None or request.allows_cpu):
+        plan = _plan(graph.files, graph.signature, [Route(BASELINE, name)], "onnx")
+        return _as_asked(graph, plan, request)
+    if asked:
+        request = replace(request, session=with_copied_options(asked, graph.signature))
     recipe, runner = place(graph, samples, request)
-    name = graph.path.name
     routes, provider = [Route(recipe, name)], recipe.options.get("provider", CPU.name)
     if provider != CPU.name:  # it answers a bad index with zeros, so the CPU gets such a call, and refuses it
         from hotlap.plans.precheck import input_bounds
@@ -84,14 +91,32 @@ def open_untuned(graph: OnnxFile, request: DeviceRequest, samples: Any = None) -
         routes = [replace(routes[0], bounds=input_bounds(graph, provider)), Route(BASELINE, name)]
     router = _FileRouter(_plan(graph.files, graph.signature, routes, "onnx"), request, graph.weight_files)
     router.adopt(runner)
-    return _FileModel(router, lambda file, folder: replace(graph, path=file).copy_to(folder), BASELINE)
+    return _model_of(graph, router)
+
+
+def _as_asked(graph: OnnxFile, plan: Plan, request: DeviceRequest) -> Model:
+    """The one session that ONNX Runtime makes of the caller's arguments."""
+    assert request.session
+    report = {**plan.report, "provider": CPU.name, "device_notes": [], "fallbacks": []}
+    plan = replace(plan, routes=[Route(BASELINE, graph.path.name)], report=report)
+    request = replace(request, session=replace(request.session, holder=None))
+    return _model_of(graph, _FileRouter(plan, request, graph.weight_files))
+
+
+def _model_of(graph: OnnxFile, router: _FileRouter) -> Model:
+    model = _FileModel(router, lambda file, folder: replace(graph, path=file).copy_to(folder), BASELINE)
+    model._reopen = partial(_as_asked, graph, router.plan)
+    return honoured(model)
 
 
 def open_program(program: Program, request: DeviceRequest) -> Model:
     recipe = executorch.AS_IT_IS
     plan = _plan([program.path], program.signature, [Route(recipe, program.path.name)], "executorch")
-    router = _FileRouter(plan, request, ())
-    return _FileModel(router, lambda file, folder: shutil.copyfile(file, folder / "model.pte"), recipe)
+
+    def copy_to(file: Path, folder: Path) -> Path:
+        return shutil.copyfile(file, folder / "model.pte")
+
+    return open_as_asked(plan, request, lambda each: _FileModel(_FileRouter(plan, each, ()), copy_to, recipe))
 
 
 def _plan(files: list[Path], signature: Signature, routes: list[Route], kind: str) -> Plan:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from hotlap.rewrites import graphs
 from hotlap.rewrites.job import Job, NotApplicable
+from hotlap.system.inference import new_session
 from hotlap.system.runtimes import import_runtime
 
 _LEAST_OPSET = 13  # per-channel quantisation needs it
@@ -32,7 +33,7 @@ def apply(job: Job) -> None:
         }.items():
             options.add_session_config_entry(f"session.{key}", value)
         prepared = _prepare(job.model, Path(scratch))
-        ort.InferenceSession(str(prepared), options, ["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART)
+        new_session(str(prepared), options, ["CPUExecutionProvider"], disabled_optimizers=_KEPT_APART)
         model = graphs.load(Path(options.optimized_model_filepath))
         _unflatten_softmax(model, Path(options.optimized_model_filepath), job)
         graphs.passes.RemoveUnusedOpsetsPass()(model)

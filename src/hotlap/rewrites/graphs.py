@@ -14,6 +14,7 @@ from onnx_ir.passes import common as passes
 from hotlap.hardware.cpu import physical_cores
 from hotlap.model.dataflow import protected_values, values_without_data
 from hotlap.rewrites.job import NotApplicable
+from hotlap.system.inference import new_session
 from hotlap.system.runtimes import import_runtime
 
 MODEL_FILE = "model.onnx"
@@ -209,7 +210,7 @@ def session(
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+    return new_session(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def shapes_seen(path: Path, values: Iterable[ir.Value], feed: dict[str, Any]) -> dict[ir.Value, tuple[int, ...]]:

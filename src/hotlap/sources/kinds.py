@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError, import_extra
 from hotlap.model.pytorch import is_module
+from hotlap.model.stored import is_in_memory
 from hotlap.plans.model import Model
 from hotlap.plans.plan import is_plan
 from hotlap.sources.source import Source
@@ -45,9 +46,16 @@ def _open(model: Any, weights: StrPath | None, allow_pickle: bool, if_random: "I
         from hotlap.sources.module.source import ModuleSource
 
         return ModuleSource(model, weights, allow_pickle, if_random)
+    if is_in_memory(model):
+        from hotlap.sources.in_memory import MemorySource
+
+        return MemorySource(model)
     if not is_path:
         kind = type(model).__name__
-        raise InputError(f"A model is a plan, a torch.nn.Module, an ONNX path or an hf:// address, not a {kind}.")
+        raise InputError(
+            "A model is a plan, a torch.nn.Module, an hf:// address, or an ONNX path, bytes or ModelProto, "
+            f"not a {kind}."
+        )
     from hotlap.sources.onnx import OnnxSource
 
     return OnnxSource(model)

@@ -18,7 +18,7 @@ from hotlap.model.signature import Feed, Signature
 from hotlap.model.stored import is_self_contained
 from hotlap.plans.model import Model
 from hotlap.sources.request import Progress, Request
-from hotlap.sources.source import InputRequest, Opener, Source
+from hotlap.sources.source import InputRequest, Opener, Source, open_file
 from hotlap.sources.staged import StagedOnnx, StagedSource
 from hotlap.system.runtimes import import_runtime
 from hotlap.system.settings import StrPath
@@ -62,7 +62,7 @@ class OnnxSource(Source):
     def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
         if as_reference and request.choice.is_plain_cpu:
             return partial(open_unoptimized, self.path, self.signature)
-        return super().opener(request, feeds)
+        return partial(open_file, OnnxSource, self.path, feeds[:1] or None, request)
 
     def require_tunable(self) -> None:
         pass

@@ -11,6 +11,7 @@ from hotlap.executors.opening import candidate_of
 from hotlap.model.signature import Feed, Signature
 from hotlap.plans.load import open_plan
 from hotlap.plans.manifest import MANIFEST
+from hotlap.plans.metadata import source_file
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.sources.source import InputRequest, Opener, Source
@@ -34,10 +35,8 @@ class PlanSource(Source):
     def graph(self) -> "OnnxFile | None":
         from hotlap.model.onnx_file import read_onnx
 
-        plan = self.plan
-        exports = (file for file in plan.files if file.startswith("source/") and file.endswith(".onnx"))
-        name = plan.routes[-1].model if plan.kind == "onnx" else next(exports, None)
-        return read_onnx(plan.checked_path(name)) if name else None
+        name = source_file(self.plan)
+        return read_onnx(self.plan.checked_path(name)) if name else None
 
     @property
     def signature(self) -> Signature:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from hotlap.errors import InputError
 from hotlap.model.signature import quoted
 from hotlap.plans.export.refusals import Inexpressible
 from hotlap.plans.export.writers import write_route
+from hotlap.plans.metadata import source_facts
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.plans.route import Route
 from hotlap.system.files import file_digest, replacing_folder, write_json
@@ -97,6 +98,7 @@ def _describe(plan: Plan, route: Route, passed_over: list[dict[str, str]]) -> di
             "value_bounds": bounds,
             "column_bounds": route.columns,
         },
+        "metadata": asdict(source_facts(plan).metadata),
         "evidence": evidence,
         "machine": plan.machine,
     }

@@ -10,6 +10,7 @@ from hotlap.plans.confinement import files_named_by
 from hotlap.plans.export.arithmetic_limits import TOLD_APART, require_full_int8, require_precision
 from hotlap.plans.export.graph_limits import limit_shapes, limit_values
 from hotlap.plans.export.refusals import Inexpressible, Refusals
+from hotlap.plans.metadata import source_facts, source_file, write_into
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.rewrites import graphs
@@ -59,6 +60,8 @@ def _write_ir(plan: Plan, route: Route, folder: Path, settings: Settings) -> str
         model.reshape(_fixed_axes(model, route))
     if group := properties.get("DYNAMIC_QUANTIZATION_GROUP_SIZE"):
         model.set_rt_info(group, ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
+    for key, value in source_facts(plan).metadata.custom_metadata_map.items():
+        model.set_rt_info(value, ["framework", key])  # where OpenVINO puts an ONNX file's
     ov.save_model(model, str(folder / "model.xml"), compress_to_fp16=False)
     return "model.xml"
 
@@ -87,6 +90,8 @@ def _write_onnx(plan: Plan, route: Route, folder: Path, settings: Settings) -> s
         shutil.copyfile(main.parent / name.relative_to(home), copy)
     if graph:
         graph.join_onnx(model)
+    if graph or route.model != source_file(plan):
+        write_into(model, source_facts(plan).metadata)
         (folder / main.name).write_bytes(model.SerializeToString())
     return main.name
 
