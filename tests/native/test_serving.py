@@ -86,10 +86,10 @@ def test_sixty_four_threads_share_calls(plan):
     script = """
         import sys, time, hotlap, psutil, toy
         from concurrent.futures import ThreadPoolExecutor
-        from hotlap.backends import native
+        from hotlap.backends import threads as counts
         from hotlap.native import threads
 
-        native.physical_cores = native.usable_cores = threads.usable_cores = lambda: 64
+        counts.physical_cores = counts.usable_cores = threads.usable_cores = lambda: 64
         model, feed, process = hotlap.load(sys.argv[1]), toy.sentences(6), psutil.Process()
         with ThreadPoolExecutor(5) as pool:
             answers = {each[0].tobytes() for each in pool.map(lambda _: model.run(None, feed), range(40))}

@@ -11,11 +11,19 @@ from hotlap.errors import InputError
 
 _HUB_REPOSITORY = re.compile("(models|datasets|spaces)--")
 
-# The fields of onnx.proto that lead to a file's name or a tensor's bytes, as (number, type). * marks a repeated one.
+# The fields of onnx.proto that lead to a file's name, a tensor's bytes or the metadata, as (number, type).
+# * marks a repeated one.
 _WAYS_TO_A_FILE = {
-    "Model": {"graph": (7, "Graph"), "functions": (25, "*Function")},
+    "Model": {
+        **{"graph": (7, "Graph"), "functions": (25, "*Function"), "metadata_props": (14, "*Entry")},
+        **{"ir_version": (1, "INT64"), "producer_name": (2, "BYTES"), "domain": (4, "BYTES")},
+        **{"model_version": (5, "INT64"), "doc_string": (6, "BYTES")},
+    },
     "Function": {"nodes": (7, "*Node"), "attributes": (11, "*Attribute")},
-    "Graph": {"nodes": (1, "*Node"), "tensors": (5, "*Tensor"), "sparse": (15, "*Sparse")},
+    "Graph": {
+        **{"nodes": (1, "*Node"), "tensors": (5, "*Tensor"), "sparse": (15, "*Sparse")},
+        **{"name": (2, "BYTES"), "doc_string": (10, "BYTES")},
+    },
     "Node": {"attributes": (5, "*Attribute")},
     "Attribute": {
         **{"name": (1, "BYTES"), "number": (3, "INT64"), "text": (4, "BYTES"), "t": (5, "Tensor"), "g": (6, "Graph")},
@@ -23,7 +31,7 @@ _WAYS_TO_A_FILE = {
     },
     "Sparse": {"values": (1, "Tensor"), "indices": (2, "Tensor")},
     "Tensor": {
-        **{"dims": (1, "*INT64"), "float_data": (4, "BYTES"), "raw_data": (9, "BYTES")},
+        **{"dims": (1, "*INT64"), "float_data": (4, "BYTES"), "name": (8, "BYTES"), "raw_data": (9, "BYTES")},
         **{"external_data": (13, "*Entry"), "data_location": (14, "INT32")},
     },
     "Entry": {"key": (1, "BYTES"), "value": (2, "BYTES")},
@@ -80,11 +88,16 @@ def tensors_in(content: bytes) -> Iterator[Any]:
     return (message for message in _messages_of(content) if message.DESCRIPTOR.name == "Tensor")
 
 
+def outline(content: bytes) -> Any:
+    """An ONNX file, with only the fields above."""
+    return _model_class().FromString(content)
+
+
 def _messages_of(content: bytes) -> Iterator[Any]:
     from google.protobuf.message import DecodeError
 
     try:
-        return _messages_in(_model_class().FromString(content))
+        return _messages_in(outline(content))
     except DecodeError:  # not ONNX, so no runtime will read it as that
         return iter(())
 

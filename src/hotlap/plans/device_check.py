@@ -221,8 +221,8 @@ def place(source: OnnxFile, samples: Any, request: DeviceRequest) -> tuple[Recip
     def attempt(pairing: ProviderDevice) -> tuple[Recipe, Runner]:
         if pairing.provider is CPU and not choice.options:
             notes = ["The CPU cannot enforce a memory limit, so none was set."] if choice.memory else []
-            run = onnxruntime.build(target, onnxruntime.BASELINE).run
-            return onnxruntime.BASELINE, Runner(run, {"device": "cpu", "provider": CPU.name, "device_notes": notes})
+            details = {"device": "cpu", "provider": CPU.name, "device_notes": notes}
+            return onnxruntime.BASELINE, replace(onnxruntime.build(target, onnxruntime.BASELINE), details=details)
         from hotlap.plans.precheck import built_with_checks
 
         build = partial(backend.open_on, pairing, choice=choice, probe=next(iter(check.feeds), None))

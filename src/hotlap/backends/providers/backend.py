@@ -29,7 +29,7 @@ from hotlap.system import forks
 NAME = "providers"
 _FIRST_PROMISE = 8.0  # ahead of every recipe for the CPU
 
-finds_device, packages = True, ["onnxruntime"]
+finds_device, takes_threads, packages = True, True, ["onnxruntime"]
 option_types = {"provider": str, "options": {"*": str}, "files?": {"*": [str]}, "made_on": dict}
 code_in, standalone = stored.code_in, stored.standalone
 

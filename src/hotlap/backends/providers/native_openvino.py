@@ -28,7 +28,7 @@ def open_native(target: Target, pairing: ProviderDevice, choice: DeviceChoice) -
     # Listing the devices wakes every driver, which the CPU can do without.
     if own_name != "CPU" and own_name not in {name.removesuffix(".0") for name in core.available_devices}:
         raise DeviceError(str(Obstacle(f"OpenVINO does not list {own_name}", intel.DRIVER_FIX)))
-    defaults = openvino.properties(Recipe("", openvino.NAME)) if device == "CPU" else {}
+    defaults = openvino.properties(Recipe("", openvino.NAME), target.request) if device == "CPU" else {}
 
     def build(sent: Setup, _folder: Path | None, _record: object) -> Built[Runner]:
         try:

@@ -6,7 +6,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from hotlap.backends.providers.table import CPU, OPENVINO, QNN, VITISAI, WEBGPU,
 from hotlap.backends.providers.verdicts import remembered
 from hotlap.errors import DeviceError, HotlapError
 from hotlap.model.signature import Feed
+from hotlap.system.inference import new_session
 from hotlap.system.runtimes import import_runtime
 
 _CONTEXT_FILE = "compiled.onnx"
@@ -62,7 +63,7 @@ def open_session(target: Target, pairing: ProviderDevice, choice: DeviceChoice, 
         return Built(runner, {"nodes": placement.nodes})
 
     runner, report = with_compile_cache(pairing, setup, target, choice, build)
-    return Runner(blaming_the_device(runner.run, str(pairing)), {**report, **runner.details})
+    return replace(runner, run=blaming_the_device(runner.run, str(pairing)), details={**report, **runner.details})
 
 
 @dataclass
@@ -89,7 +90,7 @@ class _Attempt:
             placement.nodes = record["nodes"]  # the compiled file shows each partition as one node
         elif folder and provider is VITISAI and (counts := vitisai.reported_nodes(folder)):
             placement.nodes = dict(zip((provider.ort_name, CPU_PROVIDER), counts, strict=True))
-        return Runner(run, {"placement": placement.to_json(provider.ort_name)}), placement
+        return Runner(run, {"placement": placement.to_json(provider.ort_name)}, session=session), placement
 
     def require_real_share(self, placement: Placement, choice: DeviceChoice, identity: Callable[[], Any]) -> None:
         def measured() -> None:
@@ -123,7 +124,7 @@ class _Attempt:
             listed = {}  # `providers=` would silently replace the plugin
         else:
             listed = {"providers": self._built_in_providers()}
-        session = ort.InferenceSession(str(model), options, enable_fallback=0, **listed)
+        session = new_session(str(model), options, enable_fallback=0, **listed)
         session.disable_fallback()  # for builds that predate the argument
         if provider.ort_name not in session.get_providers():
             raise _diagnosed(provider, f"ONNX Runtime dropped {provider.ort_name} when it made the session")
@@ -183,7 +184,7 @@ class _Attempt:
         ort, options = import_runtime("onnxruntime"), self._session_options(profiling=True)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # the graph that providers see
         try:
-            session = ort.InferenceSession(str(self.target.path), options, providers=[CPU_PROVIDER], enable_fallback=0)
+            session = new_session(str(self.target.path), options, providers=[CPU_PROVIDER], enable_fallback=0)
             return self._profile(session, session_run(session, self.target.signature))
         except Exception:  # the model needs operators that only the device has, or the input is not valid
             return []

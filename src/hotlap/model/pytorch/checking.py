@@ -22,6 +22,7 @@ from hotlap.model.pytorch.profile import Case, ModuleProfile
 from hotlap.model.pytorch.size_conditions import Edge
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.pytorch.trees import Mismatch
+from hotlap.system.inference import new_session
 from hotlap.system.runtimes import import_runtime
 
 MAX_EDGE_GROWTH = 64  # an edge is tried if it makes the input at most this many times larger, or keeps it small
@@ -155,7 +156,7 @@ class Checker:
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            self.session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+            self.session = new_session(str(path), options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise_if_repairable(error)
             raise ValueError(f"ONNX Runtime cannot load the result to check it ({_runtime_says(error)})") from None

@@ -26,6 +26,7 @@ from hotlap.plans.module.drop_in import CPU, DropIn, call_eagerly, callers_devic
 from hotlap.plans.module.eager import ONNX_FILE, EagerModule, Live, eager_options, stand_in, without_module
 from hotlap.plans.plan import Plan
 from hotlap.plans.router import Router
+from hotlap.plans.session import require_running
 from hotlap.system.settings import StrPath
 
 log = logging.getLogger("hotlap")
@@ -254,6 +255,8 @@ class TunedModule(DropIn, Model):
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """As `InferenceSession.run`, with the flat names that `get_inputs` and `get_outputs` give."""
+        if run_options is not None:
+            require_running(run_options)
         known = self._signature.output_names
         if isinstance(output_names, str) or not set(output_names or ()) <= set(known):
             raise InputError(f"Ask for a list of the outputs {quoted(known)}, not {output_names!r}.")
