@@ -13,6 +13,7 @@ from manual.pages import ROOT
 
 import hotlap
 from hotlap.analysis.baseline import read_baseline
+from hotlap.hardware.cpu import cpu_info
 from hotlap.kernels import Predictor
 from hotlap.kernels.tables.read import read_timings
 from hotlap.plans.export.folder import export_plan
@@ -68,6 +69,9 @@ def test_a_plan_that_nncf_quantised(name, recipe, monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Another")  # so that it checks itself first
     plan, feed = FIXTURES / "nncf" / f"{name}.lap", {"x": toy.normal(1, 32)}
     model = hotlap.load(plan)
+    if name == "static" and not cpu_info().has_int8_dot_product:
+        assert "would saturate" in model.report["notes"][-1] and model.report["winner"]["recipe"] == "ort default"
+        return
     assert (
         1e-4
         < toy.error(toy.reference(plan / "source" / "model.onnx", [feed]), [model.run(None, feed)])

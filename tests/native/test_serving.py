@@ -46,7 +46,9 @@ def test_a_plan_names_no_target_and_repeats_no_weight(plan, source):
     model, feeds = hotlap.load(plan), [toy.sentences(rows, tokens) for rows, tokens in ((1, 64), (3, 17), (1, 64))]
     assert toy.error(toy.reference(source, feeds), [model.run(None, feed) for feed in feeds]) < 2e-3
     assert model.calls == {"native int16": 3, "ort default": 0}
-    assert not [file for file in plan.rglob("*.json") if model.report["instructions"] in file.read_text()]
+    # The machine that tuned it is described, and may have a feature of the same name.
+    stored = [json.loads(file.read_text()) | {"machine": None} for file in plan.rglob("*.json")]
+    assert len(stored) > 1 and model.report["instructions"] not in json.dumps(stored)
     assert sum(file.stat().st_size for file in plan.rglob("*")) < 1.1 * source.stat().st_size
 
 

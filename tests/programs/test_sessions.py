@@ -1,5 +1,6 @@
 """Programs around InferenceSessions. Theirs leave constants unfolded, so that no test hangs on a timing."""
 
+import inspect
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import toy
 
 import hotlap
+from hotlap.hardware.cpu import physical_cores
 
 QUICK = {"without": ("native", "openvino", "providers"), "budget": 120}
 ROWS = toy.normal(40, 8)
@@ -88,11 +90,34 @@ def test_plans_go_by_the_models_content(saved, tmp_path):
     assert "run" not in vars(other.session)
 
 
-def test_a_part_that_spoils_the_result_is_undone(tmp_path):
-    app = App(str(write(tmp_path / "model.onnx")))
+def test_a_sessions_own_options_count(saved):
+    options, other = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(toy.normal(400, 8))
+    options.intra_op_num_threads = 1
+    app = App(None)
+    app._session = onnxruntime.InferenceSession(saved[0].model, options)
+    model = hotlap.accelerate(app, plans=saved[2])._parts[0].model
+    assert model._router.start().session.get_session_options().intra_op_num_threads == 1 or physical_cores() == 1
+
+    options.add_initializer("out", other)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    app._session = onnxruntime.InferenceSession(saved[0].model, options)
+    with pytest.raises(hotlap.InputError, match="other weights"):
+        hotlap.accelerate(app, plans=saved[2])
+
+
+def is_tuned(app):
+    """Not merely watched."""
+    return inspect.isfunction(getattr(vars(app.session).get("run"), "answer", None))
+
+
+def test_a_part_that_spoils_the_result_is_undone(saved):
+    app = App(saved[0].model)
     expected = list(app.embed(ROWS))
-    write(tmp_path / "model.onnx", seed=1)  # the file is no longer what the session runs
-    report = hotlap.accelerate(app, lambda: app.embed(ROWS), **QUICK).report
+
+    def run():
+        return [row * (1 + is_tuned(app)) for row in app.embed(ROWS)]
+
+    report = hotlap.accelerate(app, run, cache_dir=saved[2].parent / "cache", **QUICK).report
     assert "spoils the result" in report["reason"] and report["parts"] == [] and len(report["left"]) == 1
     np.testing.assert_array_equal(list(app.embed(ROWS)), expected)
 
@@ -101,7 +126,7 @@ def test_a_part_that_does_not_help_is_undone(saved):
     app = App(saved[0].model)
 
     def run():
-        time.sleep(0.2 * hasattr(getattr(vars(app.session).get("run"), "answer", None), "__code__"))  # only when tuned
+        time.sleep(0.2 * is_tuned(app))
         return list(app.embed(ROWS))
 
     report = hotlap.accelerate(app, run, cache_dir=saved[2].parent / "cache", **QUICK).report

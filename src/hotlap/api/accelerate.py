@@ -90,9 +90,10 @@ def accelerate(
 def _from_plans(app: Any, run: Callable[[], Any] | None, folder: Path, request: Request) -> Acceleration:
     reference = run and leaves_of(run())
     parts, report = open_parts(folder, find_sites(app), request.device)
-    if any(part.model.report.get("tuned_elsewhere") or part.model.report["speedup"] is None for part in parts):
-        report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured with other routes
-    report["parts"] = [saved | part.model.report for saved, part in zip(report["parts"], parts, strict=True)]
+    pairs = [(saved, part.model.report) for saved, part in zip(report["parts"], parts, strict=True)]
+    if any(now.get("tuned_elsewhere") or now["speedup"] != saved["speedup"] for saved, now in pairs):
+        report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured otherwise
+    report["parts"] = [saved | now for saved, now in pairs]
     result = Acceleration(parts, report)
     try:
         if run and reference and parts:

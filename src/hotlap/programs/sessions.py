@@ -2,20 +2,28 @@
 
 import contextlib
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import HotlapError
-from hotlap.model.signature import Feed
+from hotlap.backends.session_request import SessionRequest
+from hotlap.backends.threads import thread_count
+from hotlap.errors import HotlapError, InputError
+from hotlap.measure.error import GUARD, measure_accuracy
+from hotlap.model.generate import generate_samples
+from hotlap.model.signature import Feed, Signature
+from hotlap.plans import probes
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.programs.site import Answer, Site, Untunable
 from hotlap.sources.kinds import open_source
 from hotlap.sources.source import Source
+
+_ROUNDING = 1e-3
 
 
 def _arguments(output_names: Any, input_feed: Any, run_options: Any = None) -> tuple[Any, Any, Any]:
@@ -29,14 +37,18 @@ class SessionSite(Site):
 
     is_as_its_baseline = False  # its options are the program's
 
-    @cached_property
     def _source(self) -> Source:
         # ONNX Runtime has no public way to ask a session for its model, and keeps these to build it again.
         return open_source(self.target._model_path or self.target._model_bytes)
 
+    @cached_property
+    def _facts(self) -> tuple[str, Signature]:
+        source = self._source()
+        assert source.graph
+        return source.graph.digest, source.graph.signature
+
     def digest(self) -> str:
-        assert self._source.graph
-        return self._source.graph.digest
+        return self._facts[0]
 
     def obstacle(self) -> str | None:
         try:
@@ -53,7 +65,7 @@ class SessionSite(Site):
         if feed.keys() - self._input_names:
             raise Untunable("is given other weights with each call")
         try:
-            return None, self._source.signature.coerce(feed)  # type: ignore[union-attr]
+            return None, self._facts[1].coerce(feed)
         except HotlapError:
             raise Untunable(self.obstacle() or "is given values that are no arrays") from None
 
@@ -62,21 +74,43 @@ class SessionSite(Site):
         return {each.name for each in self.target.get_inputs()}
 
     def accepts(self, kind: Hashable, feed: Feed) -> bool:
+        return self._attempt(feed) is not None
+
+    def _attempt(self, feed: Feed) -> list[Any] | None:
         import onnxruntime
 
         quiet = onnxruntime.RunOptions()
         quiet.log_severity_level = 4
         try:
-            self.original(None, feed, quiet)
+            return self.original(None, feed, quiet)
         except Exception:
-            return False
-        return True
+            return None
 
     def source(self, kind: Hashable, feeds: list[Feed]) -> tuple[Source, list[Any]]:
-        return self._source, feeds
+        return self._source(), feeds
 
     def open(self, plan: Plan, request: DeviceRequest) -> Model:
-        return open_plan(plan, request)
+        """On no more threads than the program gave its session."""
+        threads = self.target.get_session_options().intra_op_num_threads
+        if 0 < threads < thread_count(plan.routes[0].recipe.options):
+            request = replace(request, session=SessionRequest.of(threads=threads))
+        model = open_plan(plan, request)
+        self._require_the_same(model, plan)
+        return model
+
+    def _require_the_same(self, model: Model, plan: Plan) -> None:
+        """A session's options can replace weights, and its file may have changed since it was read."""
+        feeds, errors = list[Feed](), plan.probes.get("errors", [])
+        with contextlib.suppress(HotlapError):
+            is_probed = probes.FILE in plan.files
+            feeds = probes.read_probes(plan) if is_probed else generate_samples(plan.signature, {}, count=2).feeds
+        answered = [(feed, outputs) for feed in feeds[:2] if (outputs := self._attempt(feed)) is not None]
+        feeds, theirs = [feed for feed, _ in answered], [outputs for _, outputs in answered]
+        ours = [model.run(None, feed) for feed in feeds]
+        kinds = dict.fromkeys(plan.report.get("unverifiable", ()), "unverifiable") | plan.probes.get("kinds", {})
+        found = measure_accuracy(plan.signature.output_names, theirs, ours, kinds).error
+        if found > GUARD * max(_ROUNDING, *(error or 0.0 for error in [0.0, *errors])):
+            raise InputError(f"{self.name} has other weights than its model's file: its answers differ by {found:.2g}.")
 
     def answer_with(self, models: Sequence[Model]) -> Answer:
         original = self.original
