@@ -80,7 +80,8 @@ def test_plans_go_by_the_models_content(saved, tmp_path):
     with pytest.raises(hotlap.InputError, match="on first use"):
         hotlap.accelerate(app, plans=saved[2])
     result = hotlap.accelerate(app, lambda: app.embed(ROWS), plans=saved[2])
-    assert tuned_calls(result) == 4
+    before = tuned_calls(result)
+    assert len(list(app.embed(ROWS))) == 40 and tuned_calls(result) == before + 4
     result.undo()
     assert "run" not in vars(app.session)
 
