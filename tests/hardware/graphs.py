@@ -1,9 +1,15 @@
 """Small models whose placement is known."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+
+from hotlap.model.onnx_file import read_onnx
+from hotlap.rewrites.job import Job
 
 
 def save(path, signature, body, seed=0, **weights):
@@ -20,6 +26,21 @@ def dense(path, seed=0, rows="N"):
     """Every provider takes all of it."""
     signature = f"(float[{rows}, 16] x) => (float[{rows}, 16] y)"
     return save(path, signature, "h = MatMul(x, a) r = Relu(h) y = MatMul(r, b)", seed, a=(16, 16), b=(16, 16))
+
+
+def convolutional(path):
+    body = """
+        a = Conv <pads = [1, 1, 1, 1]> (x, w1, b1) r = Relu(a) p = MaxPool <kernel_shape = [2, 2]> (r)
+        b = Conv <pads = [1, 1, 1, 1]> (p, w2, b2) s = Add(b, p) y = Relu(s)
+    """
+    signature = "(float[1, 4, 8, 8] x) => (float[1, 4, 7, 7] y)"
+    return save(path, signature, body, w1=(4, 4, 3, 3), b1=(4,), w2=(4, 4, 3, 3), b2=(4,))
+
+
+def rewritten(rewrite, path, feeds, **settings):
+    folder = Path(tempfile.mkdtemp(dir=path.parent))
+    rewrite.apply(Job(path, folder, read_onnx(path).signature, feeds, folder), **settings)
+    return folder / "model.onnx"
 
 
 def mostly_dense(path, rows="N"):

@@ -110,7 +110,10 @@ class VendorRuntime:
 
     available: list
     behaviour: dict = field(default_factory=dict)
-    """By provider: "dropped", "idle" (listed, but takes no nodes), an exception, or a function of the call."""
+    """By provider: "dropped", "idle" (listed, but takes no nodes), an exception, or a function of the call.
+
+    A function may return one of those words, and may replace `call.model`, as those in compilers.py do.
+    """
     calls: list = field(default_factory=list)
 
     def install(self, monkeypatch):
@@ -122,16 +125,17 @@ class VendorRuntime:
                 self.vendor = self.worker = listed[0][0]
                 if self.vendor != CPU:
                     call = SimpleNamespace(name=self.vendor, options=listed[0][1], providers=listed, **keywords)
-                    call.session_options = sess_options
+                    call.session_options, call.model = sess_options, model
                     runtime.calls.append(call)
                     self.behave(runtime.behaviour.get(self.vendor), call)
+                    self.call, model = call, call.model
                 super().__init__(model, sess_options, providers=[CPU], **keywords)
 
             def behave(self, behaviour, call):
                 if isinstance(behaviour, Exception):
                     raise behaviour
                 if callable(behaviour):
-                    behaviour(call)
+                    behaviour = behaviour(call)
                 self.worker = CPU if behaviour in ("dropped", "idle") else self.vendor
                 self.vendor = CPU if behaviour == "dropped" else self.vendor
 

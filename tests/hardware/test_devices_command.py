@@ -9,7 +9,7 @@ from hardware.machines import INTEL_NPU, RTX, RYZEN_AI, tool, write_tree
 from typer.testing import CliRunner
 
 import hotlap
-from hotlap.backends.providers import installed, survey, trial
+from hotlap.backends.providers import installed, small_models, survey, trial
 from hotlap.cli.app import app
 from hotlap.errors import DeviceError
 from hotlap.hardware.cpu import cpu_info
@@ -61,7 +61,7 @@ def test_a_driver_that_crashes_or_hangs_is_that_devices_result(
 
 
 def test_a_trial_fails_on_a_wrong_answer():
-    expected = trial._example()[2]
+    expected = small_models.convolved(small_models.images(1)[0])
     trial._check(expected * 1.01, expected, exact=False)
     for wrong in (expected * 1.01, expected * np.nan):
         with pytest.raises(DeviceError, match="answer was off"):
@@ -69,8 +69,9 @@ def test_a_trial_fails_on_a_wrong_answer():
 
 
 def test_the_npus_int8_trial_model_is_right(tmp_path):
-    image, weights, expected = trial._example()
-    (tmp_path / "m.onnx").write_bytes(trial._model(weights, quantised=True).SerializeToString())
+    image = small_models.images(1)[0]
+    expected = small_models.convolved(image)
+    (tmp_path / "m.onnx").write_bytes(small_models.convolutional(quantised=True).SerializeToString())
     (output,) = graphs.reference(tmp_path / "m.onnx", {"image": image})
     assert 1e-4 < np.linalg.norm(output - expected) / np.linalg.norm(expected) < 0.03
 

@@ -2,38 +2,86 @@
 
 import json
 import os
+import sys
 import threading
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from hardware import graphs
+from hardware import compilers, graphs
 from hardware.machines import A4000, APPLE, ARC, GIB, INTEL_NPU, IRIS, RADEON, RADEON_890M, RTX, RYZEN_AI, write_tree
 
 import hotlap
-from hotlap.backends.providers import vitisai
+from hotlap.backends.providers import installed, trial, vitisai
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import configure
 from hotlap.backends.providers.selection import ProviderDevice
-from hotlap.backends.providers.table import QNN, TENSORRT, TENSORRT_RTX
+from hotlap.backends.providers.table import MIGRAPHX, QNN, TENSORRT, TENSORRT_RTX, VITISAI
 from hotlap.errors import DeviceError, InputError
 from hotlap.hardware.chips import KRACKAN, PHOENIX, STRIX, Chip
+from hotlap.plans.export.folder import export_plan
+from hotlap.rewrites import fp16, qdq
 
 
 def notes(model):
     return " ".join(model.report["device_notes"])
 
 
-def test_coreml_defaults_to_the_neural_engine(machine, vendor_runtime, model, tmp_path):
+@pytest.fixture
+def mac(machine, vendor_runtime):
     machine(*APPLE)
-    runtime = vendor_runtime("CoreML")
-    loaded = hotlap.load(model)
-    (call,) = runtime.calls
+    return vendor_runtime("CoreML", CoreML=compilers.core_ml)
+
+
+@pytest.mark.parametrize("asked", [{}, {"provider": "coreml"}])
+def test_coreml_defaults_to_the_gpu_in_float32(mac, model, tmp_path, asked):
+    loaded = hotlap.load(model, **asked)
+    (call,) = mac.calls
     assert Path(call.options.pop("ModelCacheDirectory")).parent == tmp_path / "cache/compiled"
-    assert call.options == {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndNeuralEngine"}
-    assert call.enable_fallback == 0
+    assert call.options == {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}
+    assert (call.enable_fallback, call.unit) == (0, "GPU")
+    assert (loaded.report["device"], loaded.report["lower_precision"]) == ("igpu:0", None)
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_coreml_reports_the_neural_engine_only_for_a_format_that_can_run_there(mac, model, tmp_path, is_half):
+    path = graphs.rewritten(fp16, model, [graphs.feed()]) if is_half else model
+    loaded = hotlap.load(path, device="npu")
     assert (loaded.report["device"], loaded.report["lower_precision"]) == ("npu:0", "fp16")
+    assert mac.calls[0].unit == "Neural Engine"
+    export_plan(loaded.save(tmp_path / "m.lap"), tmp_path / "app")
+    exported = json.loads((tmp_path / "app/settings.json").read_text())["provider_options"]
+    assert exported["ModelFormat"] == mac.calls[0].options["ModelFormat"]
+    with pytest.raises(DeviceError, match="float32 ML program never runs on the Neural Engine"):
+        hotlap.load(model, device="npu", options={"ModelFormat": "MLProgram"})
+
+
+def test_a_plan_whose_neural_engine_was_really_the_cpu_is_checked_again(mac, model, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        identity = {"device": APPLE[1].name, "driver": None, "onnxruntime": onnxruntime.__version__}
+        earlier.setattr("hotlap.backends.providers.backend.device_identity", lambda _: identity)
+        plan = hotlap.load(model, device="npu").save(tmp_path / "m.lap")
+    mac.behaviour["CoreMLExecutionProvider"] = lambda call: setattr(call, "model", graphs.dense(model, seed=1))
+    assert hotlap.load(plan, compile_cache=False).report["device"] == "cpu"
+
+
+def test_coreml_gets_no_gemm_whose_weights_it_would_write_as_text(mac, tmp_path):
+    signature, body = "(float[2, 16] x) => (float[2, 16] y)", "h = MatMul(x, a) y = Add(h, b)"
+    report = hotlap.load(graphs.save(tmp_path / "m.onnx", signature, body, a=(16, 16), b=(16,))).report
+    assert {entry["operator"] for entry in report["placement"]["operator_times"]} == {"MatMul", "Add"}
+
+
+def test_coreml_gets_external_weights_inline_on_an_older_runtime(mac, tmp_path, monkeypatch):
+    half = graphs.rewritten(fp16, graphs.mostly_dense(tmp_path / "m.onnx"), [graphs.feed()])
+    monkeypatch.setattr(onnxruntime, "__version__", "1.23.2")
+    assert hotlap.load(half, device="npu").report["error"] < 0.01
+    monkeypatch.setattr("hotlap.backends.providers.coreml._LARGEST_MESSAGE", 1000)
+    with pytest.raises(DeviceError, match=r"over 2 GB.*onnxruntime>=1\.30"):
+        hotlap.load(half, device="npu")
 
 
 def test_coreml_on_the_gpu_and_its_spelling_of_true(machine, vendor_runtime, model):
@@ -86,12 +134,31 @@ def test_tensorrt_has_cuda_behind_it_and_wants_words_for_booleans(machine, vendo
 
 
 @pytest.mark.parametrize(("provider", "prefix"), [(TENSORRT, "trt"), (TENSORRT_RTX, "nv")])
-def test_shape_profiles(provider, prefix):
-    pairing, shapes = ProviderDevice(provider, RTX), {"a": (1, 3, 224, 224), "scalar": (), "b": (1, 8)}
-    options = configure(pairing, DeviceChoice(), shapes).options
-    assert {options[f"{prefix}_profile_{bound}_shapes"] for bound in ("min", "opt", "max")} == {"a:1x3x224x224,b:1x8"}
+def test_a_shape_profile_must_be_whole(provider, prefix):
+    pairing = ProviderDevice(provider, RTX)
     with pytest.raises(InputError, match="needs all of"):
         configure(pairing, DeviceChoice(options={f"{prefix}_profile_max_shapes": "b:8x8"}))
+
+
+def test_tensorrt_finds_a_table_that_was_named_from_the_working_folder(machine, vendor_runtime, model, monkeypatch):
+    machine(RTX)
+    tables, key = [], "trt_int8_calibration_table_name"
+
+    def read_table(call):
+        tables.append(Path(call.options["trt_engine_cache_path"], call.options[key]).read_text())
+
+    vendor_runtime("Tensorrt", "CUDA", Tensorrt=read_table)
+    monkeypatch.chdir(model.parent)
+    Path("table").write_text("ranges")
+    hotlap.load(model, provider="tensorrt", options={"trt_int8_enable": 1, key: "table"})
+    assert tables == ["ranges"]
+
+
+def test_tensorrts_advice_names_the_release_that_onnx_runtime_links(machine, vendor_runtime, model):
+    machine(RTX)
+    vendor_runtime()
+    with pytest.raises(DeviceError, match="install TensorRT 10"):
+        hotlap.load(model, provider="tensorrt")
 
 
 def test_tensorrt_rtx_is_given_its_device_as_an_object(machine, vendor_runtime, model, monkeypatch):
@@ -136,6 +203,58 @@ def test_migraphx_gets_its_cache_by_variable_and_no_overrides(machine, vendor_ru
     assert os.environ["ORT_MIGRAPHX_FP16_ENABLE"] == "1" and "ORT_MIGRAPHX_MODEL_CACHE_PATH" not in os.environ
     assert "ORT_MIGRAPHX_FP16_ENABLE was ignored" in notes(loaded) and "does not enforce" in notes(loaded)
     assert (loaded.report["lower_precision"], loaded.report["memory_limit_bytes"]) == ("bf16", None)
+
+
+def test_migraphx_comes_from_amds_folder_alone(machine, vendor_runtime, model):
+    machine(RADEON)
+    vendor_runtime()
+    with pytest.raises(DeviceError, match=r"--no-index --no-deps onnxruntime-migraphx -f .*onnxruntime-ep-migraphx"):
+        hotlap.load(model, provider="migraphx")
+
+
+@pytest.fixture
+def migraphx_plugin(machine, vendor_runtime, monkeypatch, tmp_path):
+    """AMD's packages, and an ONNX Runtime that takes the plugin as far as its options."""
+    machine(RADEON)
+    vendor_runtime()
+    plugin = f"get_ep_names = lambda: ['Other', '{MIGRAPHX.ort_name}']\nget_library_paths = lambda: ['a.so', 'b.so']"
+    write_tree(tmp_path / "site", {"onnxruntime_ep_migraphx.py": plugin, "migraphx.py": ""})
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    offered, sent = [], []
+
+    def register(name, library):
+        assert library == "b.so" and "migraphx" in sys.modules
+        offered.append(
+            SimpleNamespace(ep_name=name, device=SimpleNamespace(type=onnxruntime.OrtHardwareDeviceType.GPU))
+        )
+
+    def add_provider(_, devices, options):
+        sent.append((options, dict(os.environ)))
+        raise RuntimeError("far enough")
+
+    monkeypatch.setattr(onnxruntime, "register_execution_provider_library", register)
+    monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: offered)
+    monkeypatch.setattr(onnxruntime.SessionOptions, "add_provider_for_devices", add_provider)
+    yield sent
+    for name in ("onnxruntime_ep_migraphx", "migraphx"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("key", ["migraphx_fp16_enable", "fp16_enable"])
+def test_migraphxs_plugin_is_found_and_gets_its_own_keys(migraphx_plugin, model, monkeypatch, tmp_path, key):
+    monkeypatch.setenv("ORT_MIGRAPHX_CACHE_DIR", "stale")
+    with pytest.raises(DeviceError, match="far enough"):
+        hotlap.load(model, device="gpu", options={key: True})
+    ((options, environment),) = migraphx_plugin
+    assert Path(options.pop("cache_dir")).parent == tmp_path / "cache/compiled"
+    assert options == {"device_id": "0", "fp16_enable": "1"} and "ORT_MIGRAPHX_CACHE_DIR" not in environment
+    assert configure(ProviderDevice(MIGRAPHX, RADEON), DeviceChoice(options={key: "1"})).precision == "fp16"
+
+
+def test_an_empty_package_under_a_plugins_name_is_called_that(migraphx_plugin, model, tmp_path):
+    write_tree(tmp_path / "site", {"onnxruntime_ep_migraphx.py": ""})
+    with pytest.raises(DeviceError, match="onnxruntime_ep_migraphx holds no library"):
+        hotlap.load(model, device="gpu")
 
 
 @pytest.mark.parametrize(
@@ -200,10 +319,10 @@ def test_directml_alone_runs_one_call_at_a_time(machine, vendor_runtime, model, 
 
 @pytest.fixture
 def ryzen_ai(machine, vendor_runtime, monkeypatch, tmp_path):
-    def set_up(family, release="1.8.0", behaviour=None):
+    def set_up(family, release="1.7.1", behaviour=None):
         machine(RYZEN_AI[family])
         binaries = tmp_path / "RyzenAI" / release / "voe-4.0-win_amd64/xclbins"
-        write_tree(binaries, {"phoenix/4x4.xclbin": "", "strix/AMD_AIE2P_4x4_Overlay.xclbin": ""})
+        write_tree(binaries, {"phoenix/4x4.xclbin": ""} if release < "1.8" else {})
         monkeypatch.setenv("RYZEN_AI_INSTALLATION_PATH", str(tmp_path / "RyzenAI" / release))
         monkeypatch.setattr(vitisai, "sys", SimpleNamespace(platform="win32"))
         return vendor_runtime("VitisAI", VitisAI=behaviour), binaries
@@ -217,7 +336,7 @@ def test_vitisai_gets_the_cache_path_as_it_is(ryzen_ai, model, tmp_path, monkeyp
     write_tree(tmp_path, {"my cache/resnet.v2/compiled.rai": "from AMD's script", "vai.json": "{}"})
     loaded = hotlap.load(model, device="npu", vai_config="vai.json", cache_path="my cache/resnet.v2")
     assert runtime.calls[0].options == {
-        **{"config_file": "vai.json", "target": "X2", "cache_dir": "my cache", "cache_key": "resnet.v2"},
+        **{"config_file": str(tmp_path / "vai.json"), "cache_dir": "my cache", "cache_key": "resnet.v2"},
         "enable_cache_file_io_in_mem": "0",
     }
     assert (loaded.report["compile_cache"]["state"], loaded.report["lower_precision"]) == ("hit", "bf16")
@@ -228,27 +347,50 @@ def test_vitisai_gets_the_cache_path_as_it_is(ryzen_ai, model, tmp_path, monkeyp
     assert (tmp_path / "my cache/resnet.v2/compiled.rai").exists()
 
 
-@pytest.mark.parametrize(
-    ("family", "release", "target", "binary"),
-    [
-        (PHOENIX, "1.8.0", "X1", "phoenix/4x4.xclbin"),
-        (KRACKAN, "1.6.1", "X2", None),
-        (STRIX, "1.5.0", None, "strix/AMD_AIE2P_4x4_Overlay.xclbin"),
-    ],
-)
-def test_vitisai_target_and_binary_by_chip(ryzen_ai, model, family, release, target, binary):
-    runtime, binaries = ryzen_ai(family, release)
+@pytest.mark.parametrize("family", [PHOENIX, STRIX, KRACKAN])
+def test_vitisai_target_and_binary_by_chip(ryzen_ai, model, family):
+    runtime, binaries = ryzen_ai(family)
     hotlap.load(model, device="npu")
-    options = runtime.calls[0].options
-    assert (options.get("target"), options.get("xclbin")) == (target, binary and str(binaries / binary))
+    sent = {key: value for key, value in runtime.calls[0].options.items() if "cache" not in key}
+    phoenix = {"target": "X1", "xlnx_enable_py3_round": "0", "xclbin": str(binaries / "phoenix/4x4.xclbin")}
+    assert sent == (phoenix if family == PHOENIX else {})
 
 
-def test_vitisai_before_1_4_spells_its_cache_keys_otherwise(ryzen_ai, model):
-    runtime, _ = ryzen_ai(PHOENIX, "1.3.1")
-    with pytest.raises(DeviceError, match="--vai-config"):
+def test_phoenix_names_the_last_release_that_has_its_binary(ryzen_ai, model):
+    ryzen_ai(PHOENIX, "1.8.0")
+    with pytest.raises(DeviceError, match=r"xclbin is missing.*Ryzen AI 1\.7\.1"):
         hotlap.load(model, device="npu")
-    hotlap.load(model, device="npu", vai_config=model)
-    assert runtime.calls[0].options.keys() == {"config_file", "cacheDir", "cacheKey"}
+
+
+@pytest.mark.parametrize("family", [PHOENIX, STRIX])
+def test_a_healthy_ryzen_ai_npu_passes_its_trial(ryzen_ai, tmp_path, family):
+    ryzen_ai(family, behaviour=compilers.ryzen_ai)
+    trial.main("vitisai", json.dumps(asdict(RYZEN_AI[family])), str(tmp_path / "result.json"))
+    assert json.loads((tmp_path / "result.json").read_text()).keys() == {"lower_precision"}
+
+
+def test_phoenix_takes_the_int8_model_that_tune_makes_for_it(ryzen_ai, tmp_path):
+    ryzen_ai(PHOENIX, behaviour=compilers.ryzen_ai)
+    source = graphs.convolutional(tmp_path / "m.onnx")
+    feeds = [{"x": x} for x in np.random.default_rng(0).standard_normal((20, 1, 4, 8, 8), np.float32)]
+    with pytest.raises(DeviceError, match=r"took none.*only int8 convolutional models"):
+        hotlap.load(source, feeds, device="npu")
+    variants = [variant for variant in VITISAI.variants if variant.not_on != PHOENIX]
+    for settings in ({key: value for key, value in each.graph.items() if key != "name"} for each in variants):
+        int8 = graphs.rewritten(qdq, source, feeds, **settings)
+        got, (expected,) = hotlap.load(int8, feeds, device="npu")(feeds[0]["x"]), graphs.reference(source, feeds[0])
+        assert 1e-4 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.05
+    nodes = onnx.load(int8).graph.node
+    writers = {node.output[0]: node.op_type for node in nodes}
+    assert [writers[node.input[0]] for node in nodes if node.op_type == "Relu"] == ["Conv", "Add"]
+
+
+def test_amds_runtime_is_repaired_with_numpy_1(machine, monkeypatch):
+    machine(RYZEN_AI[STRIX])
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr(installed, "installed_builds", lambda: (("onnxruntime-vitisai", "1.23.3"),))
+    monkeypatch.setattr(installed, "version_of", lambda package: "2.4.6")
+    assert {device.fix for device in hotlap.devices()} == {'pip install "numpy<2"'}
 
 
 @pytest.mark.parametrize("compile_cache", [True, False])

@@ -19,9 +19,7 @@ from hotlap.errors import DeviceError
 from hotlap.hardware import vulkan
 from hotlap.hardware.cpu import cpu_info
 from hotlap.hardware.detect import detect
-from hotlap.model.onnx_file import read_onnx
 from hotlap.rewrites import fp16, qdq
-from hotlap.rewrites.job import Job
 
 SOFTWARE_ADAPTER = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 BESIDE = Path(sys.prefix, "providers")
@@ -115,19 +113,11 @@ def test_recorded_graphs_give_each_caller_and_shape_its_own_answer(webgpu, model
         np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
-def rewritten(rewrite, path, feeds, **settings):
-    folder = path.parent / rewrite.__name__
-    folder.mkdir()
-    job = Job(path, folder, read_onnx(path).signature, feeds, folder)
-    rewrite.apply(job, **settings)
-    return folder / "model.onnx"
-
-
 def test_fp16_on_a_real_device_keeps_an_overflowing_square_in_fp32(webgpu, tmp_path):
     body = "h = MatMul(x, a) s = Mul(h, h) m = ReduceMean <axes = [1]> (s) r = Sqrt(m) n = Div(h, r) y = MatMul(n, b)"
     source = graphs.save(tmp_path / "m.onnx", "(float[N, 16] x) => (float[N, 16] y)", body, a=(16, 16), b=(16, 16))
     feed = {"x": graphs.feed()["x"] * 800}
-    half = rewritten(fp16, source, [feed])
+    half = graphs.rewritten(fp16, source, [feed])
     # The CPU computes an fp16 graph in fp32, so only a device can show an overflow.
     assert 1e-5 < webgpu(scenarios.load, half, feed)["measured"] < 5e-3
     np.testing.assert_allclose(graphs.reference(half, feed)[0], graphs.reference(source, feed)[0], atol=0.01)
@@ -151,7 +141,7 @@ def test_qnn_compiles_once_and_again_when_the_weights_change(qnn, tmp_path):
 
 def test_qnn_takes_the_whole_of_an_int8_rewrite(qnn, tmp_path):
     source, feeds = graphs.dense(tmp_path / "m.onnx", rows=2), [graphs.feed(seed=seed) for seed in range(20)]
-    int8 = rewritten(qdq, source, feeds, signed=False)
+    int8 = graphs.rewritten(qdq, source, feeds, signed=False)
     report = qnn(scenarios.load, int8, feeds[0])
     assert report["placement"]["fell_back"].keys() <= {"QuantizeLinear", "DequantizeLinear"}
     assert report["measured"] < 0.05
@@ -159,7 +149,7 @@ def test_qnn_takes_the_whole_of_an_int8_rewrite(qnn, tmp_path):
 
 
 def test_qnn_with_a_dynamic_shape_takes_nothing(qnn, model):
-    with pytest.raises(DeviceError, match="took none"):
+    with pytest.raises(DeviceError, match=r"took none.*an NPU takes fixed shapes"):
         qnn(scenarios.load, model, graphs.feed())
 
 

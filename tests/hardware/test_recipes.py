@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hardware import graphs
 from hardware.machines import A4000, APPLE, INTEL_NPU, IRIS, RADEON, RTX, RYZEN_AI
@@ -15,6 +17,8 @@ from hotlap.backends.providers import backend
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
 from hotlap.executors.executor import Executor
+from hotlap.hardware import vulkan
+from hotlap.hardware.chips import PHOENIX, STRIX
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.onnx_file import read_onnx
 from hotlap.rewrites import fp16
@@ -95,15 +99,67 @@ def test_every_recipe_survives_json_and_reaches_its_provider(machine, vendor_run
 
 
 def test_a_recipe_carries_its_calibration_table(machine, vendor_runtime, model, tmp_path):
-    machine(RADEON)
-    runtime = vendor_runtime("MIGraphX")
-    assert "migraphx on gpu:0, int8" not in propose(model)
-    table, key = tmp_path / "calibration.flatbuffers", "migraphx_int8_calibration_table_name"
+    machine(RTX)
+    runtime = vendor_runtime("Tensorrt", "CUDA")
+    name = "tensorrt on gpu:0, int8 from the table"
+    assert name not in propose(model)
+    table, key = tmp_path / "calibration.flatbuffers", "trt_int8_calibration_table_name"
     table.write_bytes(b"\x00\xffranges")
-    recipe = propose(model, provider="migraphx", options={key: table})["migraphx on gpu:0, fp8"]
+    recipe = propose(model, provider="tensorrt", options={key: table})[name]
     table.unlink()
-    assert backend.build(Target(model, read_onnx(model).signature), recipe).details["lower_precision"] == "fp8"
+    assert backend.build(Target(model, read_onnx(model).signature), recipe).details["lower_precision"] == "int8"
     assert type(table)(runtime.calls[0].options[key]).read_bytes() == b"\x00\xffranges"
+
+
+def test_tensorrt_is_sent_no_shape_profile_and_is_offered_an_fp16_model(machine, vendor_runtime, model):
+    machine(RTX)
+    runtime = vendor_runtime("Tensorrt", "CUDA")
+    recipes = propose(model, provider="tensorrt")
+    backend.build(Target(model, read_onnx(model).signature, {"x": (2, 16)}), recipes["tensorrt on gpu:0"])
+    assert not any("profile" in key for key in runtime.calls[0].options)
+    assert recipes["tensorrt on gpu:0, fp16 model"].rewrites[-1] == {"name": "fp16"}
+
+
+def test_migraphx_gets_its_int8_scales_in_the_model_and_no_option_that_does_nothing(machine, vendor_runtime, model):
+    machine(RADEON)
+    vendor_runtime("MIGraphX")
+    recipes = propose(model, provider="migraphx", options={"migraphx_int8_calibration_table_name": model})
+    assert recipes["migraphx on gpu:0, int8"].rewrites[-1]["name"] == "qdq"
+    keys = {key for recipe in recipes.values() for key in recipe.options["options"]}
+    assert keys == {"migraphx_fp16_enable", "migraphx_bf16_enable", "migraphx_exhaustive_tune"}
+
+
+@pytest.mark.parametrize("option", ["fp8_enable=1", "arena_extend_strategy=kSameAsRequested"])
+def test_a_plan_with_a_migraphx_option_that_tune_no_longer_tries_opens(machine, vendor_runtime, model, option):
+    machine(RADEON)
+    vendor_runtime("MIGraphX")
+    key, value = f"migraphx_{option}".split("=")
+    options = {key: value, "migraphx_int8_calibration_table_name": model}
+    report = hotlap.load(hotlap.load(model, device="gpu", options=options).save(model.with_suffix(".lap"))).report
+    assert report["options"][key] == value
+    assert any("may ignore the table's scales" in note for note in report["device_notes"]) == ("fp8" in option)
+
+
+def test_only_strix_and_later_are_offered_scales_that_are_no_powers_of_two(machine, vendor_runtime, model, monkeypatch):
+    vendor_runtime("VitisAI")
+    monkeypatch.setattr("hotlap.backends.providers.vitisai.sys", SimpleNamespace(platform="win32"))
+    for family, forms in ((PHOENIX, {True}), (STRIX, {True, False})):
+        machine(RYZEN_AI[family])
+        recipes = propose(model, device="npu", options={"xclbin": model}).values()
+        assert {"power_of_two" in recipe.rewrites[-1] for recipe in recipes if recipe.rewrites} == forms
+
+
+def test_graph_capture_is_left_out_of_a_runtime_too_old_for_it(machine, vendor_runtime, model, monkeypatch):
+    machine(RTX)
+    vendor_runtime("WebGpu")
+    monkeypatch.setattr(vulkan, "gpu_vendors", lambda: {"nvidia"})
+    assert "webgpu on gpu:0, graph capture" in propose(model)
+    monkeypatch.delattr(
+        onnxruntime.capi.onnxruntime_inference_collection.Session, "create_ortvalue_from_shape_and_type"
+    )
+    assert {name for name in propose(model) if "capture" in name or "NCHW" in name} == {"webgpu on gpu:0, NCHW"}
+    with pytest.raises(DeviceError, match=r"onnxruntime>=1\.30"):
+        hotlap.load(model, provider="webgpu", options={"enableGraphCapture": 1})
 
 
 def test_a_search_is_cached_for_its_hardware_and_providers(machine, vendor_runtime):

@@ -194,11 +194,11 @@ def test_a_named_device_in_lower_precision_reports_its_error(machine, vendor_run
 
 
 def test_auto_accepts_no_more_error_from_a_device_in_lower_precision(machine, vendor_runtime, model, device_scales_by):
-    machine(*APPLE)
-    vendor_runtime("CoreML")
+    machine(RTX)
+    vendor_runtime("NvTensorRTRTX")
     device_scales_by(lambda: 1.03)
-    assert hotlap.load(model, device="npu").report["lower_precision"] == "fp16"
-    assert hotlap.load(model).report["device"] == "cpu"
+    assert hotlap.load(model, device="gpu", compile_cache=False).report["lower_precision"] == "tf32"
+    assert hotlap.load(model, compile_cache=False).report["device"] == "cpu"
 
 
 def test_a_device_that_fails_later_is_a_device_error(machine, vendor_runtime, model, device_scales_by):

@@ -75,7 +75,7 @@ class DeviceCheck:
         inputs = "generated inputs" if self.samples is None else "the samples"
 
         def identity() -> Any:
-            setup = setup_identity(pairing.provider, configure(pairing, choice))
+            setup = setup_identity(pairing.provider, configure(pairing, choice, self.source.path))
             return ["answer", _RULES, allowed, self.source.digest, setup, [feed_digest(feed) for feed in self.feeds]]
 
         try:

@@ -14,12 +14,12 @@ from typing import Any
 
 from hotlap.backends.interface import Runner, Scene, Target
 from hotlap.backends.openvino_operators import unproven
-from hotlap.backends.providers import installed, stored
+from hotlap.backends.providers import coreml, installed, stored
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import configure
 from hotlap.backends.providers.provider import Variant
 from hotlap.backends.providers.selection import ProviderDevice, pairings_for, summarise, unavailable
-from hotlap.backends.providers.table import CPU, OPENVINO, OPENVINO_NATIVE, VITISAI
+from hotlap.backends.providers.table import COREML, CPU, OPENVINO, OPENVINO_NATIVE, VITISAI
 from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError
@@ -122,7 +122,10 @@ def identity(recipe: Recipe, request: DeviceRequest) -> dict[str, Any]:
 
 def device_identity(pairing: ProviderDevice) -> dict[str, Any]:
     """What a recipe's speed and answers depend on, beyond the CPU."""
-    return {"device": pairing.chip.name, "driver": pairing.chip.driver, **installed.versions(pairing.provider)}
+    found = {"device": pairing.chip.name, "driver": pairing.chip.driver, **installed.versions(pairing.provider)}
+    if pairing.provider is COREML and pairing.chip.kind == "npu":
+        found["format for float32"] = coreml.NETWORK  # a plan without this was checked in float32, on the CPU
+    return found
 
 
 def recipe_for(pairing: ProviderDevice, choice: DeviceChoice, variant: Variant | None = None) -> Recipe:
@@ -189,6 +192,8 @@ def _recipes(pairing: ProviderDevice, choice: DeviceChoice, scene: Scene, place:
 
 def _applies(variant: Variant, pairing: ProviderDevice, choice: DeviceChoice, scene: Scene) -> bool:
     if pairing.chip.kind not in variant.kinds or variant.options.keys() & choice.options.keys():
+        return False
+    if variant.not_on and variant.not_on == pairing.chip.family:
         return False
     if variant.needs_option and variant.needs_option not in choice.options:
         return False

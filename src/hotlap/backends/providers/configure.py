@@ -11,21 +11,17 @@ from hotlap.backends.providers.selection import ProviderDevice
 from hotlap.backends.providers.table import VITISAI
 from hotlap.errors import InputError
 from hotlap.hardware.memory import MemoryBudget
-from hotlap.model.signature import Shapes
 
 _SESSION_PREFIXES = ("session.", "ep.", "optimization.", "mlas.")
 
 
-def configure(pairing: ProviderDevice, choice: DeviceChoice, shapes: Shapes | None = None) -> Setup:
-    """The provider's defaults, the chip, the memory budget, and over them all, the user's options.
-
-    `shapes` are the only input shapes that the session will see, where those are known.
-    """
+def configure(pairing: ProviderDevice, choice: DeviceChoice, model: Path | None = None) -> Setup:
+    """The provider's defaults, the chip, the memory budget, and over them all, the user's options."""
     provider, chip = pairing.provider, pairing.chip
     config = {"config_file": choice.vai_config} if provider is VITISAI and choice.vai_config else {}
-    setup = with_options(provider, Setup(chip, installed.form_of(provider) == "plugin"), {**config, **choice.options})
+    setup = Setup(chip, installed.form_of(provider) == "plugin", model)
+    with_options(provider, setup, {**config, **choice.options})
     _check_options(provider, setup)
-    _profile_shapes(provider, setup, shapes)
     _limit_memory(provider, setup, choice)
     facts = {chip.kind, *(f"{key}={value}" for key, value in setup.options.items())}
     setup.precision = next((to for fact, to in reversed(list(provider.lowers.items())) if fact in facts), None)
@@ -58,18 +54,6 @@ def use_cache(provider: Provider, setup: Setup, folder: Path) -> None:
         provider.use_cache(setup, folder)
 
 
-def _profile_shapes(provider: Provider, setup: Setup, shapes: Shapes | None) -> None:
-    if not provider.shape_keys:
-        return
-    keys = [provider.shape_keys.format(bound) for bound in ("min", "opt", "max")]
-    given = [key for key in keys if key in setup.options]
-    if given and given != keys:
-        raise InputError(f"A shape profile needs all of {', '.join(keys)}, each as in input:1x3x224x224.")
-    if shapes and not given:
-        profile = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items() if shape)
-        setup.options.update(dict.fromkeys(keys if profile else (), profile))
-
-
 def _spelt_for(provider: Provider, key: str, value: str) -> str:
     """Providers disagree on booleans: Core ML reads True as false, and TensorRT throws on 1."""
     true, false = provider.booleans
@@ -80,11 +64,13 @@ def _spelt_for(provider: Provider, key: str, value: str) -> str:
 
 
 def _check_options(provider: Provider, setup: Setup) -> None:
-    for key in provider.file_keys:
-        if key in setup.options and not Path(setup.options[key]).is_file():
+    for key in setup.options.keys() & provider.file_keys:
+        if not (file := Path(setup.options[key])).is_file():
             raise InputError(f"The option {key} names {setup.options[key]}, which is not a file.")
-    if provider.name == "coreml" and "flags" in setup.options:
-        raise InputError("Core ML's old option `flags` makes it ignore all others. Use MLComputeUnits and its kin.")
+        setup.options[key] = str(file.absolute())  # TensorRT would look for it in its cache folder
+    profile = [provider.shape_keys.format(bound) for bound in ("min", "opt", "max")] if provider.shape_keys else []
+    if 0 < len(setup.options.keys() & profile) < len(profile):
+        raise InputError(f"A shape profile needs all of {', '.join(profile)}, each as in input:1x3x224x224.")
     if provider.known_keys is not None and (unknown := sorted(setup.options.keys() - provider.known_keys)):
         setup.notes.append(f"{provider.name} has no option {', '.join(unknown)}, and ignores what it does not know.")
 

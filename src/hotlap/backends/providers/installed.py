@@ -9,6 +9,7 @@ import sys
 import threading
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from hotlap.backends.providers.provider import Obstacle, Provider
@@ -39,7 +40,7 @@ def plugin_devices(provider: Provider) -> list[Any]:
     """The devices that a plugin offers, registering it first unless hotlap or its caller already has."""
     with _registering:
         if provider.plugin and provider.ort_name not in _registered and not _registered_devices(provider):
-            library = importlib.import_module(provider.plugin).get_library_path()
+            library = _library_of(importlib.import_module(provider.plugin), provider)
             try:
                 import_runtime("onnxruntime").register_execution_provider_library(provider.ort_name, library)
             except Exception as error:
@@ -47,6 +48,14 @@ def plugin_devices(provider: Provider) -> list[Any]:
                     raise
             _registered.add(provider.ort_name)
     return _registered_devices(provider)
+
+
+def _library_of(plugin: ModuleType, provider: Provider) -> str:
+    if hasattr(plugin, "get_library_path"):
+        return plugin.get_library_path()
+    if hasattr(plugin, "get_library_paths") and (paths := plugin.get_library_paths()):
+        return dict(zip(plugin.get_ep_names(), paths, strict=False)).get(provider.ort_name, paths[0])
+    raise DeviceError(str(Obstacle(f"{plugin.__name__} holds no library", "install it as its vendor's guide says")))
 
 
 def _registered_devices(provider: Provider) -> list[Any]:
@@ -109,6 +118,9 @@ def runtime_obstacle() -> Obstacle | None:
         package = builds[0][0] if builds else "onnxruntime"
         package += "[cuda,cudnn]" if package.endswith("-gpu") else ""
         fix = (clash() or Obstacle("", f'pip install --force-reinstall "{package}"')).fix
+        if package.endswith("vitisai"):  # only AMD's installer has it, and up to 1.7 it was built for NumPy 1
+            is_numpy_1 = (version_of("numpy") or "").startswith("1.")
+            fix = "run AMD's Ryzen AI installer again" if is_numpy_1 else 'pip install "numpy<2"'
         return Obstacle(f"ONNX Runtime cannot be imported ({cause})", fix)
     return None
 

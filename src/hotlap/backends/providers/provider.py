@@ -37,6 +37,8 @@ class Setup:
 
     chip: Chip
     is_plugin: bool
+    model: Path | None = None
+    """None where the settings are only being checked."""
     options: dict[str, str] = field(default_factory=dict)
     session_config: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str | None] = field(default_factory=dict)
@@ -59,6 +61,8 @@ class Variant:
     needs_option: str | None = None
     """It is offered only when the user has set this option."""
     kinds: tuple[str, ...] = ("gpu", "igpu", "npu")
+    not_on: str | None = None
+    """A family of chips that cannot run it."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Provider:
     """Why `memory_key` is less than a cap on all memory."""
     enforces_memory: bool = True
     shape_keys: str | None = None
-    """The name of its shape profile options, with {} for min, opt or max."""
+    """The name of its shape profile options, with {} for min, opt or max. Only the user sets them."""
 
     cache_options: Mapping[str, str] = field(default_factory=dict)
     """Options that turn its compile cache on, with {} for the folder."""
@@ -114,6 +118,8 @@ class Provider:
     """It needs sequential execution, no memory pattern, and a lock around each run."""
     graph_key: str | None = None
     """The option that makes it record and replay its work, which needs fixed buffers."""
+    keeps_one_graph: bool = False
+    """It records a session's second run, whatever that is, and from then on only replays it."""
     buffer_device: str = "cuda"
     adjust: Callable[[Setup], None] | None = None
     """Last changes to a setup, for what data cannot say."""

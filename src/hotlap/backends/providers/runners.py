@@ -1,8 +1,11 @@
 """Calling a session whose provider has rules about how."""
 
+import queue
 import re
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +48,35 @@ def one_at_a_time(run: Run) -> Run:
     return locked
 
 
+class OwnThread:
+    """Makes calls on one thread. An executor would refuse them once the main thread ends, which a server outlives."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, args=(self._calls,), name="hotlap graphs", daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    def running(self, run: Run) -> Run:
+        def handed_over(*arguments: Any) -> list[Any]:
+            result: Future[list[Any]] = Future()
+            self._calls.put((result, run, arguments))
+            return result.result()
+
+        return handed_over
+
+    @staticmethod
+    def _serve(calls: "queue.SimpleQueue[Any]") -> None:
+        def answer(result: Future[Any], run: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+            try:
+                result.set_result(run(*arguments))
+            except BaseException as error:
+                result.set_exception(error)
+
+        while call := calls.get():
+            answer(*call)
+            del call  # it holds the session
+
+
 @dataclass(frozen=True)
 class _Graph:
     inputs: dict[str, Any]
@@ -59,8 +91,10 @@ class GraphReplay:
     buffers and outputs out of them, one call at a time. Shapes beyond the first few run without a recording.
     """
 
-    def __init__(self, session: Any, device: str, device_id: int) -> None:
-        self._session, self._device = session, (device, device_id)
+    def __init__(self, session: Any, device: str, device_id: int, plain: Any = None) -> None:
+        """For a provider that keeps one graph and cannot be told to skip it, `plain` is a session that records none."""
+        self._session, self._plain, self._device = session, plain or session, (device, device_id)
+        self._most_graphs = 1 if plain else _MOST_GRAPHS
         self._ort = import_runtime("onnxruntime")
         self._positions = {output.name: place for place, output in enumerate(session.get_outputs())}
         self._graphs: dict[frozenset[Any], _Graph] = {}
@@ -70,7 +104,7 @@ class GraphReplay:
     def run_unrecorded(
         self, output_names: list[str] | None, feed: Mapping[str, Any], _options: Any = None
     ) -> list[Any]:
-        return list(self._session.run(output_names, feed, self._unrecorded))
+        return list(self._plain.run(output_names, feed, self._unrecorded))
 
     def run(self, output_names: list[str], feed: Mapping[str, Any], _options: Any = None) -> list[Any]:
         with self._lock:
@@ -84,7 +118,7 @@ class GraphReplay:
                 outputs = graph.binding.copy_outputs_to_cpu()
             else:
                 outputs = self.run_unrecorded(None, feed)  # this checks the feed, and gives the outputs' shapes
-                if len(self._graphs) < _MOST_GRAPHS and all(map(_fits_a_buffer, outputs)):
+                if len(self._graphs) < self._most_graphs and all(map(_fits_a_buffer, outputs)):
                     self._graphs[shapes] = self._bind(feed, outputs)
         return [outputs[self._positions[name]] for name in output_names]
 

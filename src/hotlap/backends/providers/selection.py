@@ -41,6 +41,10 @@ class ProviderDevice:
     def device_value(self) -> str | None:
         return self.provider.device_value(self.chip) if self.provider.device_value else None
 
+    @property
+    def needs_fixed_shapes(self) -> bool:
+        return self.chip.kind == "npu" or self.provider is QNN
+
     def obstacle(self) -> Obstacle | None:
         """What rules this pairing out before anything is tried."""
         provider, chip = self.provider, self.chip

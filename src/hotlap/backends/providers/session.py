@@ -6,13 +6,13 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hotlap.backends.interface import Run, Runner, Target
 from hotlap.backends.onnxruntime_session import plain_message, session_options, session_run
-from hotlap.backends.providers import installed, vitisai
+from hotlap.backends.providers import coreml, installed, vitisai
 from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.compile_cache import Built, content_digest, setup_identity, with_compile_cache
 from hotlap.backends.providers.configure import configure
@@ -24,12 +24,13 @@ from hotlap.backends.providers.placement import (
     profile,
     require_measured_share,
 )
-from hotlap.backends.providers.provider import CPU_PROVIDER, Obstacle, Provider, Setup
-from hotlap.backends.providers.runners import GraphReplay, blaming_the_device, one_at_a_time
+from hotlap.backends.providers.provider import CPU_PROVIDER, NoRealShare, Obstacle, Provider, Setup
+from hotlap.backends.providers.runners import GraphReplay, OwnThread, blaming_the_device, one_at_a_time
 from hotlap.backends.providers.selection import ProviderDevice
-from hotlap.backends.providers.table import CPU, OPENVINO, QNN, VITISAI, WEBGPU, provider_named
+from hotlap.backends.providers.table import COREML, CPU, OPENVINO, QNN, VITISAI, WEBGPU, provider_named
 from hotlap.backends.providers.verdicts import remembered
 from hotlap.errors import DeviceError, HotlapError
+from hotlap.hardware.chips import PHOENIX
 from hotlap.model.signature import Feed
 from hotlap.system.runtimes import import_runtime
 
@@ -44,7 +45,7 @@ def open_session(target: Target, pairing: ProviderDevice, choice: DeviceChoice, 
 
     With `probe`, one call's inputs, the model is also run, which proves the device and times the placement.
     """
-    provider, setup = pairing.provider, configure(pairing, choice, target.shapes)
+    provider, setup = pairing.provider, configure(pairing, choice, target.path)
     if provider.ort_name in _unloadable:
         raise DeviceError(_unloadable[provider.ort_name])
 
@@ -55,6 +56,8 @@ def open_session(target: Target, pairing: ProviderDevice, choice: DeviceChoice, 
                 runner, placement = attempt.build(folder, record)
                 if provider is not CPU:
                     attempt.require_real_share(placement, choice, lambda: setup_identity(provider, setup))
+        except NoRealShare as refusal:
+            raise NoRealShare(str(Obstacle(str(refusal), _how_to_reach(pairing, target)))) from None
         except HotlapError:
             raise
         except Exception as error:  # ONNX Runtime's own errors have no common base but this
@@ -76,8 +79,7 @@ class _Attempt:
     def build(self, folder: Path | None, record: dict[str, Any] | None) -> tuple[Runner, Placement]:
         provider = self.provider
         with _environment(self.setup.environment):
-            session = self._create(folder)
-            run, run_plainly = self._runners(session)
+            session, run, run_plainly = self._open(folder)
             try:
                 kernels = self._profile(session, run_plainly)
             except Exception:
@@ -102,11 +104,11 @@ class _Attempt:
         probe, names = self.probe, self.target.signature.output_names
         return [] if probe is None else profile(session, lambda: run(names, probe, None))
 
-    def _create(self, folder: Path | None) -> Any:
+    def _create(self, folder: Path | None, *, profiling: bool) -> Any:
         ort, provider, model = import_runtime("onnxruntime"), self.provider, self.target.path
         if provider.prepare:
             provider.prepare()
-        options = self._session_options(profiling=self.probe is not None)
+        options = self._session_options(profiling=profiling)
         config = {"session.record_ep_graph_assignment_info": "1", **self.setup.session_config}
         if folder and provider.caches_as_context:
             if (folder / _CONTEXT_FILE).exists():
@@ -123,7 +125,8 @@ class _Attempt:
             listed = {}  # `providers=` would silently replace the plugin
         else:
             listed = {"providers": self._built_in_providers()}
-        session = ort.InferenceSession(str(model), options, enable_fallback=0, **listed)
+        source = coreml.readable(model) if provider is COREML else str(model)
+        session = ort.InferenceSession(source, options, enable_fallback=0, **listed)
         session.disable_fallback()  # for builds that predate the argument
         if provider.ort_name not in session.get_providers():
             raise _diagnosed(provider, f"ONNX Runtime dropped {provider.ort_name} when it made the session")
@@ -168,14 +171,24 @@ class _Attempt:
     def _records_graphs(self) -> bool:
         return self.setup.options.get(self.provider.graph_key or "") in ("1", "True")
 
-    def _runners(self, session: Any) -> tuple[Run, Run]:
-        """How users will call the session, and how to run it so that a profile sees each node."""
-        if self._records_graphs:
-            device_id = int(self.setup.options.get("device_id", 0))
-            replay = GraphReplay(session, self.provider.buffer_device, device_id)
-            return replay.run, replay.run_unrecorded
-        run = session_run(session, self.target.signature)
-        return one_at_a_time(run) if self.provider.one_at_a_time else run, run
+    def _open(self, folder: Path | None) -> tuple[Any, Run, Run]:
+        """The session to profile, how users will call the model, and how to run it so that a profile sees each node."""
+        provider, profiling = self.provider, self.probe is not None
+        if not self._records_graphs:
+            session = self._create(folder, profiling=profiling)
+            run = session_run(session, self.target.signature)
+            return session, one_at_a_time(run) if provider.one_at_a_time else run, run
+        plain = None
+        if provider.keeps_one_graph:
+            options = {**self.setup.options, str(provider.graph_key): provider.booleans[1]}
+            plain = replace(self, setup=replace(self.setup, options=options))._create(folder, profiling=profiling)
+        session = self._create(folder, profiling=profiling and not plain)
+        replay = GraphReplay(session, provider.buffer_device, int(self.setup.options.get("device_id", 0)), plain)
+        if provider.buffer_device != "cuda":
+            return session, replay.run, replay.run_unrecorded
+        # Each thread that ran it would get graphs and library handles of its own, and keep them on the GPU for good.
+        thread = OwnThread()
+        return plain or session, thread.running(replay.run), thread.running(replay.run_unrecorded)
 
     def _profile_on_cpu(self) -> list[Kernel]:
         if self.probe is None:
@@ -187,6 +200,15 @@ class _Attempt:
             return self._profile(session, session_run(session, self.target.signature))
         except Exception:  # the model needs operators that only the device has, or the input is not valid
             return []
+
+
+def _how_to_reach(pairing: ProviderDevice, target: Target) -> str | None:
+    """The usual reasons why an NPU leaves a model to the CPU."""
+    if pairing.chip.family == PHOENIX:
+        return "this NPU runs only int8 convolutional models, so tune the model with samples and a --tolerance for int8"
+    if pairing.needs_fixed_shapes and target.signature.is_dynamic and not target.shapes:
+        return "an NPU takes fixed shapes, so tune the model with samples, or export it with --static"
+    return None
 
 
 def _is_same_chip(device: Any, bus: str | None, pci_device: int | None) -> bool:

@@ -9,10 +9,10 @@ from typing import cast
 
 from hotlap.backends import onnxruntime, openvino
 from hotlap.backends.interface import Code, Standalone, StoredRoute, Target, compiled_nodes
-from hotlap.backends.providers import intel
+from hotlap.backends.providers import coreml, installed, intel, migraphx
 from hotlap.backends.providers.configure import with_options
 from hotlap.backends.providers.provider import Setup
-from hotlap.backends.providers.table import OPENVINO, OPENVINO_NATIVE, provider_named
+from hotlap.backends.providers.table import COREML, MIGRAPHX, OPENVINO, OPENVINO_NATIVE, provider_named
 from hotlap.backends.recipe import Recipe
 from hotlap.errors import InputError
 from hotlap.hardware.chips import Chip, Kind
@@ -59,12 +59,14 @@ def standalone(target: Target, recipe: Recipe) -> Standalone:
     """The recipe's options over hotlap's defaults, which keep float32 where the provider's own would not."""
     provider = provider_named(recipe.options["provider"])
     chip = Chip(cast(Kind, recipe.device.partition(":")[0]), "", "")
-    setup = with_options(provider, Setup(chip, is_plugin=False), recipe.options["options"])
+    setup = with_options(provider, Setup(chip, is_plugin=False, model=target.path), recipe.options["options"])
     if provider.graph_key in setup.options:
         # A replay reads the buffers that it recorded, whatever a plain call is given.
         setup.options[provider.graph_key] = provider.booleans[1]
     if provider in (OPENVINO, OPENVINO_NATIVE):
         intel.adjust(setup)
+    elif provider is COREML:
+        coreml.adjust(setup)
     if provider is OPENVINO_NATIVE:
         device = setup.options["device_type"]
         defaults = openvino.properties(Recipe("", openvino.NAME)) if device == "CPU" else {}
@@ -73,6 +75,8 @@ def standalone(target: Target, recipe: Recipe) -> Standalone:
     for key, (name, content) in recipe.options.get("files", {}).items():
         setup.options[key] = Path(f"{provider.name}-{Path(name).name}").name
         files[setup.options[key]] = b64decode(content)
+    if provider is MIGRAPHX and installed.form_of(provider) == "plugin":
+        setup.options = migraphx.for_the_plugin(setup.options)
     settings = onnxruntime.standalone(target, recipe).settings
     settings |= {"provider": provider.name, "provider_options": setup.options}
     settings["config_entries"] |= setup.session_config

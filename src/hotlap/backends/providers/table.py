@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from hotlap.backends.providers import cuda, directml, intel, migraphx, qnn, vitisai, webgpu
+from hotlap.backends.providers import coreml, cuda, directml, intel, migraphx, qnn, vitisai, webgpu
 from hotlap.backends.providers.provider import CPU_PROVIDER, Provider, Variant
-from hotlap.hardware.chips import KINDS, Chip
+from hotlap.hardware.chips import KINDS, PHOENIX, Chip
 
 _ANY_GPU = ("*/gpu", "*/igpu")
 _NOT_MACOS = ("linux", "win32")
@@ -26,53 +26,49 @@ def _swap_in(wheel: str) -> str:
 COREML = Provider(
     "coreml",
     "CoreMLExecutionProvider",
-    drives=("apple/npu", *_ANY_GPU, "*/cpu"),
+    drives=(*_ANY_GPU, "apple/npu", "*/cpu"),
     platforms=("darwin",),
     install="pip install --force-reinstall onnxruntime",
-    automatic=("npu", "gpu", "igpu"),
     cpu_note="Core ML is limited to the CPU.",
     device_key="MLComputeUnits",
     device_value=lambda chip: {"npu": "CPUAndNeuralEngine", "cpu": "CPUOnly"}.get(chip.kind, "CPUAndGPU"),
-    defaults={"ModelFormat": "MLProgram"},
-    lowers={
-        "npu": "fp16",
-        "MLComputeUnits=ALL": "fp16",
-        "ModelFormat=NeuralNetwork": "fp16",
-        "AllowLowPrecisionAccumulationOnGPU=1": "fp16",
-    },
+    lowers={"npu": "fp16", "ModelFormat=NeuralNetwork": "fp16", "AllowLowPrecisionAccumulationOnGPU=1": "fp16"},
+    adjust=coreml.adjust,
     cache_options={"ModelCacheDirectory": "{}"},
     variants=(
         _FP16_GRAPH,
         Variant("all units, fp16", {"MLComputeUnits": "ALL"}, graph=_FP16, lossy=True, kinds=("npu",)),
-        Variant("NeuralNetwork format", {"ModelFormat": "NeuralNetwork"}, lossy=True),
+        Variant("NeuralNetwork format", {"ModelFormat": coreml.NETWORK}, lossy=True, kinds=("gpu", "igpu")),
         Variant("fast prediction", {"SpecializationStrategy": "FastPrediction"}),
     ),
 )
 
 _AMD_WHEELS = "https://repo.radeon.com/rocm/manylinux"
-_MIGRAPHX_TABLE = "migraphx_int8_calibration_table_name"
 MIGRAPHX = Provider(
     "migraphx",
     "MIGraphXExecutionProvider",
     drives=("amd/gpu", "amd/igpu"),
     platforms=("linux",),
-    install=_swap_in(f"onnxruntime-migraphx -f {_AMD_WHEELS}/rocm-rel-7.2/  # with your ROCm's version"),
-    libraries_fix="install the ROCm release that the wheel was built for, then: sudo apt install migraphx",
+    # Without --no-index, pip would prefer a later wheel that was built for another ROCm.
+    install=_swap_in(f"--no-index --no-deps onnxruntime-migraphx -f {_AMD_WHEELS}/rocm-rel-7.2/")
+    + "  # with your ROCm's version. From ROCm 10, keep onnxruntime and add AMD's plugin onnxruntime-ep-migraphx",
+    plugin=migraphx.PLUGIN,
+    plugin_package="onnxruntime-ep-migraphx",
+    libraries_fix="install the ROCm and MIGraphX releases that the wheel was built for, as AMD's guide to it says",
     device_key="device_id",
     device_value=_ordinal("hip"),
-    file_keys=(_MIGRAPHX_TABLE,),
-    lowers={f"migraphx_{precision}_enable=1": precision for precision in ("fp16", "bf16", "fp8", "int8")},
+    file_keys=tuple(prefix + migraphx.TABLE for prefix in migraphx.PREFIXES),
+    lowers={f"{prefix}{to}_enable=1": to for to in ("fp16", "bf16", "fp8", "int8") for prefix in migraphx.PREFIXES},
     memory_key="migraphx_mem_limit",
-    memory_note="MIGraphX accepts a memory limit but does not enforce it.",
+    memory_note="MIGraphX does not enforce a memory limit.",
     enforces_memory=False,
     use_cache=migraphx.use_cache,
     adjust=migraphx.adjust,
+    prepare=migraphx.start_rocm,
     variants=(
         Variant("fp16", {"migraphx_fp16_enable": "1"}, lossy=True),
         Variant("bf16", {"migraphx_bf16_enable": "1"}, lossy=True),
-        Variant("int8", {"migraphx_int8_enable": "1"}, lossy=True, needs_option=_MIGRAPHX_TABLE),
-        Variant("fp8", {"migraphx_fp8_enable": "1"}, lossy=True, needs_option=_MIGRAPHX_TABLE),
-        Variant("exact arena", {"migraphx_arena_extend_strategy": "kSameAsRequested"}),
+        _INT8_GRAPH,
         Variant("exhaustive", {"migraphx_exhaustive_tune": "1"}),
         Variant("fp16, exhaustive", {"migraphx_fp16_enable": "1", "migraphx_exhaustive_tune": "1"}, lossy=True),
     ),
@@ -155,8 +151,8 @@ TENSORRT = Provider(
     "TensorrtExecutionProvider",
     drives=("nvidia/gpu",),
     platforms=_NOT_MACOS,
-    install=_swap_in(_CUDA_WHEEL) + "  # and install TensorRT",
-    libraries_fix=f"pip install {_CUDA_WHEEL}  # and install TensorRT, with its lib folder on the library path",
+    install=_swap_in(_CUDA_WHEEL) + "  # and install TensorRT 10",
+    libraries_fix=f"pip install {_CUDA_WHEEL}  # and install TensorRT 10, with its lib folder on the library path",
     automatic=(),  # it compiles for minutes, and CUDA is there whenever it is
     device_key="device_id",
     device_value=_ordinal("cuda"),
@@ -175,11 +171,13 @@ TENSORRT = Provider(
     },
     behind="cuda",
     graph_key="trt_cuda_graph_enable",
+    keeps_one_graph=True,
     prepare=cuda.preload_libraries,
     variants=(
         Variant("fp16", _TENSORRT_FP16, lossy=True),
         Variant("fp16, CUDA graph", {**_TENSORRT_FP16, "trt_cuda_graph_enable": "True"}, lossy=True),
         Variant("fp16, fp32 layer norm", {**_TENSORRT_FP16, "trt_layer_norm_fp32_fallback": "True"}, lossy=True),
+        Variant("fp16 model", _TENSORRT_FP16, graph=_FP16, lossy=True),
         Variant("bf16", {"trt_bf16_enable": "True"}, lossy=True),
         Variant("int8", _TENSORRT_INT8, graph={**_INT8, "products_only": True}, lossy=True),
         Variant("int8 from the table", _TENSORRT_INT8, lossy=True, needs_option=_TENSORRT_TABLE),
@@ -187,6 +185,7 @@ TENSORRT = Provider(
     ),
 )
 
+_XINT8 = {"name": "qdq", "signed": False, "power_of_two": True}
 VITISAI = Provider(
     "vitisai",
     "VitisAIExecutionProvider",
@@ -199,7 +198,11 @@ VITISAI = Provider(
     adjust=vitisai.adjust,
     prepare=vitisai.add_dll_folders,
     cannot_reach=vitisai.cannot_reach,
-    variants=(_INT8_GRAPH, Variant("int8, opt_level 3", {"opt_level": "3"}, graph=_INT8, lossy=True)),
+    variants=(
+        Variant("int8", graph=_XINT8, lossy=True),
+        Variant("int8, exact scales", graph=_INT8, lossy=True, not_on=PHOENIX),
+        Variant("int8, opt_level 3", {"opt_level": "3"}, graph=_XINT8, lossy=True),
+    ),
 )
 
 _BURST = {"htp_performance_mode": "burst"}

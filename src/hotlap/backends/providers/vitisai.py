@@ -1,9 +1,8 @@
-"""AMD's Ryzen AI NPUs, whose settings depend on the chip and on the release of AMD's software."""
+"""AMD's Ryzen AI NPUs, whose settings depend on the chip. Releases before 1.6 have a Python too old for hotlap."""
 
 import functools
 import json
 import os
-import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -14,7 +13,6 @@ from hotlap.hardware.chips import PHOENIX, Chip
 
 REPORT_FILE = "vitisai_ep_report.json"
 _INSTALLATION = "RYZEN_AI_INSTALLATION_PATH"
-_CURRENT_RELEASE = (1, 8)
 
 
 def cannot_reach(chip: Chip) -> Obstacle | None:
@@ -24,34 +22,30 @@ def cannot_reach(chip: Chip) -> Obstacle | None:
 
 
 def adjust(setup: Setup) -> None:
-    options, family, release = setup.options, setup.chip.family, _release()
-    if family == PHOENIX:
-        setup.notes.append("This NPU runs only int8 convolutional models.")
-    else:
+    """Strix and later get AMD's default target, which for a float32 model is its bf16 compiler."""
+    options = setup.options
+    if setup.chip.family != PHOENIX:
         setup.precision = "bf16"
-    if family is None:
-        setup.notes.append("The NPU's generation is unknown, so its target was left to AMD's default.")
-    elif release >= (1, 6):
-        options.setdefault("target", "X1" if family == PHOENIX else "X2")
-    # From 1.6 on, Strix and later must not be given a binary. Up to 1.3 environment variables chose it.
-    needs_binary = release >= (1, 4) and (family == PHOENIX or (family is not None and release < (1, 6)))
-    if needs_binary and "xclbin" not in options:
-        name = "phoenix/4x4.xclbin" if family == PHOENIX else "strix/AMD_AIE2P_4x4_Overlay.xclbin"
-        binary = Path(os.environ.get(_INSTALLATION, f"%{_INSTALLATION}%"), "voe-4.0-win_amd64", "xclbins", name)
+        if setup.chip.family is None:
+            setup.notes.append("The NPU's generation is unknown, so its target was left to AMD's default.")
+        return
+    setup.notes.append("This NPU runs only int8 convolutional models whose scales are powers of two.")
+    options.setdefault("target", "X1")
+    options.setdefault("xlnx_enable_py3_round", "0")  # it lacks the default way of rounding
+    if "xclbin" not in options:
+        binary = Path(
+            os.environ.get(_INSTALLATION, f"%{_INSTALLATION}%"), "voe-4.0-win_amd64/xclbins/phoenix/4x4.xclbin"
+        )
         if not binary.is_file():
-            raise DeviceError(f"the NPU binary {binary} is missing. Set {_INSTALLATION}, or --option xclbin=FILE")
+            fix = f"install Ryzen AI 1.7.1, since 1.8.0 ships none, and set {_INSTALLATION} or --option xclbin=FILE"
+            raise DeviceError(str(Obstacle(f"the NPU binary {binary} is missing", fix)))
         options["xclbin"] = str(binary)
-    if release < (1, 4) and "config_file" not in options:
-        raise DeviceError("Ryzen AI 1.3 and earlier need --vai-config with the path of vaip_config.json")
 
 
 def use_cache(setup: Setup, folder: Path) -> None:
-    release = _release()
-    folder_key, name_key = ("cache_dir", "cache_key") if release >= (1, 4) else ("cacheDir", "cacheKey")
-    setup.options.setdefault(folder_key, str(folder.parent))
-    setup.options.setdefault(name_key, folder.name)
-    if release >= (1, 5):
-        setup.options.setdefault("enable_cache_file_io_in_mem", "0")  # or an int8 compile never reaches the disk
+    setup.options.setdefault("cache_dir", str(folder.parent))
+    setup.options.setdefault("cache_key", folder.name)
+    setup.options.setdefault("enable_cache_file_io_in_mem", "0")  # or an int8 compile never reaches the disk
     setup.environment["XLNX_ONNX_EP_REPORT_FILE"] = REPORT_FILE
 
 
@@ -74,9 +68,3 @@ def add_dll_folders() -> None:
         os.add_dll_directory(str(folder))
         # A plain LoadLibrary call does not look in added directories.
         os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', '')}"
-
-
-def _release() -> tuple[int, int]:
-    """The installer's folder is named after the release."""
-    found = re.search(r"[\\/](\d+)\.(\d+)[^\\/]*[\\/]?$", os.environ.get(_INSTALLATION, ""))
-    return (int(found[1]), int(found[2])) if found else _CURRENT_RELEASE

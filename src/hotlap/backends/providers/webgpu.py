@@ -5,14 +5,21 @@ import sys
 from pathlib import Path
 
 from hotlap.backends.providers.provider import Obstacle, Setup
+from hotlap.errors import DeviceError
 from hotlap.hardware import vulkan
 from hotlap.hardware.chips import Chip
+from hotlap.system.runtimes import import_runtime
 
 VULKAN_FIX = "sudo apt install libvulkan1 mesa-vulkan-drivers (25 or later); NVIDIA's Vulkan driver comes with its own"
 SOFTWARE_VARIABLE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
 
 def adjust(setup: Setup) -> None:
+    ort = import_runtime("onnxruntime")
+    has_buffers = hasattr(ort.InferenceSession, "create_ortvalue_from_shape_and_type")
+    if setup.options.get("enableGraphCapture") == "1" and not has_buffers:
+        reason = f"onnxruntime {ort.__version__} cannot make the buffers that graph capture needs"
+        raise DeviceError(str(Obstacle(reason, 'pip install "onnxruntime>=1.30" onnxruntime-ep-webgpu')))
     # ONNX Runtime finds GPUs through DRM, which a container may hide while Vulkan still has them. The variable
     # only makes the plugin offer itself; it does not change which adapter is picked.
     if sys.platform == "linux" and setup.chip.kind != "cpu" and not any(Path("/sys/class/drm").glob("card*")):
