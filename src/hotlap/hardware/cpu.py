@@ -1,5 +1,6 @@
 """The CPU as this process may use it: cores and vector instructions."""
 
+import contextlib
 import functools
 import math
 import os
@@ -11,13 +12,18 @@ from pathlib import Path
 
 import psutil
 
+from hotlap.errors import DeviceError
 from hotlap.system.limits import cgroup_folders
+from hotlap.system.runtimes import import_runtime
 
 # The features that decide which kernels a runtime has, by Linux's names. Others would only split the cache.
 _FEATURES = frozenset(
     {"sse4_2", "avx", "avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx_vnni_int8", "avx512_bf16", "avx512_fp16"}
     | {"amx_int8", "amx_bf16", "amx_fp16", "asimd", "asimddp", "asimdhp", "i8mm", "bf16", "sve", "sve2", "sme"}
 )
+_LLVM_NAMES = {"avxvnni": "avx_vnni", "avxvnniint8": "avx_vnni_int8"} | {
+    f"amx-{kind}": f"amx_{kind}" for kind in ("int8", "bf16", "fp16")
+}
 _NUMPY_NAMES = {
     "SSE42": "sse4_2",
     "AVX512VNNI": "avx512_vnni",
@@ -94,11 +100,7 @@ def cgroup_quota(root: Path = Path("/")) -> float | None:
 def _identify() -> tuple[str, tuple[str, ...]]:
     lines = _read(Path("/proc/cpuinfo")).split("\n\n")[0].splitlines()
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    flags = set((fields.get("flags") or fields.get("Features") or "").split())
-    if not flags:
-        from numpy._core._multiarray_umath import __cpu_features__
-
-        flags = {_NUMPY_NAMES.get(name, name.lower()) for name, present in __cpu_features__.items() if present}
+    flags = set((fields.get("flags") or fields.get("Features") or "").split()) or _flags_without_linux()
     name = fields.get("model name")
     if not name and "CPU part" in fields:
         name = f"Arm {fields.get('CPU implementer')}/{fields['CPU part']}"
@@ -106,6 +108,17 @@ def _identify() -> tuple[str, tuple[str, ...]]:
         query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         name = subprocess.run(query, capture_output=True, text=True, timeout=5).stdout.strip()
     return name or platform.processor() or platform.machine(), tuple(sorted(flags & _FEATURES))
+
+
+def _flags_without_linux() -> set[str]:
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    flags = {_NUMPY_NAMES.get(name, name.lower()) for name, present in __cpu_features__.items() if present}
+    if "avx2" in flags:  # NumPy does not look for AVX-VNNI or AMX
+        with contextlib.suppress(DeviceError, RuntimeError):
+            found = import_runtime("llvmlite.binding").get_host_cpu_features()
+            flags |= {ours for name, ours in _LLVM_NAMES.items() if found.get(name)}
+    return flags
 
 
 def _read(path: Path) -> str:

@@ -19,6 +19,7 @@ from hotlap.measure.timing import Call
 
 _CHUNK = 1 << 16
 _WAKE_EARLY = 1e-3  # a sleep can overshoot by about this much, which is not the model's time
+_EVENT_WAKES_EARLY = 0.02  # on Windows, a wait for an event lasts until the next tick of 15.6 ms
 _SLICES = 12
 _T = TypeVar("_T")
 
@@ -126,8 +127,10 @@ def open_loop(
                 break
             number, offset, (function, arguments) = arrival
             due, part = started + offset, number * _SLICES // count
-            if (idle := due - clock() - _WAKE_EARLY) > 0 and stop.wait(idle):
+            if (idle := due - clock() - _EVENT_WAKES_EARLY) > 0 and stop.wait(idle):
                 break
+            if (idle := due - clock() - _WAKE_EARLY) > 0:
+                time.sleep(idle)
             while (start := clock()) < due:
                 if callers > 1:
                     time.sleep(0)  # lets the others have the interpreter

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
+from hotlap.measure.timing import booking_tick
+
 NOISY_SPREAD = 0.1
 """PyTorch's benchmark tools warn when the interquartile range reaches this share of the median."""
 NOISY_CONTENTION = 0.25
-_LEAST_WATCHED = 0.3  # seconds; the system books time in ticks of up to 10 ms
+_LEAST_TICKS_WATCHED = 30
 
 
 @dataclass
@@ -35,7 +37,9 @@ class Contention:
 
     @property
     def share(self) -> float | None:
-        return min(1.0, max(0.0, self.taken / self.available)) if self.available >= _LEAST_WATCHED else None
+        if self.available < _LEAST_TICKS_WATCHED * booking_tick():
+            return None
+        return min(1.0, max(0.0, self.taken / self.available))
 
 
 def _core_seconds() -> tuple[float, float]:

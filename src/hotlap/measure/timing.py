@@ -1,6 +1,7 @@
 """Timing calls in short turns, which a race interleaves between its contestants."""
 
 import gc
+import math
 import statistics
 import sys
 import time
@@ -51,12 +52,17 @@ def _passes(calls: Sequence[Call], seconds: float) -> list[float]:
         start = now
 
 
+def booking_tick() -> float:
+    """How often the system books threads' time, in seconds, at the slowest."""
+    return 1 / 64 if sys.platform == "win32" else 0.01
+
+
 def wait_until_quiet() -> None:
     """Return once this process's thread pools have stopped spinning, so that they take no cores from the next turn."""
     deadline = time.monotonic() + _QUIET_LIMIT
-    calm = 0
-    # The kernel books another thread's time only at a tick, so one calm step proves nothing.
-    while calm < 4 and time.monotonic() < deadline:
+    # Another thread's time is booked only at a tick, so calm proves nothing until it has lasted for one.
+    calm, enough = 0, math.ceil(booking_tick() / _QUIET_STEP) * (2 if sys.platform == "win32" else 1)
+    while calm < enough and time.monotonic() < deadline:
         before = time.process_time()
         time.sleep(_QUIET_STEP)
         calm = calm + 1 if time.process_time() - before < 0.2 * _QUIET_STEP else 0

@@ -25,11 +25,16 @@ class ToolResult:
 
 def run_tool(command: Sequence[str], timeout: float) -> ToolResult:
     """Run a command, and return within `timeout` seconds whatever it does."""
-    # A file, not a pipe: a stuck tool's children would hold a pipe open. Its own session keeps Ctrl-C from it.
+    # A file, not a pipe: a stuck tool's children would hold a pipe open. Its own group keeps Ctrl-C from it.
     with tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except OSError as error:
             return ToolResult(None, f"could not start ({error.strerror})")

@@ -44,6 +44,8 @@ def is_present(device: str) -> bool:
     found = torch.device(device)
     if found.type == "cuda":
         return (found.index or 0) < torch.cuda.device_count()
+    if found.type == "xpu":
+        return (found.index or 0) < torch.xpu.device_count()
     return found.type != "mps" or torch.backends.mps.is_available()
 
 
@@ -96,3 +98,5 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize(device)
     elif device.startswith("mps"):
         torch.mps.synchronize()
+    elif not device.startswith("cpu"):
+        torch.accelerator.synchronize(device)

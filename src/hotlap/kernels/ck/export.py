@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.errors import InputError, import_extra
+from hotlap.errors import InputError
 from hotlap.kernels.ck import features as ck
 from hotlap.kernels.ck.model import SPEC_FILE
 from hotlap.kernels.ck.names import VECTOR_KEYS
+from hotlap.kernels.ck.trees import import_lightgbm, usable_threads
 from hotlap.kernels.tables.timings import Timings
 from hotlap.kernels.values import Columns
 from hotlap.system.files import write_json
@@ -32,7 +33,7 @@ _LEVEL_TREES = 120
 
 
 def held_out_scores(training: Timings, held_out: Timings) -> np.ndarray:
-    return _fit_rate(training, "tflops").predict(_features(held_out))
+    return _fit_rate(training, "tflops").predict(_features(held_out), num_threads=usable_threads())
 
 
 def write_ck_model(timings: Timings, folder: Path) -> None:
@@ -136,14 +137,16 @@ def _fit_rate(timings: Timings, target: str) -> Any:
     distance = np.log1p(np.where(np.isnan(rate), worst[shape] / 2, rate)) - np.log1p(best)[shape]
     # ln(1 + y) flattens differences below 1 TFLOPS; the weight gives those shapes their share back.
     weight = np.minimum((1 + best) / best, 10)[shape] * np.where(np.isnan(rate), 0.5, timings.efficiency**2 + 0.1)
-    return _boost(timings, features, level.predict(features) + distance, weight, _trees(timings), after=level)
+    levels = level.predict(features, num_threads=usable_threads())
+    return _boost(timings, features, levels + distance, weight, _trees(timings), after=level)
 
 
 def _boost(
     timings: Timings, features: np.ndarray, label: np.ndarray, weight: Any, trees: int, after: Any = None, **params: Any
 ) -> Any:
-    lightgbm = import_extra("lightgbm", "kernels")
+    lightgbm = import_lightgbm()
     coded = [at for at, name in enumerate(_engine(timings).feature_names()) if name in ck.CODES]
     weight = None if weight is None else weight / np.median(weight)
+    params = _PARAMS | params | {"num_threads": usable_threads()}
     data = lightgbm.Dataset(features, label, weight=weight, categorical_feature=coded, free_raw_data=False)
-    return lightgbm.train(_PARAMS | params, data, trees, init_model=after)
+    return lightgbm.train(params, data, trees, init_model=after)

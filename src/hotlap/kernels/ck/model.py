@@ -11,7 +11,7 @@ from hotlap.errors import InputError
 from hotlap.kernels.ck import features as ck
 from hotlap.kernels.ck.names import CODED_KEYS, FLAGS, TILE_KEYS, VECTOR_KEYS, parse_kernel_name
 from hotlap.kernels.ck.runnable import can_run
-from hotlap.kernels.ck.trees import load_trees
+from hotlap.kernels.ck.trees import load_trees, usable_threads
 from hotlap.kernels.model import (
     Configs,
     FeatureEngine,
@@ -86,7 +86,7 @@ class CkModel:
             rows = ck.matrix(features, self._names, len(configs.given))
         booster = self._booster(target)
         # Threads cost more than they save on a few rows.
-        scores = booster.predict(rows, num_threads=1 if len(rows) * booster.num_trees() < 100_000 else 0)
+        scores = booster.predict(rows, num_threads=1 if len(rows) * booster.num_trees() < 100_000 else usable_threads())
         return np.expm1(scores) if target in self._spec.get("log_targets", ()) else scores
 
     def runnable(self, problem: Problem, configs: Configs) -> np.ndarray:

@@ -2,19 +2,37 @@
 
 import gzip
 import re
+import sys
 import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hotlap.errors import brief, import_extra
+from hotlap.errors import DeviceError, brief, import_extra
 from hotlap.kernels.model import damaged
+
+
+def import_lightgbm() -> Any:
+    try:
+        return import_extra("lightgbm", "kernels")
+    except DeviceError as error:
+        if not re.search(r"libg?omp", str(error.__cause__)):
+            raise
+        fix = "brew install libomp" if sys.platform == "darwin" else "sudo apt install libgomp1"
+        raise DeviceError(
+            f"LightGBM needs the system's OpenMP library, which pip cannot install. Run: {fix}"
+        ) from error
+
+
+def usable_threads() -> int:
+    """0 for all. On macOS torch loads an OpenMP of its own, beside which LightGBM's threads can crash."""
+    return 1 if sys.platform == "darwin" and "torch" in sys.modules else 0
 
 
 def load_trees(path: Path) -> tuple[Any, list[str]]:
     """The booster, and each column's training range as LightGBM spells it. Nothing is written to disk."""
-    lightgbm = import_extra("lightgbm", "kernels")
+    lightgbm = import_lightgbm()
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
             text = file.read()

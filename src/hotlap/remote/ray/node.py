@@ -11,8 +11,11 @@ from pathlib import Path
 
 _WATCHED = (
     # The pipe closes when the worker dies, which must end the job too.
+    # It is moved off stdin, since on Windows a read there blocks the loading of DLLs such as NumPy's.
     "import os, runpy, sys, threading\n"
-    "threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()\n"
+    "pipe = os.dup(0)\n"
+    "os.dup2(os.open(os.devnull, os.O_RDONLY), 0)\n"
+    "threading.Thread(target=lambda: (os.read(pipe, 1), os._exit(1)), daemon=True).start()\n"
     "sys.argv = sys.argv[1:]\n"
     "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
