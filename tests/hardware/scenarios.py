@@ -26,6 +26,20 @@ def load(path, feed, settings):
     return {**loaded.report, "measured": error(loaded, path, feed)}
 
 
+def module(path, settings):
+    """The report, each call's error, and how many calls each route answered."""
+    import torch
+
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 8)).eval()
+    loaded = hotlap.load(layers, [torch.randn(2, 16)], **settings)
+    with torch.no_grad():
+        errors = [
+            float((loaded(x) - layers(x)).norm() / layers(x).norm()) for x in map(torch.randn, [(2, 16), (3, 16)])
+        ]
+    return loaded.report, errors, list(loaded.calls.values())
+
+
 def outcome(run, feed):
     try:
         return run(["y"], feed, None)[0]

@@ -88,10 +88,13 @@ def test_ctrl_c_is_kept_from_a_tool_on_windows(monkeypatch):
 def test_intels_gpu_is_waited_for_and_missed(monkeypatch):
     torch = pytest.importorskip("torch")
     from hotlap.backends.pytorch import devices
+    from hotlap.plans.module.model import timed_call
 
     waited = []
     monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
-    devices.synchronize("xpu:0"), devices.synchronize("cpu")
+    devices.synchronize("cpu")
+    call_and_wait, _ = timed_call(torch.nn.Identity(), ((1,), {}), torch.device("xpu:0"))
+    call_and_wait()
     assert waited == ["xpu:0"] and not devices.is_present("xpu:99")
 
 

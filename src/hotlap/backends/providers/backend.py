@@ -37,13 +37,13 @@ code_in, standalone = stored.code_in, stored.standalone
 def build(target: Target, recipe: Recipe) -> Runner:
     if target.forked and recipe.options["provider"] != CPU.name:
         raise forks.unusable_after_fork(recipe.name)
+    here = stored.as_tuned(recipe, target.request.choice)
     if target.plan:
-        stored.check_options(target.plan, recipe, target.request.choice.options)
+        stored.check_options(target.plan, recipe, here.options)
     pairing = pairing_of(recipe, target.request.choice)
     if obstacle := pairing.obstacle():
         raise DeviceError(str(obstacle))
     files = {key: _unpacked(name, content) for key, (name, content) in recipe.options.get("files", {}).items()}
-    here = target.request.choice
     choice = replace(
         here,
         options={**recipe.options["options"], **files, **here.options},
@@ -69,7 +69,7 @@ def propose(scene: Scene) -> list[Recipe]:
     choice = scene.request.choice
     pairings = _searched(choice)
     blocked = [(pairing, str(obstacle)) for pairing in pairings if (obstacle := pairing.obstacle())]
-    ready = _one_of_each_model([pairing for pairing in pairings if not pairing.obstacle()])
+    ready = one_of_each_model([pairing for pairing in pairings if not pairing.obstacle()])
     recipes = [recipe for place, pairing in enumerate(ready) for recipe in _recipes(pairing, choice, scene, place)]
     # A chip that nothing can drive gets one trial, to put the reason in the report.
     idle = summarise([entry for entry in blocked if all(entry[0].chip.name != other.chip.name for other in ready)])
@@ -103,6 +103,13 @@ def require(choice: DeviceChoice) -> None:
     configure(next(pairing for pairing in pairings if not pairing.obstacle()), choice)
 
 
+def named_pairing(choice: DeviceChoice) -> ProviderDevice | None:
+    """What a device that was asked for will be driven with first."""
+    if choice.is_auto or choice.is_plain_cpu:
+        return None
+    return next((pairing for pairing in pairings_for(choice) if not pairing.obstacle()), None)
+
+
 def fingerprint(choice: DeviceChoice) -> list[Any]:
     """The accelerators, providers and settings that a search would try, for its cache key."""
     return [
@@ -131,7 +138,7 @@ def device_identity(pairing: ProviderDevice) -> dict[str, Any]:
 def recipe_for(pairing: ProviderDevice, choice: DeviceChoice, variant: Variant | None = None) -> Recipe:
     """A plan must start as it was tuned anywhere, so the recipe holds the user's settings and files."""
     provider = pairing.provider
-    options = {**(variant.options if variant else {}), **choice.options}
+    options = {**(variant.options if variant else {}), **choice.for_provider(provider).options}
     if provider is VITISAI and choice.vai_config:
         options.setdefault("config_file", choice.vai_config)
     carried = [
@@ -155,14 +162,14 @@ def pairing_of(recipe: Recipe, choice: DeviceChoice) -> ProviderDevice:
     own = DeviceChoice(kind, provider, options=recipe.options["options"])
     if choice.provider not in (None, provider):
         raise DeviceError(f"Cannot use {choice}: the plan was tuned for {recipe.name}. Tune it for that provider.")
-    asked = own if choice.is_auto else replace(choice, provider=provider)
+    asked = own if choice.is_auto else replace(stored.as_tuned(recipe, choice), provider=provider)
     if not (candidates := pairings_for(asked)):
         raise unavailable(asked, [])
     return min(candidates, key=lambda pairing: (bool(pairing.obstacle()), pairing.chip.id != recipe.device))
 
 
 def _recipes(pairing: ProviderDevice, choice: DeviceChoice, scene: Scene, place: int) -> list[Recipe]:
-    provider, survey = pairing.provider, scene.survey
+    provider, survey, choice = pairing.provider, scene.survey, choice.for_provider(pairing.provider)
     # Compilers specialise on shapes, and NPUs take no others.
     fixed = scene.has_common_shapes and (provider.has_cache or provider.one_at_a_time)
     recipes: list[Recipe] = []
@@ -204,7 +211,7 @@ def _applies(variant: Variant, pairing: ProviderDevice, choice: DeviceChoice, sc
     return not variant.graph or (scene.survey.rewritable and (variant.graph["name"] == "fp16" or scene.may_calibrate))
 
 
-def _one_of_each_model(pairings: list[ProviderDevice]) -> list[ProviderDevice]:
+def one_of_each_model(pairings: list[ProviderDevice]) -> list[ProviderDevice]:
     """Eight GPUs of one model are worth one trial."""
     distinct: dict[tuple[str, str], ProviderDevice] = {}
     for pairing in pairings:

@@ -2,12 +2,13 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hotlap.backends.providers.provider import Provider
-from hotlap.backends.providers.table import PROVIDERS, known_provider, provider_named
+from hotlap.backends.providers.table import CPU, PROVIDERS, known_provider, provider_named
 from hotlap.errors import InputError
 from hotlap.hardware.chips import KINDS
 from hotlap.hardware.memory import MemoryBudget
@@ -33,6 +34,8 @@ class DeviceChoice:
     cache_dir: str | None = None
     exact_cache_path: bool = True
     """Whether VitisAI gets `cache_path` as it is. A search compiles many models, so it makes folders below it."""
+    standing_options: tuple[tuple[str, str, str], ...] = ()
+    """HOTLAP_OPTIONS: a provider, a key and a value each. They choose no provider, and hold for whichever is used."""
 
     @classmethod
     def of(
@@ -69,7 +72,13 @@ class DeviceChoice:
             os.fspath(folder) if folder else None,
             _switch("compile_cache") if compile_cache is None else compile_cache,
             str(cache_root(cache_dir)),
+            standing_options=_standing_options(),
         )
+
+    def for_provider(self, provider: Provider) -> "DeviceChoice":
+        """With the environment's options for that provider among `options`, below the caller's own."""
+        standing = {key: value for name, key, value in self.standing_options if name == provider.name}
+        return replace(self, options={**standing, **self.options}, standing_options=())
 
     @property
     def is_auto(self) -> bool:
@@ -99,6 +108,24 @@ def parse_options(pairs: Iterable[str] | None) -> dict[str, str]:
             raise InputError(f"--option takes KEY=VALUE, not {pair!r}.")
         options[key.strip()] = value
     return options
+
+
+def _standing_options() -> tuple[tuple[str, str, str], ...]:
+    words = shlex.shlex(setting("options") or "", posix=True)
+    words.whitespace_split, words.escape, words.commenters = True, "", ""  # a backslash is part of a Windows path
+    try:
+        entries = list(words)
+    except ValueError:
+        raise InputError("HOTLAP_OPTIONS has a quotation mark that is not closed.") from None
+    found = []
+    for place, entry in enumerate(entries, 1):
+        if not (parts := re.fullmatch(r"([\w-]+):([^=]+)=(.*)", entry, re.DOTALL)):  # not quoted: it may hold a key
+            raise InputError(f"Word {place} of HOTLAP_OPTIONS is not PROVIDER:KEY=VALUE, as in cuda:prefer_nhwc=1.")
+        if (provider := known_provider(parts[1])) is None or provider is CPU:
+            names = ", ".join(each.name for each in PROVIDERS if each is not CPU)
+            raise InputError(f"HOTLAP_OPTIONS takes options for {names}, not for {parts[1]!r}.")
+        found.append((provider.name, parts[2], parts[3]))
+    return tuple(found)
 
 
 def _target(device: str, provider: str | None) -> tuple[str | None, str | None, int | None]:

@@ -20,7 +20,7 @@ def configure(pairing: ProviderDevice, choice: DeviceChoice, model: Path | None 
     provider, chip = pairing.provider, pairing.chip
     config = {"config_file": choice.vai_config} if provider is VITISAI and choice.vai_config else {}
     setup = Setup(chip, installed.form_of(provider) == "plugin", model)
-    with_options(provider, setup, {**config, **choice.options})
+    with_options(provider, setup, {**config, **choice.for_provider(provider).options})
     _check_options(provider, setup)
     _limit_memory(provider, setup, choice)
     facts = {chip.kind, *(f"{key}={value}" for key, value in setup.options.items())}

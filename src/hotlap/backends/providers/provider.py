@@ -112,6 +112,8 @@ class Provider:
     caches_as_context: bool = False
     """Its compiled form is a second ONNX file, which is loaded in place of the model."""
 
+    opset: int | None = None
+    """The one that its vendor recommends, where that is not hotlap's default."""
     behind: str | None = None
     """The provider that takes the nodes this one declines, ahead of the CPU."""
     one_at_a_time: bool = False

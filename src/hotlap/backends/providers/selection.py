@@ -79,6 +79,7 @@ def pairings_for(
     Without a search, `auto` leaves out those that compile for minutes or lose precision.
     """
     named = choice.named_provider
+    choice = choice.for_provider(named) if named else choice
     if choice.kind == "cpu" and not choice.index:
         return _honouring_options([ProviderDevice(named or CPU, cpu_chip())], choice) if _drives_cpu(named) else []
     chips = chips or detect()
@@ -91,7 +92,7 @@ def pairings_for(
     elif searching:
         pairings = [pairing for pairing in pairings if pairing.chip.kind != "cpu" or pairing.provider is CPU]
     else:
-        pairings = [pairing for pairing in pairings if pairing.chip.kind in pairing.provider.automatic]
+        pairings = [pairing for pairing in pairings if _is_automatic(pairing, choice)]
     return _honouring_options(pairings, choice)
 
 
@@ -161,7 +162,9 @@ def _pairings_of(provider: Provider, chips: list[Chip], choice: DeviceChoice) ->
     if sys.platform not in provider.platforms and not choice.provider and not installed.form_of(provider):
         return []
     driven = [chip for chip in chips if provider.rank(chip) is not None]
-    if all(chip.kind == "cpu" for chip in driven) and (unseen := _unidentified(provider, chips, choice)):
+    if all(chip.kind == "cpu" for chip in driven) and (
+        unseen := _unidentified(provider, chips, choice.for_provider(provider))
+    ):
         driven.append(unseen)
     return [ProviderDevice(provider, chip) for chip in sorted(driven, key=lambda chip: provider.rank(chip) or 0)]
 
@@ -180,6 +183,15 @@ def _unidentified(provider: Provider, chips: list[Chip], choice: DeviceChoice) -
     if number.isdecimal() and (provider is not DIRECTML or "device_id" in choice.options or choice.index):
         chip = replace(chip, ordinals=dict.fromkeys(("cuda", "hip", "dxgi"), int(number)))
     return chip
+
+
+def _is_automatic(pairing: ProviderDevice, choice: DeviceChoice) -> bool:
+    """The environment's options may send a provider that `auto` uses to its NPU."""
+    provider, kind = pairing.provider, pairing.chip.kind
+    picked = choice.for_provider(provider).options.get(provider.device_key or "")
+    return kind in provider.automatic or bool(
+        provider.automatic and kind == "npu" and picked and picked == pairing.device_value
+    )
 
 
 def _drives_cpu(provider: Provider | None) -> bool:
@@ -208,8 +220,9 @@ def _honouring_options(pairings: list[ProviderDevice], choice: DeviceChoice) -> 
     """An option can pick the device too, and then the report must name the chip that it picks."""
 
     def agrees(pairing: ProviderDevice) -> bool:
-        asked = choice.options.get(pairing.provider.device_key or "")
-        if library := re.search(r"qnn(htp|gpu|cpu)\.\w+$", choice.options.get("backend_path", "").lower()):
+        options = choice.for_provider(pairing.provider).options
+        asked = options.get(pairing.provider.device_key or "")
+        if library := re.search(r"qnn(htp|gpu|cpu)\.\w+$", options.get("backend_path", "").lower()):
             asked = library[1]
         if asked is None or asked in ("ALL", "AUTO"):
             return True

@@ -4,12 +4,14 @@ import hashlib
 import re
 from base64 import b64decode
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from hotlap.backends import onnxruntime, openvino
 from hotlap.backends.interface import Code, Standalone, StoredRoute, Target, compiled_nodes
 from hotlap.backends.providers import coreml, installed, intel, migraphx
+from hotlap.backends.providers.choice import DeviceChoice
 from hotlap.backends.providers.configure import with_options
 from hotlap.backends.providers.provider import Setup
 from hotlap.backends.providers.table import COREML, MIGRAPHX, OPENVINO, OPENVINO_NATIVE, provider_named
@@ -34,6 +36,15 @@ def check_options(folder: Path, recipe: Recipe, given: Collection[str]) -> None:
             f"The plan {folder} sets {refused[0]}, which can name a file, a library or an address, and only you may do "
             f"that. If you trust it, load it with --provider {recipe.options['provider']} --option {refused[0]}=VALUE."
         )
+
+
+def as_tuned(recipe: Recipe, choice: DeviceChoice) -> DeviceChoice:
+    """The environment's options were put into the recipe, and change no plan. They only stand in for its paths."""
+    tuned, standing = recipe.options["options"], choice.for_provider(provider_named(recipe.options["provider"])).options
+    left_out = {key for key in standing if "encryption" in key}  # a plan never holds one
+    outward = {key for key, value in tuned.items() if _reaches_out(key, value)}
+    kept = {key: value for key, value in standing.items() if key in left_out | outward}
+    return replace(choice, options={**kept, **choice.options}, standing_options=())
 
 
 def _reaches_out(key: str, value: str) -> bool:

@@ -194,6 +194,7 @@ VITISAI = Provider(
     install="install AMD's Ryzen AI Software, then install hotlap in the environment that it creates",
     libraries_fix="activate the environment that AMD's Ryzen AI installer created",
     file_keys=("config_file", "xclbin"),
+    opset=17,
     use_cache=vitisai.use_cache,
     adjust=vitisai.adjust,
     prepare=vitisai.add_dll_folders,

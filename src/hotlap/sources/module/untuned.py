@@ -16,6 +16,7 @@ from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.tensors import to_array
 from hotlap.model.signature import Feed
 from hotlap.plans.carried_code import record_as_own
+from hotlap.plans.device_check import MOST_SAMPLES
 from hotlap.plans.module.eager import KIND, ONNX_FILE
 from hotlap.plans.module.model import TunedModule
 from hotlap.plans.module.opening import as_it_is
@@ -32,7 +33,7 @@ def open_untuned_module(
 ) -> TunedModule:
     """The module's export on the best device that works, or eager mode if no export passes."""
     given = read_inputs(opened, samples, to_inputs=to_inputs)
-    staged = stage(opened, given.calls, request, check_all=True)
+    staged = stage(opened, given.calls, request, check_all=True, one_shape=True)
     staged.notes.extend(given.notes)
     eager = Route(Options(staged.device).recipe(), staged.source_model)
     report = {"model": staged.name, "device": eager.recipe.device, "tuned": False, "notes": staged.notes}
@@ -63,17 +64,21 @@ def _exported(staged: ExportedModule, eager: Plan, request: DeviceRequest) -> Tu
     def run(inputs: Tensors) -> list[Any]:
         return runner.run(signature.output_names, feed(inputs), None)
 
-    untuned = open_untuned(staged.onnx, request, [feed(profile.samples[0].inputs)])
+    others = [*(case.inputs for case in (*profile.probes, *profile.samples[1:])), *profile.unkept]
+    untuned = open_untuned(staged.onnx, request, [*map(feed, [profile.samples[0].inputs, *others][:MOST_SAMPLES])])
     route, runner = untuned._router.plan.routes[0], untuned._router.start()
     if route.recipe.device == "cpu" and staged.device != "cpu":
         raise DeviceError("ONNX Runtime cannot use the module's GPU.")
-    # The export was checked on the CPU with optimisation off, which is not how it now runs.
-    try:
-        measured, fault = judge_answers(profile, run, judge_within(export_tolerance(profile)))
-    except Exception as error:
-        raise CheckError(f"Its export fails on {route.recipe.device}: {brief(error)}") from error
-    if fault:
-        raise CheckError(f"Its export is wrong on {route.recipe.device}: {fault}.")
+    # The export was checked against eager mode on the CPU with optimisation off, which is not how it now runs.
+    if untuned.report.get("lower_precision"):
+        measured = untuned.report.get("error")  # from the device's own check, which allows for rounding and near ties
+    else:
+        try:
+            measured, fault = judge_answers(profile, run, judge_within(export_tolerance(profile)))
+        except Exception as error:
+            raise CheckError(f"Its export fails on {route.recipe.device}: {brief(error)}") from error
+        if fault:
+            raise CheckError(f"Its export is wrong on {route.recipe.device}: {fault}.")
     report = {**untuned.report, **eager.report, "device": route.recipe.device, "error": measured}
     plan = replace(eager, routes=[replace(route, model=ONNX_FILE), *eager.routes], report=report)
     return TunedModule(record_as_own(plan), request, profile.interface, lambda: staged.live, runner)
