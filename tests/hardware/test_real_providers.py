@@ -153,6 +153,13 @@ def test_qnn_with_a_dynamic_shape_takes_nothing(qnn, model):
         qnn(scenarios.load, model, graphs.feed())
 
 
+def test_qnn_takes_a_module_at_its_samples_shape_and_leaves_others_to_eager_mode(qnn, tmp_path):
+    pytest.importorskip("torch")
+    report, errors, calls = qnn(scenarios.module, tmp_path / "unused")
+    assert (report["provider"], report["lower_precision"], calls) == ("qnn", "fp16", [1, 1])
+    assert errors[0] < 5e-3 and errors[1] == 0
+
+
 def test_openvino_runs_at_full_precision_and_never_serves_old_weights(openvino, model):
     first, second = (openvino(scenarios.load, model, graphs.feed()) for _ in range(2))
     changed = openvino(scenarios.load, graphs.dense(model, seed=1), graphs.feed())
@@ -226,6 +233,14 @@ def test_tune_on_webgpu_then_run_the_plan_with_and_without_it(webgpu, model, tmp
         status, ran = hotlap_json(*run)
         assert status == 0 and ran["provider"] is None and ran["fallbacks"][0]["provider"] == "webgpu"
         assert hotlap_json(*run, "--provider", "webgpu")[0] == 3
+
+
+@pytest.mark.slow
+def test_the_check_of_devices_passes_on_webgpu(webgpu, tmp_path):
+    arguments = ("--check", "--no-trials", "--provider", "webgpu", "-o", tmp_path / "report.json")
+    status, report = hotlap_json("devices", *arguments, **SOFTWARE_ADAPTER)
+    assert status == 0 and report == json.loads((tmp_path / "report.json").read_text()), report
+    assert all(check["nodes"]["WebGpuExecutionProvider"] for check in report["checks"]) and report["checks"]
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
 """Devices in a terminal."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from hotlap.backends.providers.provider import CPU_PROVIDER
 from hotlap.backends.providers.survey import Device, ProviderStatus, device_from_json
 from hotlap.hardware.memory import format_bytes
 from hotlap.report import text
@@ -24,6 +26,37 @@ def show_devices(document: dict[str, Any]) -> None:
         _show_machine(console, [device_from_json(each) for each in document["devices"] if each.get("hardware") == name])
     for problem in document["problems"]:
         console.print(Text.assemble("\n", (f"{problem['reason']}.", "yellow"), f"\nfix: {problem['fix']}"))
+
+
+def show_check(check: dict[str, Any]) -> None:
+    """One line, as each step of `--check` ends."""
+    nodes, precision = check.get("nodes", {}), check.get("lower_precision")
+    facts = [
+        check["reason"],
+        check.get("recipe"),
+        "median_ms" in check and f"{check['median_ms']:.3g} ms",
+        "error" in check and f"error {check['error']:.1g}",
+        precision and f"in {precision}",
+        nodes and f"{sum(nodes.values()) - nodes.get(CPU_PROVIDER, 0)} of {sum(nodes.values())} nodes",
+    ]
+    colour = {"ok": "green", "failed": "red"}.get(check["status"], "dim")
+    where = f"{check['device']} {check['provider']}  {check['model']:<14}{check['step']:<6}"
+    console = text.console()
+    console.soft_wrap = True
+    console.print(
+        Text.assemble((f"{check['status']:<8}", colour), where, ", ".join(str(fact) for fact in facts if fact))
+    )
+
+
+def show_verdict(document: dict[str, Any], path: Path) -> None:
+    checked = {check["device"] for check in document["checks"]}
+    failed = sum(check["status"] == "failed" for check in document["checks"])
+    console = text.console()
+    console.soft_wrap = True
+    if others := [device["id"] for device in document["devices"] if device["id"] not in checked]:
+        console.print(Text(f"Not checked: {', '.join(others)}.", "yellow"))
+    verdict = f"{failed} of {len(document['checks'])} checks failed" if failed else "Every check passed"
+    console.print(Text(f"{verdict}. Wrote {path}, which is what to attach to a bug report."))
 
 
 def _show_machine(console: Console, devices: Sequence[Device]) -> None:

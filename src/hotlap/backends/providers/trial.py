@@ -23,7 +23,6 @@ from hotlap.model.onnx_file import read_onnx
 from hotlap.system.runtimes import import_runtime
 
 PYTORCH = "pytorch"
-_FULL_PRECISION_ERROR, _LOWER_PRECISION_ERROR = 1e-4, 0.05
 
 
 def main(provider: str, chip_json: str, result_file: str) -> None:
@@ -69,7 +68,7 @@ def _try_pytorch(chip: Chip) -> str | None:
 
 def _check(output: np.ndarray, expected: np.ndarray, *, exact: bool) -> None:
     error = np.linalg.norm(output - expected) / np.linalg.norm(expected)
-    if not error <= (_FULL_PRECISION_ERROR if exact else _LOWER_PRECISION_ERROR):
+    if not error <= small_models.allowed_error(exact):
         raise DeviceError(f"a tiny model ran, but its answer was off by {error:.2%}. Fix: update the device's driver")
 
 
