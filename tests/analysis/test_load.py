@@ -34,7 +34,7 @@ def clock(monkeypatch):
         def wait(self, timeout=None):
             clock.spend(timeout)
 
-    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=clock.read))
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=clock.read, sleep=clock.spend))
     monkeypatch.setattr(load, "threading", SimpleNamespace(**{**vars(threading), "Event": Event}))
     monkeypatch.setattr(load, "_WAKE_EARLY", 0.0)
     return clock

@@ -10,12 +10,14 @@ import time
 
 from remote.servers import HERE, lacking, write_script
 
-# As ExecuTorch's CI uses the tool, and with the worst of what is not known: -E always exits 0 and drops stderr.
+# As ExecuTorch's CI uses the tool, and with the worst of what is not known: -E always exits 0, drops stderr,
+# and takes only one plain line.
 _FARM = """#!/bin/sh
 [ ! -e "$0.unreserved" ] || { echo "[ERROR] No device is assigned"; exit 1; }
 echo "[INFO] Connected"
 case $1 in
   -E) [ $# = 2 ] || exit 2
+      [ "$(printf %s "$2" | tr -d '\\n$\\042\\047')" = "$2" ] || exit 0
       PATH="${0%/*}:${0%/*}/system" sh -c "$2" 2>/dev/null | sh -c 'echo $$ >"$0.relay"; exec cat' "$0" ;;
   -U) [ $# = 3 ] && [ -f "$2" ] && [ -d "$3" ] && cp "$2" "$3/" || exit 1 ;;
   -D) [ $# = 3 ] && [ -d "$2" ] && mkdir -p "$3" && cp -R "$2" "$3/" || exit 1 ;;

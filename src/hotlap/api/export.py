@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("hotlap")
 
-OLDEST_OPSET = 11
-
 
 def export(
     module: Any,
@@ -57,7 +55,7 @@ def export(
     from hotlap.sources.module.export import export_onnx, export_program
 
     lowering = _lowering(target, backend, chipset, opset)
-    opset = _checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
+    opset = conversion.checked_opset(conversion.DEFAULT_OPSET if opset is None else opset)
     opened = open_module(module, weights, allow_pickle)
     given = read_inputs(opened, samples, shapes=shapes, to_inputs=to_inputs)
     profile = profile_module(opened.module, given.calls, input_names=input_names, output_names=output_names)
@@ -94,12 +92,3 @@ def _lowering(target: Path, backend: str | None, chipset: str | None, opset: int
     lowering = Lowering.of(backend, chipset)
     lowering.require()
     return lowering
-
-
-def _checked_opset(opset: int) -> int:
-    import onnx
-
-    newest = onnx.defs.onnx_opset_version()
-    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= newest:
-        raise InputError(f"The opset must be from {OLDEST_OPSET} to {newest}, not {opset}.")
-    return opset

@@ -5,6 +5,7 @@ from typing import Any
 
 from hotlap.backends.request import device_request
 from hotlap.errors import InputError, import_extra
+from hotlap.model.pytorch import is_module
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.sources.kinds import open_source
@@ -26,6 +27,7 @@ def load(
     compile_cache: bool | None = None,
     module: Any = None,
     to_inputs: Callable[[Any], Any] | None = None,
+    opset: int | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
     allow_code: bool = False,
@@ -37,6 +39,8 @@ def load(
     the code in a plan that you did not make on this machine.
     """
     request = device_request(locals())
+    if opset is not None and not is_module(model):
+        raise InputError("opset= is for exporting a PyTorch module. An ONNX file or a plan keeps its own.")
     if module is None:
         source = open_source(model, weights, allow_pickle, if_random="refuse")
         return source.load(InputRequest(samples, to_inputs=to_inputs), request)

@@ -27,6 +27,8 @@ class DeviceRequest:
     """Only recorded here: the caller holds the mode with `hardware.power.power_mode`."""
     allow_code: bool = False
     """Whether a plan may run code that this user did not make here."""
+    opset: int | None = None
+    """For a module's export."""
 
     @cached_property
     def choice(self) -> DeviceChoice:

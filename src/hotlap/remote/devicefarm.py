@@ -1,5 +1,6 @@
 """devicefarm://, through Samsung's devicefarm-cli, on the device that the user has reserved with it."""
 
+import base64
 import contextlib
 import math
 import posixpath
@@ -32,6 +33,11 @@ done
 """
 
 
+def _one_line(script: str) -> str:
+    """The tool is closed, and is known to pass on only single lines with no quotes or $ in them."""
+    return f"echo {base64.b64encode(script.encode()).decode()} | base64 -d | sh"
+
+
 class DeviceFarm(Transport):
     address = "devicefarm://"
     umask = "000"  # its transfers may run as another user: Samsung's own scripts open their folders to all
@@ -48,7 +54,7 @@ class DeviceFarm(Transport):
     def shell(self, script: str, timeout: float, on_line: Callable[[str], None] | None = None) -> Finished:
         with self._turn:
             script = f"{self._lease(timeout)}\n{script}\n{self._lease(0)}"
-            return call([self._program, "-E", script], timeout, on_line=on_line)
+            return call([self._program, "-E", _one_line(script)], timeout, on_line=on_line)
 
     def _lease(self, seconds: float) -> str:
         if not self._watched:
@@ -58,7 +64,7 @@ class DeviceFarm(Transport):
 
     def _transfer(self, arguments: list[str], seconds: float) -> Finished:
         with self._turn:
-            call([self._program, "-E", self._lease(seconds) or ":"], self.patience)
+            call([self._program, "-E", _one_line(self._lease(seconds) or ":")], self.patience)
             return call([self._program, *arguments], seconds)
 
     @contextlib.contextmanager

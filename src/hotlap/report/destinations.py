@@ -7,7 +7,7 @@ from hotlap.errors import InputError
 from hotlap.system.files import replacing_file
 from hotlap.system.settings import StrPath
 
-_SUFFIXES = {".html": (".html", ".htm"), ".csv": (".csv",)}
+_SUFFIXES = {".html": (".html", ".htm"), ".csv": (".csv",), ".json": (".json",)}
 
 
 def check(file: StrPath, suffix: str) -> Path:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
-from hotlap.errors import CheckError
+from hotlap.errors import CheckError, InputError
 from hotlap.model.pytorch import finishing, strictness
 from hotlap.model.pytorch.checking import Checker, Verdict, axis_label, require_time
 from hotlap.model.pytorch.checking import Judge as Judge
@@ -29,6 +30,7 @@ from hotlap.model.pytorch.strictness import Sizes
 
 DEFAULT_OPSET = 18
 """The one that the dynamo exporter writes natively, and that ONNX Runtime, OpenVINO and the vendors' providers take."""
+OLDEST_OPSET = 11
 _BYTES_A_SECOND = 100 << 20  # of weights: no export has been quicker
 CAPTURE_SECONDS = 1.0  # the least that torch.export takes, most of it for imports
 
@@ -46,6 +48,13 @@ class Conversion:
     error: float
     checked_sizes: dict[str, list[int]]
     cut_short: bool  # with more time, it might cover more sizes
+
+
+def checked_opset(opset: int) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= newest:
+        raise InputError(f"The opset must be from {OLDEST_OPSET} to {newest}, not {opset}.")
+    return opset
 
 
 def convert(

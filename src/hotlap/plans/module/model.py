@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from hotlap.backends.interface import Run, Runner
+from hotlap.backends.pytorch import devices
 from hotlap.backends.pytorch.bound import Shortcut, shortcut
 from hotlap.backends.pytorch.build import TorchRun
 from hotlap.backends.pytorch.options import Options, is_plain_eager, options_if_torch
@@ -306,7 +307,7 @@ def placed_call(arguments: Arguments, feed: Feed, device: torch.device) -> Call:
 def timed_call(module: torch.nn.Module, call: Call, device: torch.device) -> Timed:
     if device.type == "cpu":
         return call_without_gradients, (module, (), *call)
-    synchronize = partial(torch.cuda.synchronize, device) if device.type == "cuda" else torch.mps.synchronize
+    synchronize = partial(devices.synchronize, str(device))
 
     def call_and_wait() -> None:
         call_without_gradients(module, (), *call)

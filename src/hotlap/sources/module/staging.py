@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from hotlap.model.pytorch.profile import ModuleProfile, profile_module
 from hotlap.model.signature import Signature, ValueSpec
 from hotlap.plans.carried_code import record_classes
 from hotlap.plans.module.eager import FORMAT_VERSION, ONNX_FILE, PROGRAM_FILE, Live
+from hotlap.sources.module.device_form import at_first_opset, for_the_device
 from hotlap.system import trust
 from hotlap.system.cache import LABEL_FILE, entry_lock
 from hotlap.system.files import DiskFull, folder_digests, json_digest, replacing_folder, write_json
@@ -110,6 +111,7 @@ def stage(
     before_export: Callable[[str], None] | None = None,
     *,
     check_all: bool = False,
+    one_shape: bool = False,
     deadline: float = math.inf,
 ) -> ExportedModule:
     """`before_export` is told eager mode's device, unless the export is in the cache.
@@ -120,6 +122,7 @@ def stage(
     # Running a module may change it, so each step gets a copy.
     seconds = math.inf if check_all else min(_STUDY_SECONDS, (deadline - time.monotonic()) / 20)
     profile = profile_module(private_copy(opened.module), calls, seconds=seconds)
+    profile, opsets = for_the_device(profile, request, one_shape)
     with seeded(0) if profile.portable.seed is not None else contextlib.nullcontext():
         digest = module_digest(private_copy(opened.module), calls)
     device, gpu = devices.eager_device(request, profile.device), devices.requested_gpu(request, profile.device)
@@ -129,6 +132,7 @@ def stage(
         FORMAT_VERSION,
         _CHECKS_VERSION,
         check_all,
+        opsets,
         digest,
         calls_digest(calls),
         profile.interface.to_json(),
@@ -142,7 +146,7 @@ def stage(
         with entry_lock(folder):
             if not (record := _recall(folder)) and before_export:
                 before_export(device)
-            record = record or _export(opened.name, profile, folder, wants_onnx, device != "cpu", deadline)
+            record = record or _export(opened.name, profile, folder, wants_onnx, device != "cpu", deadline, opsets)
             held = PinnedFiles()
             held.hold(folder, record["files"])
     except DiskFull:
@@ -198,7 +202,7 @@ def _recall(folder: Path) -> dict[str, Any] | None:
 
 
 def _export(
-    name: str, profile: ModuleProfile, folder: Path, wants_onnx: bool, on_gpu: bool, deadline: float
+    name: str, profile: ModuleProfile, folder: Path, wants_onnx: bool, on_gpu: bool, deadline: float, opsets: list[int]
 ) -> dict[str, Any]:
     from hotlap.model.pytorch.checking import OutOfTime, require_time
     from hotlap.model.pytorch.conversion import CAPTURE_SECONDS, convert
@@ -211,7 +215,9 @@ def _export(
         try:
             if not wants_onnx:
                 raise CheckError("The module runs on a GPU, and this build of ONNX Runtime has no GPU provider.")
-            converted = convert(profile, scratch / ONNX_FILE, judge, narrow=True, deadline=deadline)
+            converted = at_first_opset(
+                opsets, partial(convert, profile, scratch / ONNX_FILE, judge, narrow=True, deadline=deadline)
+            )
             profile, provisional = converted.profile, converted.cut_short
         except (CheckError, DeviceError) as error:
             provisional = isinstance(error, DeviceError)
