@@ -7,6 +7,7 @@ from typing import Any
 from hotlap.backends.request import device_request
 from hotlap.backends.session_request import SessionRequest, is_session_options
 from hotlap.errors import InputError, import_extra
+from hotlap.model.pytorch import is_module
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.session_settings import on_first_provider
@@ -35,6 +36,7 @@ def load(
     compile_cache: bool | None = None,
     module: Any = None,
     to_inputs: Callable[[Any], Any] | None = None,
+    opset: int | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
     allow_code: bool = False,
@@ -64,6 +66,8 @@ def load(
     keywords = {"disabled_optimizers": disabled_optimizers, "read_config_from_model": read_config_from_model}
     session = SessionRequest.of(sess_options, providers, provider_options, threads, enable_fallback, **keywords)
     model, request = path_or_bytes if model is None else model, device_request(given, session=session)
+    if opset is not None and not is_module(model):
+        raise InputError("opset= is for exporting a PyTorch module. An ONNX file or a plan keeps its own.")
     if module is None:
         source = open_source(model, weights, allow_pickle, if_random="refuse")
         inputs = InputRequest(samples, to_inputs=to_inputs)

@@ -30,6 +30,8 @@ class DeviceRequest:
     """Whether a plan may run code that this user did not make here."""
     session: SessionRequest | None = None
     """For `load` alone, since it cannot be sent to another process."""
+    opset: int | None = None
+    """For a module's export."""
 
     @cached_property
     def choice(self) -> DeviceChoice:
