@@ -28,6 +28,14 @@ class Accuracy:
     samples: int
     unverifiable: list[str] = field(default_factory=list)
     metric_value: float | None = None
+    drop_score: float = 0.0
+    """With a limit on the drop in accuracy, what these outputs take of it. All of it is the tolerance."""
+    exempt: list[str] = field(default_factory=list)
+    """The outputs that this score judges in place of their error."""
+
+    @property
+    def judged(self) -> list[OutputError]:
+        return [output for output in self.outputs if output.name not in self.exempt]
 
     @property
     def error(self) -> float:
@@ -41,15 +49,15 @@ class Accuracy:
         if not self.outputs or any(output.fault for output in self.outputs):
             return math.inf
         if self.metric_value is not None:
-            return self.metric_value
-        return max(output.least_tolerance for output in self.outputs)
+            return max(self.metric_value, self.drop_score)
+        return max([self.drop_score, *(output.least_tolerance for output in self.judged)])
 
     @property
     def upper_error(self) -> float:
         """Two standard errors above the error, which is far above it when a few samples hold most of it."""
         if self.metric_value is not None:
             return self.metric_value
-        return max((output.error + 2 * output.uncertainty for output in self.outputs), default=0.0)
+        return max((output.error + 2 * output.uncertainty for output in self.judged), default=0.0)
 
     @property
     def safe_tolerance(self) -> float:
@@ -63,7 +71,9 @@ class Accuracy:
         """Why it does not pass."""
         if not self.outputs:
             return "no output can be checked"
-        worst = max(self.outputs, key=lambda output: output.least_tolerance)
+        if self.drop_score and self.drop_score == self.least_tolerance:
+            return "it moves the answers too far for these labels to show the drop allowed"
+        worst = max(self.judged, key=lambda output: output.least_tolerance)
         if self.metric_value is not None and not worst.fault:
             return f"the metric is {self.metric_value:.2g}, over {tolerance:g}"
         return worst.explain(tolerance)

@@ -6,7 +6,7 @@ import os
 import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,6 +14,8 @@ import numpy as np
 
 from hotlap.errors import InputError
 from hotlap.model import sample_files
+from hotlap.model.labels import GivenLabels, leading_size
+from hotlap.model.labels import Labels as Labels
 from hotlap.model.signature import Feed, Signature, ValueSpec, as_array, format_shape
 
 T = TypeVar("T")
@@ -21,17 +23,10 @@ T = TypeVar("T")
 MAX_EXAMPLES = 10_000
 """How much of an iterable is read; it may be endless."""
 MAX_CALLS = 5_000_000
+CUT_FOR_LABELS = "The one example was cut into calls, so that some labels could be held out. batch= sets their rows."
 
 _NOT_A_BATCH = re.compile(r"seq|time|len|step|token", re.IGNORECASE)
 _OTHER_FORMS = "Give the arrays one more leading axis (a stack of calls), or use a folder with one file for each call."
-
-
-@dataclass(frozen=True)
-class Labels:
-    by_call: list[list[Any]]
-    """For each call, the right answer for each of its rows, as the user wrote it: a class's name or a number."""
-    classes: Sequence[str] = ()
-    """The classes' names in the order of the model's scores, where its files give them."""
 
 
 @dataclass(frozen=True)
@@ -50,30 +45,37 @@ def read_samples(
     batch: int | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     most: int | None = None,
+    labels: Any = None,
 ) -> Samples:
     """Read any of the documented forms. Every feed that comes back is valid for the signature.
 
     Of an array, a list or a folder with more than `most` calls, that many are picked at random.
     """
+    given = GivenLabels(labels)
+
+    def named(example: Any) -> Feed:
+        return _name(to_inputs(example) if to_inputs else example, signature)
+
     if isinstance(samples, str | os.PathLike):
         path = Path(samples).expanduser()
-        if not path.is_dir():
-            return _cut(sample_files.read_call(path, signature), signature, batch, most)
-        calls, notes = _pick(sample_files.calls_in_folder(path), most)
-        feeds = [_valid(signature, sample_files.read_call(call, signature), call.name) for call in calls]
-        return Samples(feeds, notes=notes)
+        if path.is_dir():
+            return _read_folder(path, signature, most, given)
+        return _cut(read_labelled_call(path, signature, given), signature, batch, most, given)
     if isinstance(samples, np.lib.npyio.NpzFile):
-        return _cut(sample_files.name_arrays(dict(samples), signature), signature, batch, most)
+        return _cut(sample_files.name_arrays(given.without(dict(samples)), signature), signature, batch, most, given)
     if _is_one_example(samples):
-        feed = _name(to_inputs(samples) if to_inputs else samples, signature)
-        if batch is not None or _is_stack(feed, signature):
-            return _cut({name: as_array(value, name) for name, value in feed.items()}, signature, batch, most)
-        return Samples([_copied(_valid(signature, feed, "The sample"))])
+        feed = named(given.without(samples))
+        is_cut = batch is not None or _is_stack(feed, signature)
+        if is_cut or given.are_many:
+            cut = _cut({name: as_array(value, name) for name, value in feed.items()}, signature, batch, most, given)
+            return cut if is_cut or len(cut.feeds) == 1 else replace(cut, notes=[*cut.notes, CUT_FOR_LABELS])
+        feed = _copied(_valid(signature, feed, "The sample"))
+        return Samples([feed], labels=given.beside(1, [0], lambda _: leading_size(feed.values())))
     feeds, size = [], 0
     numbers, notes = _pick(range(len(samples)), most) if isinstance(samples, list) else ([], [])
     examples = [(at, samples[at]) for at in numbers] if notes else enumerate(itertools.islice(samples, MAX_EXAMPLES))
     for index, example in examples:
-        feed = _valid(signature, _name(to_inputs(example) if to_inputs else example, signature), f"Sample {index}")
+        feed = _valid(signature, named(given.without(example)), f"Sample {index}")
         feeds.append(_copied(feed))
         size += byte_size(feed)
         if size > sample_files.MAX_BYTES:
@@ -81,9 +83,31 @@ def read_samples(
     if not feeds:
         raise InputError("The samples are empty. Give at least one example, or none to have inputs generated.")
     stopped = len(feeds) == MAX_EXAMPLES or size > sample_files.MAX_BYTES
-    return Samples(
-        feeds, notes=[f"Only the first {len(feeds):,} examples were read."] if stopped and not notes else notes
-    )
+    if notes:
+        found = given.beside(len(samples), numbers[: len(feeds)], lambda at: leading_size(named(samples[at]).values()))
+        return Samples(feeds, notes=notes, labels=found)
+    count = None if stopped and len(numbers) != len(feeds) else len(feeds)
+    found = given.beside(count, range(len(feeds)), lambda at: leading_size(feeds[at].values()))
+    return Samples(feeds, notes=[f"Only the first {len(feeds):,} examples were read."] * stopped, labels=found)
+
+
+def read_labelled_call(path: Path, signature: Signature, labels: GivenLabels) -> Feed:
+    """One file's arrays by input name, less the one that holds its labels."""
+    if path.is_dir():
+        return dict(labels.without(sample_files.read_call(path, signature)))
+    return sample_files.name_arrays(labels.without(sample_files.read_arrays(path)), signature)
+
+
+def _read_folder(folder: Path, signature: Signature, most: int | None, labels: GivenLabels) -> Samples:
+    files = sample_files.calls_in_folder(folder)
+    picked, notes = _pick(range(len(files)), most)
+    feeds = [_valid(signature, read_labelled_call(files[at], signature, labels), files[at].name) for at in picked]
+
+    def rows_in(at: int) -> int:
+        feed = sample_files.read_call(files[at], signature) if notes else feeds[at]
+        return leading_size(feed[name] for name in signature.input_names if name in feed)
+
+    return Samples(feeds, notes=notes, labels=labels.beside(len(files), picked, rows_in))
 
 
 def _pick(calls: Sequence[T], most: int | None) -> tuple[Sequence[T], list[str]]:
@@ -162,7 +186,7 @@ def _is_stack(arrays: Feed, signature: Signature) -> bool:
     )
 
 
-def _cut(arrays: Feed, signature: Signature, batch: int | None, most: int | None) -> Samples:
+def _cut(arrays: Feed, signature: Signature, batch: int | None, most: int | None, labels: GivenLabels) -> Samples:
     """Split a single file's arrays into calls."""
     signature.check_names(list(arrays))
     specs = [spec for spec in signature.inputs + signature.defaults if spec.name in arrays]
@@ -180,19 +204,24 @@ def _cut(arrays: Feed, signature: Signature, batch: int | None, most: int | None
     if extra_axes == {0, 1}:
         raise InputError(f"Some sample arrays are stacks of calls and some are not. {_OTHER_FORMS}")
     if extra_axes == {1}:
-        indices, notes = _pick(range(_common_length(arrays)), most)
-        calls = ({name: array[index] for name, array in arrays.items()} for index in indices)
-        return Samples([_valid(signature, call, "The samples") for call in calls], notes=notes)
+        indices, notes = _pick(range(count := _common_length(arrays)), most)
+        feeds = [
+            _valid(signature, {name: array[at] for name, array in arrays.items()}, "The samples") for at in indices
+        ]
+        rows = leading_size(feeds[0].values())
+        return Samples(feeds, "calls", notes, labels.beside(count, indices, lambda _: rows))
     one_call = all(spec.shape is not None and all(isinstance(axis, int) for axis in spec.shape[:1]) for spec in specs)
     if one_call and batch is None and all(spec.fits(arrays[spec.name].shape) for spec in specs):
-        return Samples([_valid(signature, arrays, "The samples")], "rows")
+        feed = _valid(signature, arrays, "The samples")
+        return Samples([feed], "rows", labels=labels.beside(1, [0], lambda _: leading_size(feed.values())))
     rows = _rows_per_call(specs, batch)
     count = _common_length(arrays)
     if count % rows and any(spec.shape and isinstance(spec.shape[0], int) for spec in specs):
         raise InputError(f"The model takes exactly {rows} rows a call, which does not divide the samples' {count}.")
     starts, notes = _pick(range(0, count, rows), most)
     calls = ({name: array[start : start + rows] for name, array in arrays.items()} for start in starts)
-    return Samples([_valid(signature, call, "The samples") for call in calls], "rows", notes)
+    found = labels.beside(-(-count // rows), [at // rows for at in starts], lambda at: min(rows, count - at * rows))
+    return Samples([_valid(signature, call, "The samples") for call in calls], "rows", notes, found)
 
 
 def _common_length(arrays: Feed) -> int:

@@ -71,7 +71,7 @@ def verdict(report: dict[str, Any]) -> str:
     measure = f"{report['metric']} error" if report["metric"] else "error"
     if unlike := report.get("unlike_error"):
         evidence += f" and {text.error(unlike)} on inputs unlike them"
-    accuracy = f"{measure} {text.error(report['error'])} on {evidence} (tolerance {report['tolerance']:g})"
+    accuracy = f"{measure} {text.error(report['error'])} on {evidence} ({limits(report)})"
     cached = " [cached]" if report.get("cached") else ""
     if report["baseline_won"]:
         better = {"memory": "smaller", "energy": "more frugal"}.get(report["goal"], "faster")
@@ -87,8 +87,24 @@ def verdict(report: dict[str, Any]) -> str:
     return f"{report['model']}: {speed}, {accuracy}.{cached}"
 
 
+def limits(report: dict[str, Any]) -> str:
+    """What the winner was held to."""
+    named = {"tolerance": report["tolerance"], "max drop": report.get("max_drop")}
+    return ", ".join(f"{name} {value:g}" for name, value in named.items() if value is not None)
+
+
+def _accuracy(report: dict[str, Any]) -> str:
+    accuracy, samples = report["accuracy"], report["samples"]
+    low, high = accuracy["drop_interval"]
+    return (
+        f"Accuracy {accuracy['source']:.2f}% → {accuracy['tuned']:.2f}% on {samples['labels']:,} "
+        f"{'held-out ' * bool(samples['held_out'])}labels: a drop of {accuracy['drop']:.2f} points "
+        f"(95%: {low:.2f} to {high:.2f})."
+    )
+
+
 def details(report: dict[str, Any]) -> list[str]:
-    lines = []
+    lines = [_accuracy(report)] if "accuracy" in report else []
     if (share := report.get("fast_route_share", 1)) < 1:
         lines.append(f"{share:.0%} of the held-out calls take the fast route. The speed-up includes the others.")
     if load := report.get("throughput"):

@@ -9,6 +9,7 @@ from hotlap.backends.interface import Target
 from hotlap.backends.registry import backend_of
 from hotlap.errors import CheckError, DeviceError, brief
 from hotlap.executors.race import Lane, turn_seconds
+from hotlap.measure.drop import Drop
 from hotlap.measure.error import Accuracy
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.model.signature import Feed
@@ -29,6 +30,8 @@ _ROUNDS = 6  # the fewest whose extremes are a 95% interval
 _WRAPPER_MATTERS_BELOW = 1e-3
 _MOST_TIMED = 48
 _CLEAR_GAIN, _NARROW = 1.3, 1.25
+_LEAST_STEP_AFTER_A_DROP, _LAST_STEP = 1.5, 0.1
+"""Each recipe that meets the held-out labels may pass by luck, so few should."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,24 @@ class Verdict:
     fast_share: float
     """Of the held-out calls, those that the winner itself answered."""
     unlike_errors: dict[str, float]
+    drop: Drop | None
+    """On the held-out labels, whichever route answered."""
 
 
 class Rejected(Exception):
-    def __init__(self, status: str, reason: str, needed: float = 0.0) -> None:
+    def __init__(self, status: str, reason: str, needed: float = 0.0, *, by_labels: bool = False) -> None:
         """`needed` is the tolerance that would have passed, where that is known."""
         super().__init__(reason)
-        self.status, self.needed = status, needed
+        self.status, self.needed, self.by_labels = status, needed, by_labels
 
 
 def _is_settled(speedup: Ratio) -> bool:
     """Whether more rounds would change neither the verdict nor, by much, the figure."""
     return speedup.low > _CLEAR_GAIN and speedup.high < _NARROW * speedup.low
+
+
+def _used_tolerance(accuracy: Accuracy) -> float:
+    return accuracy.least_tolerance if accuracy.exempt else accuracy.error
 
 
 class Confirmation:
@@ -97,7 +106,9 @@ class Confirmation:
             + state.sizes.seconds
             + 1
         )
-        return limits + self._seconds_to_close() + self._seconds_to_race() + 2 * state.open_seconds
+        once = limits + self._seconds_to_close() + self._seconds_to_race() + 2 * state.open_seconds
+        # The trials can only forecast what the labels will say.
+        return once + (limits + self._seconds_to_check() if state.split.max_drop and leader.recipe.lossy else 0)
 
     # Choosing
 
@@ -131,6 +142,8 @@ class Confirmation:
                     least = _LEAST_FIRST_STEP if ceiling == math.inf else _LEAST_STEP
                     step = min(least, state.tolerance / rejection.needed) if rejection.needed else _SAFER
                     ceiling = max(step, 0.5) * trial.needed_tolerance
+                    if rejection.by_labels and not state.has_time(self.reserve_seconds()):
+                        ceiling = _LAST_STEP * trial.needed_tolerance  # there is no time for another miss
                     ranked = self._add_safer(ceiling)
         if confirmed:
             return max(confirmed, key=lambda verdict: verdict.winner.speed)
@@ -212,14 +225,13 @@ class Confirmation:
         state.close_builder()
         worker = state.baseline_lane().worker
         state.complete &= (in_time := state.has_time(self._seconds_to_check() + 1))
-        accuracy, _ = self._check(worker, lossy=False, only_fresh=not in_time)
+        accuracy, _, drop = self._check(worker, lossy=False, only_fresh=not in_time)
         lane = state.lane(worker, trial.recipe, state.split.fresh.feeds[:_MOST_TIMED])
         state.race([lane], _ROUNDS if state.has_time(self._seconds_to_race() + 1) else 2)
         winner = replace(trial, accuracy=accuracy, latency=lane.latency, speedup=Ratio(1, 1, 1), energy=lane.energy)
-        plan = with_probes(state, self._assemble(self._general, trial), accuracy.error)
-        return Verdict(
-            plan, winner, True, lane.latency, self._doubts, dict.fromkeys(("winner", "baseline"), lane.seconds), 1, {}
-        )
+        plan = with_probes(state, self._assemble(self._general, trial), _used_tolerance(accuracy))
+        rounds = dict.fromkeys(("winner", "baseline"), lane.seconds)
+        return Verdict(plan, winner, True, lane.latency, self._doubts, rounds, 1, {}, drop)
 
     def _confirm(self, trial: Trial) -> Verdict:
         state = self._state
@@ -229,14 +241,14 @@ class Confirmation:
         state.close()
         plan = self._assemble(routes, trial)
         with self._open(plan) as worker:
-            accuracy, fast = self._check(worker, trial.recipe.lossy)
+            accuracy, fast, drop = self._check(worker, trial.recipe.lossy)
             lanes = self._time(plan, trial, worker, fast)
         winner, speedup, share = lanes[0], lanes[0].speedup_over(lanes[1]), sum(fast) / len(fast)
         if self._baseline_competes:
             self._require_gain(lanes, share)
         notes = [f"Some sizes of '{axis}' take a slower path: {why}." for axis, why in limited.failures.items()]
         return Verdict(
-            with_probes(state, plan, accuracy.error),
+            with_probes(state, plan, _used_tolerance(accuracy)),
             replace(trial, accuracy=accuracy, latency=winner.latency, speedup=speedup, energy=winner.energy),
             False,
             winner.latency * speedup.value,
@@ -244,6 +256,7 @@ class Confirmation:
             {"winner": winner.seconds, "baseline": lanes[1].seconds},
             share,
             limited.unlike_errors,
+            drop,
         )
 
     def _limited(self, trial: Trial) -> Limited:
@@ -293,8 +306,8 @@ class Confirmation:
     def _open(self, plan: Plan) -> Worker:
         return self._state.candidate(self._state.source.open_saved, plan.folder, self._state.request.device)
 
-    def _check(self, worker: Worker, lossy: bool, only_fresh: bool = False) -> tuple[Accuracy, list[bool]]:
-        """Every sample must pass. Returns the accuracy on the held-out calls that the winner took, and which those are.
+    def _check(self, worker: Worker, lossy: bool, only_fresh: bool = False) -> tuple[Accuracy, list[bool], Drop | None]:
+        """Every sample must pass. Returns the error on the held-out calls that the winner took, those, and the drop.
 
         Calls that were handed on are judged apart, or their exact answers would dilute the winner's error.
         """
@@ -307,7 +320,7 @@ class Confirmation:
         def judge(count: int, route_is_fast: bool) -> Accuracy | None:
             chosen = [at < count and each == route_is_fast for at, each in enumerate(fast)]
             given: list[Any] = [each for each, is_chosen in zip(outputs, chosen, strict=True) if is_chosen]
-            return split.judge(every.where(chosen), given) if given else None
+            return split.judge(every.where(chosen), given, forecast=False) if given else None
 
         if not (fresh := judge(len(split.fresh), True)):
             raise Rejected("ok", "it can vouch for none of the held-out calls")
@@ -322,7 +335,19 @@ class Confirmation:
         if unfitted and (upper := unfitted.upper_error) > state.tolerance:
             reason = f"the error varies so much by sample that it may be {upper:.2g} on others"
             raise Rejected("inaccurate", reason, upper)
-        return fresh, fast[: len(split.fresh)]
+        return fresh, fast[: len(split.fresh)], self._drop(outputs[: len(split.fresh)])
+
+    def _drop(self, outputs: list[list[Any]]) -> Drop | None:
+        """A drop is shown to be within the limit when all of its interval is."""
+        state = self._state
+        if not state.split.objective:
+            return None
+        drop, limit = state.split.objective.drop(outputs), state.split.max_drop
+        if limit and (upper := drop.interval[1]) > limit:
+            reason = f"accuracy drops by {drop.points:.2g} points and may by {upper:.3g}, over {limit:g}"
+            needed = state.tolerance * max(upper / limit, _LEAST_STEP_AFTER_A_DROP)
+            raise Rejected("inaccurate", reason, needed, by_labels=True)
+        return drop
 
     def _time(self, plan: Plan, trial: Trial, first: Worker, fast: list[bool]) -> list[Lane]:
         """The plan, the baseline as users call it and, where Model's lighter call flatters, the baseline in one.

@@ -18,18 +18,21 @@ from hotlap.plans.plan import Plan
 from hotlap.search.confirm import Confirmation
 from hotlap.search.finalists import rank_finalists
 from hotlap.search.sizes import Sizes
-from hotlap.search.split import SampleSplit, split_samples
+from hotlap.search.split import SampleSplit, calls_needed, split_samples
 from hotlap.search.state import OutOfTime, SearchState, fatal, valid_part
 from hotlap.search.strategy import explore
 from hotlap.search.summary import summarize
 from hotlap.search.trial_cache import TrialCache
 from hotlap.sources.request import DEFAULT_TOLERANCE, DEFAULT_TOLERANCE_WITHOUT_SAMPLES, Progress, Request
 from hotlap.sources.staged import StagedSource
+from hotlap.system.files import json_digest
 from hotlap.system.permissions import close_to_others
 from hotlap.system.worker import Worker, WorkerError
 
 _REFERENCE_SHARE, _SIZES_SHARE = 0.12, 0.025
 """Of the budget. The confirmation runs the same calls again."""
+_PASSES_OVER_LABELS = 4
+"""Added to the default budget: the source's, and those of the recipes that the labels may turn down."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
     if request.goal == "energy":
         _require_energy_counter(request)
     digests = [feed_digest(feed) for feed in samples.feeds]
-    cache = TrialCache(source, digests, generated, request)
+    calls_needed(samples, digests, request.max_drop)
+    cache = TrialCache(source, digests + _label_digests(samples, request), generated, request)
     # Before the lock, which a read-only cache cannot give.
     if (plan := cache.finished_plan(tolerance)) and (cache.setbacks(tolerance) == set() or not cache.is_writable):
         return Tuned(plan, True, source.open_tuned)
@@ -72,6 +76,8 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
             with _reference(source, cache, progress) as worker:
                 left = started + (request.budget or math.inf) - source.executor.now()
                 split = _split(source, samples, digests, cache, request, worker, max(1, _REFERENCE_SHARE * left))
+                if split.objective and request.max_drop:
+                    split.objective.limit(request.max_drop, tolerance, instead=request.only_drop_counts)
                 sizes = Sizes(source.signature, split)
                 sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(split.latency)))
             state = SearchState(source, cache, split, sizes, request, tolerance, started, progress)
@@ -85,6 +91,14 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
         finally:
             cache.drop_scratch()
             cache.drop_if_empty()
+
+
+def _label_digests(samples: Samples, request: Request) -> list[str]:
+    """Labels decide the split and the report. With a limit on the drop, trials are scored against the tolerance too."""
+    if not samples.labels:
+        return []
+    limits = request.max_drop and [request.max_drop, repr(request.tolerance)]
+    return [json_digest([repr(samples.labels.by_call), list(samples.labels.classes), limits])]
 
 
 def _require_energy_counter(request: Request) -> None:
@@ -130,7 +144,7 @@ def _split(
     worker: Worker,
     seconds: float,
 ) -> SampleSplit:
-    split = split_samples(source, samples, digests, worker, request.metric, cache.sample_count, seconds)
+    split = split_samples(source, samples, digests, worker, request, cache.sample_count, seconds)
     itself = split.judge(split.selection.first(4), split.selection.reference[:4])
     if not itself.outputs:
         raise InputError(
@@ -154,7 +168,8 @@ def _run(state: SearchState, earlier: Plan | None) -> Tuned:
     if not baseline.passes(tolerance) and source.last_resort:
         state.fallback = source.last_resort
         state.attempt(source.last_resort)
-    state.budget = budget = state.request.budget or default_budget(state.check_seconds)
+    for_labels = _PASSES_OVER_LABELS * len(state.split.held_out) * state.check_seconds if state.split.max_drop else 0
+    state.budget = budget = state.request.budget or default_budget(state.check_seconds) + for_labels
     state.progress.budget(budget)
     confirmation = Confirmation(state)
     pending: list[Recipe] = []

@@ -4,17 +4,22 @@ import itertools
 import math
 import random
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hotlap.errors import InputError
+from hotlap.measure.answers import find_classifier
 from hotlap.measure.difference import is_comparable
+from hotlap.measure.drop import calls_to_search_on, labels_needed, labels_to_hold_out, require_labels
 from hotlap.measure.error import Accuracy, Metric, OutputKind, measure_accuracy
-from hotlap.model.samples import Samples, byte_size
+from hotlap.measure.objective import LabelObjective
+from hotlap.model.samples import MAX_EXAMPLES, Labels, Samples, byte_size
 from hotlap.model.signature import Feed, Shapes, is_float, shapes_of
 from hotlap.search.groups import find_groups
+from hotlap.sources.request import Request
 from hotlap.sources.staged import StagedSource
 from hotlap.system.worker import Worker, WorkerError
 
@@ -26,6 +31,8 @@ _TIMED_CALLS = 24
 _PATTERN = "cscscc"  # of those that are not held out: calibration or selection
 _LARGEST_GROUP, _LARGE_GROUP, _LEAST_HELD_OUT = 0.42, 1 / 4, 1 / 6  # as shares of the samples
 _MOST_NOISE_SCALES = 6
+_SEARCH_SHARE, _USUAL_TO_SEARCH_ON, _MOST_TO_SEARCH_ON = 1 / 8, 8, 192  # of labelled calls
+_MOST_COPIES, _MOST_GROUPED = 16, 3000
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class SampleSplit:
     notes: list[str]
     is_cut_short: bool
     """The budget left no time for all the samples that would have been used."""
+    objective: LabelObjective | None = None
+    """Where the samples have labels."""
 
     @property
     def fresh(self) -> SampleSet:
@@ -80,8 +89,38 @@ class SampleSplit:
         """Whether an output is empty or not finite on every sample, so that no error in it could show."""
         return not all(any(map(is_comparable, values)) for values in zip(*self.searchable.reference, strict=True))
 
-    def judge(self, part: SampleSet, outputs: list[list[Any]]) -> Accuracy:
+    @property
+    def max_drop(self) -> float | None:
+        return self.objective.max_drop if self.objective else None
+
+    def measure(self, part: SampleSet, outputs: list[list[Any]]) -> Accuracy:
         return measure_accuracy(self.output_names, part.reference, outputs, self.kinds, self.metric)
+
+    def judge(self, part: SampleSet, outputs: list[list[Any]], *, forecast: bool = True) -> Accuracy:
+        """No `forecast` of the drop in accuracy is needed where the labels themselves are about to decide."""
+        found = self.measure(part, outputs)
+        return self.objective.scored(found, part.reference, outputs, forecast=forecast) if self.objective else found
+
+
+def distinct_samples(digests: list[str]) -> list[int]:
+    """The first of each, in the order in which they are used."""
+    first_index: dict[str, int] = {}
+    for index, digest in enumerate(digests):
+        first_index.setdefault(digest, index)
+    order = list(first_index.values())
+    random.Random(0).shuffle(order)
+    return order
+
+
+def calls_needed(samples: Samples, digests: list[str], max_drop: float | None) -> int:
+    """How many of the distinct samples it takes to show the drop. Raises InputError if there are too few."""
+    if max_drop is None:
+        return 0
+    order = distinct_samples(digests)
+    counts = [len(samples.labels.by_call[at]) for at in order] if samples.labels else None
+    require_labels(max_drop, counts, len(digests) - len(order))
+    assert counts
+    return 1 + int(np.searchsorted(np.cumsum(counts), labels_needed(max_drop, max(counts))))
 
 
 def split_samples(
@@ -89,19 +128,15 @@ def split_samples(
     samples: Samples,
     digests: list[str],
     reference: Worker,
-    metric: Metric,
+    request: Request,
     count: int | None,
     seconds: float = math.inf,
 ) -> SampleSplit:
     """`count` is how many distinct samples an earlier run of this search used. `seconds` is the budget's share."""
-    first_index: dict[str, int] = {}
-    for index, digest in enumerate(digests):
-        first_index.setdefault(digest, index)
-    order = list(first_index.values())
-    random.Random(0).shuffle(order)
+    order, needed = distinct_samples(digests), calls_needed(samples, digests, request.max_drop)
     distinct = len(order)
     affordable = max(_LEAST_WHEN_SLOW, _MAX_BYTES // max(1, byte_size(samples.feeds[order[0]])))
-    order = order[: count or min(source.most_samples, affordable)]
+    order = order[: max(needed, count or min(MAX_EXAMPLES if needed else source.most_samples, affordable))]
     feeds, notes, kinds = [samples.feeds[index] for index in order], list(samples.notes), dict(source.output_kinds)
     generated, names = samples.layout == "generated", source.signature.output_names
     try:
@@ -109,9 +144,8 @@ def split_samples(
         if all_random and source.kind == "onnx" and (quiet := _without_noise(source, feeds, reference)):
             feeds, kinds = quiet, dict.fromkeys(names, "derived")
             notes.append("The model adds random noise, so it was checked and timed with that noise scaled to 0.")
-        least = count or _LEAST_WHEN_SLOW
-        outputs, latency, is_cut_short = reference.call(
-            "reference", feeds, order, least, _SLOW_SECONDS, _MAX_BYTES, seconds
+        outputs, latency, is_cut_short = _run_source(
+            reference, feeds, order, needed, count or _LEAST_WHEN_SLOW, seconds
         )
         again = reference.call("outputs", feeds[: min(len(outputs), 2 if latency < 1 else 1)])
     except WorkerError as error:
@@ -122,7 +156,13 @@ def split_samples(
     every = SampleSet(feeds[: len(outputs)], outputs)
     for name in _unsteady(source, outputs[: len(again)], again):
         kinds[name] = "unverifiable"
-    roles = ["s"] * len(every) if generated else _roles(every)
+    objective = None
+    if samples.labels:
+        labels = Labels([samples.labels.by_call[at] for at in order[: len(every)]], samples.labels.classes)
+        roles = _labelled_roles(every, [*map(len, labels.by_call)], request.max_drop)
+        objective = _objective(every, labels, roles, names, kinds, notes)
+    else:
+        roles = ["s"] * len(every) if generated else _roles(every)
     calibration, selection, held_out = (every.where([role == each for role in roles]) for each in "csh")
     if generated:
         notes.append("Inputs were generated, so nothing was calibrated. Give --samples to try int8.")
@@ -147,12 +187,68 @@ def split_samples(
         shape_counts,
         names,
         kinds,
-        metric,
+        request.metric,
         generated,
         latency,
         notes,
         is_cut_short,
+        objective,
     )
+
+
+def _run_source(
+    reference: Worker, feeds: list[Feed], numbers: list[int], needed: int, least: int, budget: float
+) -> tuple[list[list[Any]], float, bool]:
+    """As `Candidate.reference`, but no limit on time or memory applies to the first `needed`."""
+    outputs, latency, is_cut_short = list[list[Any]](), 0.0, False
+    if needed:
+        first = (feeds[:needed], numbers[:needed], needed, math.inf, _MAX_BYTES, math.inf)
+        outputs, latency, _ = reference.call("reference", *first)
+    if needed < len(feeds):
+        spent = needed * latency
+        limits = (max(1, least - needed), _SLOW_SECONDS - spent, _MAX_BYTES - byte_size(outputs), budget - spent)
+        more, pace, is_cut_short = reference.call("reference", feeds[needed:], numbers[needed:], *limits)
+        outputs += more
+        latency = (spent + pace * len(more)) / len(outputs)
+    return outputs, latency, is_cut_short
+
+
+def _objective(
+    every: SampleSet, labels: Labels, roles: list[str], names: list[str], kinds: dict[str, OutputKind], notes: list[str]
+) -> LabelObjective:
+    is_fresh = [role == "h" for role in roles] if "h" in roles else [True] * len(roles)
+    is_labelled = [*map(bool, labels.by_call)]
+    if not any(itertools.compress(is_labelled, is_fresh)):
+        raise InputError("None of the samples that were held out has a label. Give one for each row.")
+    reference = every.where(is_labelled).reference
+    classifier = find_classifier(names, kinds, reference, Labels([*filter(None, labels.by_call)], labels.classes))
+    notes += classifier.notes
+    chosen = (list(itertools.compress(one, other)) for one, other in ((is_fresh, is_labelled), (is_labelled, is_fresh)))
+    return LabelObjective(classifier, reference, *chosen)
+
+
+def _labelled_roles(every: SampleSet, counts: list[int], max_drop: float | None) -> list[str]:
+    """Most are held out, since an accuracy needs hundreds of labels and calibration only dozens of samples.
+
+    Only a few near copies make a group here. A larger one may be a class, and the accuracy must be of all classes.
+    """
+    total, rows = len(every), max([1, *counts])
+    if total < ENOUGH_TO_HOLD_OUT and max_drop is None:
+        return ["s"] * total
+    room = max(calls_to_search_on(rows), _USUAL_TO_SEARCH_ON, min(int(_SEARCH_SHARE * total), _MOST_TO_SEARCH_ON))
+    room = min(room, 2 * total // 3)
+    if max_drop is not None:
+        room = min(room, (sum(counts) - labels_to_hold_out(max_drop)) // rows)
+    feeds, searched = every.feeds[:_MOST_GROUPED], set[int]()
+    for group in find_groups(feeds, [[]] * len(feeds), min(_MOST_COPIES, room // 4)):
+        if len(searched) + len(group) <= room:
+            searched.update(group)
+    others = _other_roles(total)
+    return [next(others) if at in searched else "h" for at in range(total)]
+
+
+def _other_roles(total: int) -> Iterator[str]:
+    return itertools.cycle(_PATTERN if total >= ENOUGH_TO_CALIBRATE else "s")
 
 
 def _roles(every: SampleSet) -> list[str]:
@@ -169,7 +265,7 @@ def _roles(every: SampleSet) -> list[str]:
     if len(held) < _LEAST_HELD_OUT * total:
         large = sorted((group for group in groups if len(group) > _LARGE_GROUP * total), key=len)
         held.update(*large[:1])
-    others = itertools.cycle(_PATTERN if total >= ENOUGH_TO_CALIBRATE else "s")
+    others = _other_roles(total)
     return ["h" if at in held else next(others) for at in range(total)]
 
 

@@ -27,8 +27,8 @@ def plain_error(accuracy: Accuracy) -> float:
     if any(output.fault for output in accuracy.outputs):
         return math.inf
     if accuracy.metric_value is not None:
-        return accuracy.metric_value
-    return max((max(output.error, output.worst_sample / GUARD) for output in accuracy.outputs), default=0.0)
+        return max(accuracy.metric_value, accuracy.drop_score)
+    return max([accuracy.drop_score, *(max(output.error, output.worst_sample / GUARD) for output in accuracy.judged)])
 
 
 def worst_kind(errors: dict[str, float]) -> tuple[str, float]:
@@ -70,7 +70,7 @@ class Stress:
             admitted = made_part.where([route.out_of_bounds(feed) is None for feed in made_part.feeds])
             part, given = _answered(admitted, outputs)
             if part:
-                errors[kind] = plain_error(split.judge(part, given))
+                errors[kind] = plain_error(split.measure(part, given))
         # With no evidence, only a route that takes nothing but the samples' own settings is safe.
         if route.recipe.lossy and not errors and set(self._signature.input_names) - set(route.switches):
             return {NO_KIND: math.inf}

@@ -36,6 +36,11 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
         notes.append(
             f"The baseline itself is wrong ({rows[baseline_key]['reason']}), so the fastest correct recipe won."
         )
+    if split.max_drop and (faster := _lost_to_the_labels(state, winner, rejections)):
+        notes.append(
+            f"'{faster.recipe.name}' gave {faster.speed:.1f}×, but its drop in accuracy was not shown to be within "
+            "the limit. More labels would narrow the interval, or a larger --max-drop may admit it."
+        )
     seconds, budget = state.executor.now() - state.started, state.budget
     if not state.complete:
         advice = "Run the same command again" if state.has_news else "It got no further, so raise the budget"
@@ -48,7 +53,7 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
         "model": state.source.name,
         "goal": state.request.goal,
         "metric": "custom" if callable(state.request.metric) else state.request.metric,
-        "tolerance": tolerance,
+        "tolerance": None if _is_all_exempt(winner) else tolerance,
         "speedup": winner.speedup.value,
         "speedup_interval": [winner.speedup.low, winner.speedup.high],
         "error": winner_row["error"],
@@ -69,7 +74,7 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
             "held_out": len(split.held_out),
         },
         "rounds_ms": {role: [seconds * 1e3 for seconds in rounds] for role, rounds in verdict.rounds.items()},
-        "looser": _looser(state, winner),
+        "looser": [] if split.max_drop else _looser(state, winner),
         "complete": state.complete,
         "resumed_trials": state.resumed,
         "seconds": seconds,
@@ -78,6 +83,9 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
         "machine": verdict.plan.machine,
         **winner.details,
     }
+    if verdict.drop:
+        report |= {"accuracy": verdict.drop.to_json(), "max_drop": split.max_drop}
+        report["samples"]["labels"] = verdict.drop.total
     if state.request.goal == "throughput":
         recipe = winner.recipe
         rows_per_call = next((shape[0] for shape in split.shape_counts[0][0].values() if shape), 1)
@@ -88,6 +96,23 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
             "baseline_samples_per_s_one_at_a_time": 1 / state.latency,
         }
     return report
+
+
+def _is_all_exempt(winner: Trial) -> bool:
+    return bool(winner.accuracy and winner.accuracy.exempt and not winner.accuracy.judged)
+
+
+def _lost_to_the_labels(state: "SearchState", winner: Trial, rejections: dict[str, "Rejected"]) -> Trial | None:
+    """The fastest recipe that only the limit on the drop kept from winning."""
+
+    def is_barred(key: str, trial: Trial) -> bool:
+        if key in rejections:
+            return rejections[key].by_labels
+        return not trial.passes(state.tolerance) and trial.drop_aside.passes(state.tolerance)
+
+    speed = _WORTH_A_HINT * max(state.trials.get(winner.recipe.key, winner).speed, winner.speed)
+    barred = [trial for key, trial in state.trials.items() if trial.speed >= speed and is_barred(key, trial)]
+    return max(barred, key=lambda trial: trial.speed, default=None)
 
 
 def _outputs(state: "SearchState", winner: Trial) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """A recipe and what happened to it."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hotlap.backends.recipe import Recipe
@@ -57,6 +57,8 @@ class Trial:
             return f"without samples, lower precision needs a tolerance of {_LEAST_WITHOUT_SAMPLES:g} or more"
         if self.accuracy.safe_tolerance <= tolerance:
             return self.explain_unlike()
+        if self.accuracy.drop_score == self.accuracy.least_tolerance:
+            return self.accuracy.explain(tolerance)
         return f"error {self.accuracy.error:.2g} leaves no margin under {tolerance:g}"
 
     def explain_unlike(self) -> str:
@@ -69,6 +71,11 @@ class Trial:
 
     def passes(self, tolerance: float) -> bool:
         return self.needed_tolerance <= tolerance
+
+    @property
+    def drop_aside(self) -> "Trial":
+        """As if the drop in accuracy had no limit."""
+        return replace(self, accuracy=self.accuracy and replace(self.accuracy, drop_score=0))
 
     @property
     def speed(self) -> float:
@@ -103,7 +110,7 @@ def describe_trial(trial: Trial, tolerance: float) -> dict[str, Any]:
         "speedup": trial.speedup and trial.speedup.value,
         "speedup_interval": trial.speedup and [trial.speedup.low, trial.speedup.high],
         "error": finite(accuracy.error) if accuracy and accuracy.outputs else None,
-        "needed_tolerance": finite(trial.needed_tolerance),
+        "needed_tolerance": None if accuracy and accuracy.exempt else finite(trial.drop_aside.needed_tolerance),
         "memory_bytes": trial.memory,
         "energy_joules": trial.energy,
         **{key: trial.details[key] for key in ("delegation",) if key in trial.details},

@@ -16,6 +16,7 @@ from hotlap.model.samples import check_batch
 GOALS = ("latency", "throughput", "memory", "energy")
 DEFAULT_TOLERANCE = 0.01
 DEFAULT_TOLERANCE_WITHOUT_SAMPLES = 1e-4
+_LEAST_DROP = 1e-9
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Request:
             raise InputError(f"The tolerance must be a number of 0 or more, such as 0.01, not {self.tolerance!r}.")
         if self.budget is not None and not (_is_number(self.budget) and self.budget > 0):
             raise InputError(f"The budget must be a number of seconds above 0, not {self.budget!r}.")
+        if self.max_drop is not None:
+            object.__setattr__(self, "max_drop", _checked_drop(self.max_drop))
         check_batch(self.batch)
         if self.goal not in GOALS:
             raise InputError(f"The goal must be one of {', '.join(GOALS)}, not {self.goal!r}.")
@@ -49,9 +52,22 @@ class Request:
                 f"There is no backend {unknown[0]!r} to leave out. These are: {', '.join(backend_names())}."
             )
 
+    @property
+    def only_drop_counts(self) -> bool:
+        """Whether `max_drop` takes the place of the tolerance, for the outputs that hold the answer."""
+        return self.max_drop is not None and self.tolerance is None and self.metric is None
+
     def is_strict(self, tolerance: float) -> bool:
         """Whether the tolerance must hold on inputs unlike the samples too. A looser one is the user's own risk."""
-        return tolerance <= DEFAULT_TOLERANCE and self.metric is None
+        return tolerance <= DEFAULT_TOLERANCE and self.metric is None and not self.only_drop_counts
+
+
+def _checked_drop(points: Any) -> float:
+    if _is_number(points) and 0 <= points < _LEAST_DROP:
+        raise InputError("No number of labels can show that nothing is lost. Give --max-drop above 0, such as 0.5.")
+    if not (_is_number(points) and 0 < points <= 100):
+        raise InputError(f"--max-drop must be points of accuracy above 0 and up to 100, such as 0.5, not {points!r}.")
+    return float(points)
 
 
 def _is_number(value: Any) -> bool:

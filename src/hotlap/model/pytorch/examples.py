@@ -28,12 +28,11 @@ def calls_from(
 
     `notes` is told if some were left unread: an iterable may never end.
     """
-    single = is_array(samples) or isinstance(samples, tuple | Mapping) or not _iterable(samples)
     signature, floating = forward_signature(module), floating_dtype(module)
     calls: list[Call] = []
     size = 0
     with draws_undone():  # a DataLoader draws
-        for example in [samples] if single else samples:
+        for example in [samples] if is_one_example(samples) else samples:
             if len(calls) == MAX_EXAMPLES or size > MAX_BYTES:
                 if notes is not None:
                     notes.append(f"Only the first {len(calls):,} examples were read.")
@@ -52,8 +51,9 @@ def calls_from(
     return calls
 
 
-def _iterable(samples: Any) -> bool:
-    return isinstance(samples, Iterable | torch.utils.data.Dataset)
+def is_one_example(samples: Any) -> bool:
+    is_iterable = isinstance(samples, Iterable | torch.utils.data.Dataset)
+    return is_array(samples) or isinstance(samples, tuple | Mapping) or not is_iterable
 
 
 def floating_dtype(module: torch.nn.Module) -> torch.dtype | None:

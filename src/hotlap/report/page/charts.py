@@ -65,9 +65,11 @@ def _log_ticks(low: float, high: float, most: int = 6) -> list[float]:
     return ticks[:: -math.ceil(len(ticks) / most)]
 
 
-def frontier(points: list[Point], tolerance: float) -> Markup:
+def frontier(points: list[Point], tolerance: float | None) -> Markup:
     """Speed-up against error. The line joins the trials that no other beats on both."""
-    errors = [max(value, _ERROR_FLOOR) for value in (tolerance, *(point.error for point in points))]
+    errors = [
+        max(value, _ERROR_FLOOR) for value in (tolerance, *(point.error for point in points)) if value is not None
+    ]
     low, high = min(errors) / 4, max(errors) * 4
     scale, top = _log_scale(low, high), 1.15 * max(point.speedup for point in points)
 
@@ -77,14 +79,15 @@ def frontier(points: list[Point], tolerance: float) -> Markup:
     def y(speedup: float) -> float:
         return _FRONTIER_HEIGHT * (1 - min(speedup, top) / top)
 
-    limit = x(tolerance)
+    limit = 100 if tolerance is None else x(tolerance)
     parts = [tag("rect.beyond", x=_percent(limit), width=_percent(100 - limit), y=0, height=_FRONTIER_HEIGHT)]
     for tick in _round_steps(0, top, 5):
         parts += [_line("grid", 0, y(tick), 100, y(tick)), _label("tick", f"{tick:g}×", 0, y(tick) + 4, "end", dx=-6)]
     parts += [_label("tick", f"{tick:g}", x(tick), _FRONTIER_HEIGHT + 17) for tick in _log_ticks(low, high)]
-    side = ("end", -6) if limit > 30 else ("start", 6)
-    parts.append(_line("limit", limit, 0, limit, _FRONTIER_HEIGHT))
-    parts.append(_label("limit", f"tolerance {tolerance:g}", limit, _FRONTIER_HEIGHT - 8, side[0], dx=side[1]))
+    if tolerance is not None:
+        side = ("end", -6) if limit > 30 else ("start", 6)
+        parts.append(_line("limit", limit, 0, limit, _FRONTIER_HEIGHT))
+        parts.append(_label("limit", f"tolerance {tolerance:g}", limit, _FRONTIER_HEIGHT - 8, side[0], dx=side[1]))
     best = None
     for point in sorted(points, key=lambda point: (point.error, -point.speedup)):
         if best and point.speedup > best.speedup:
@@ -104,7 +107,7 @@ def frontier(points: list[Point], tolerance: float) -> Markup:
             height = y(point.speedup) + (-8 if point.kind == "winner" else 17)
             parts.append(_label(f"name.{point.kind}", point.kind, across, height, anchor, dx=shift))
     chart = tag("svg", parts, height=_FRONTIER_HEIGHT + _AXIS_HEIGHT, role="img", aria_label="Speed-up against error")
-    kinds = {"passed": "within the tolerance", "rejected": "rejected"}
+    kinds = {"passed": "passed" if tolerance is None else "within the tolerance", "rejected": "rejected"}
     legend = tag("p.legend", (tag(f"span.{kind}", words) for kind, words in kinds.items()), tag("em", "error →"))
     return tag("figure.frontier", chart, legend)
 

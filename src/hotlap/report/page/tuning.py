@@ -7,7 +7,7 @@ from hotlap.report import text
 from hotlap.report.page.charts import Point, Spread, distributions, frontier
 from hotlap.report.page.markup import Markup, bullets, joined, page, section, table, tag, tiles
 from hotlap.report.page.shared import machine_section, placement
-from hotlap.report.tuning import details, verdict
+from hotlap.report.tuning import details, limits, verdict
 
 Report = dict[str, Any]
 _NAMED_LAYERS = 8
@@ -76,7 +76,9 @@ def _header(report: Report) -> Markup:
                 text.duration(winner["latency_ms"]),
                 f"was {text.duration(baseline['latency_ms'])}",
             ),
-            ("Error", text.error(report["error"]), f"tolerance {report['tolerance']:g}"),
+            ("Accuracy", f"{accuracy['tuned']:.2f}%", f"was {accuracy['source']:.2f}%")
+            if (accuracy := report.get("accuracy"))
+            else ("Error", text.error(report["error"]), limits(report)),
             costs
             if winner["memory_bytes"] and baseline["memory_bytes"]
             else ("Trials", str(len(report["trials"])), ""),

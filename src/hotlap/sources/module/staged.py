@@ -31,16 +31,19 @@ from hotlap.executors.candidate import Candidate
 from hotlap.executors.executor import InProcessExecutor
 from hotlap.executors.warm import WarmExecutor
 from hotlap.hardware.cpu import cpu_info
+from hotlap.measure.drop import require_labels
 from hotlap.measure.timing import Call
+from hotlap.model.labels import Labels
 from hotlap.model.pytorch import serialize
 from hotlap.model.pytorch.examples import floating_dtype
-from hotlap.model.pytorch.inputs import read_inputs
+from hotlap.model.pytorch.inputs import Inputs, read_inputs
 from hotlap.model.pytorch.interface import Interface
 from hotlap.model.pytorch.isolation import private_copy, random_state_kept, tf32
 from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.stored_trees import Access
 from hotlap.model.pytorch.tensors import to_array, to_tensor
-from hotlap.model.samples import Samples
+from hotlap.model.pytorch.trees import Mismatch
+from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.signature import Feed
 from hotlap.plans.carried_code import record_classes
 from hotlap.plans.model import Model
@@ -75,7 +78,15 @@ def stage_module(
     opened: Opened, inputs: InputRequest, request: Request, progress: Progress, started: float
 ) -> Iterator[tuple[StagedSource, Samples]]:
     progress.stage("Exporting the module")
-    given = read_inputs(opened, inputs.samples, shapes=inputs.shapes, batch=inputs.batch, to_inputs=inputs.to_inputs)
+    given = read_inputs(
+        opened,
+        inputs.samples,
+        shapes=inputs.shapes,
+        batch=inputs.batch,
+        to_inputs=inputs.to_inputs,
+        labels=inputs.labels,
+    )
+    require_labels(request.max_drop, [*map(len, given.labels.by_call)] if given.labels else None)
     budget = request.budget or math.inf
     ready_by = started + max(_EXPORT_SHARE * budget, budget - _BASELINE_SECONDS)
     workers = WarmExecutor(request.goal != "memory", ready_by, [__name__])
@@ -95,9 +106,28 @@ def stage_module(
         names = exported.signature.input_names
         feeds = [dict(zip(names, map(to_array, tensors), strict=True)) for tensors in exported.profile.inputs]
         source = StagedModule(exported, Path(private) / "module", request, workers)
-        yield source, Samples(feeds, given.layout, list(given.notes))
+        yield source, Samples(feeds, given.layout, list(given.notes), _labels_of(feeds, given, exported))
     if source.in_process and not source.is_late:
         log.warning("%s cannot be sent to another process, so it was tuned in this one.", exported.name)
+
+
+def _labels_of(feeds: list[Feed], given: Inputs, exported: ExportedModule) -> Labels | None:
+    """The calls that the export does not cover are gone, so those that are left find their labels by content."""
+    if not given.labels:
+        return None
+    known: dict[str, list[Any]] = {}
+    for call, labels in zip(given.calls, given.labels.by_call, strict=True):
+        with contextlib.suppress(Mismatch):
+            arrays = map(to_array, exported.profile.interface.arguments.flatten(*call))
+            known.setdefault(feed_digest(dict(zip(feeds[0], arrays, strict=True))), labels)
+    return Labels([known[feed_digest(feed)] for feed in feeds], given.labels.classes or _classes(exported.live.module))
+
+
+def _classes(module: torch.nn.Module) -> list[str]:
+    """As a Hugging Face model names them."""
+    names = getattr(getattr(module, "config", None), "id2label", None)
+    is_whole = isinstance(names, dict) and names.keys() == set(range(len(names)))
+    return [str(names[at]) for at in range(len(names))] if names and is_whole else []
 
 
 class StagedModule(StagedSource):
@@ -289,12 +319,12 @@ class StagedModule(StagedSource):
 
 def _traits(exported: ExportedModule, request: Request) -> list[Traits]:
     profile, layers = exported.profile, list(exported.live.module.modules())
-    interface = profile.interface
+    interface, tolerance = profile.interface, DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance
     shared = Traits(
         device="cpu",
         buckets=_buckets(exported),
         may_lose_precision=not profile.random_outputs,
-        tolerance=1.0 if request.metric else DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance,
+        tolerance=1.0 if request.metric or request.only_drop_counts else tolerance,
         float32=floating_dtype(exported.live.module) in (None, torch.float32),
         has_conv=any(isinstance(layer, torch.nn.Conv2d) for layer in layers),
         has_wide_linear=any(map(fp8.suits_fp8, layers)),
