@@ -199,17 +199,16 @@ def split_samples(
 def _run_source(
     reference: Worker, feeds: list[Feed], numbers: list[int], needed: int, least: int, budget: float
 ) -> tuple[list[list[Any]], float, bool]:
-    """As `Candidate.reference`, but no limit on time or memory applies to the first `needed`."""
+    """As `Candidate.reference`, but the limits on time and memory start after the first `needed`."""
     outputs, latency, is_cut_short = list[list[Any]](), 0.0, False
     if needed:
         first = (feeds[:needed], numbers[:needed], needed, math.inf, _MAX_BYTES, math.inf)
         outputs, latency, _ = reference.call("reference", *first)
     if needed < len(feeds):
-        spent = needed * latency
-        limits = (max(1, least - needed), _SLOW_SECONDS - spent, _MAX_BYTES - byte_size(outputs), budget - spent)
+        limits = (max(1, least - needed), _SLOW_SECONDS, _MAX_BYTES, budget)
         more, pace, is_cut_short = reference.call("reference", feeds[needed:], numbers[needed:], *limits)
         outputs += more
-        latency = (spent + pace * len(more)) / len(outputs)
+        latency = (needed * latency + pace * len(more)) / len(outputs)
     return outputs, latency, is_cut_short
 
 
