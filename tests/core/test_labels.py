@@ -146,7 +146,7 @@ def test_the_drop_that_is_offered_can_be_shown_and_copies_do_not_count(tmp_path)
     path, rows = toy.mlp(tmp_path / "m.onnx"), np.tile(ROWS[:100], (9, 1))
     with pytest.raises(InputError, match=r"there are 100\. That leaves out 800") as refusal:
         tune(path, rows, answers(path, rows), max_drop=0.5)
-    offered = float(re.search(r"--max-drop ([\d.]+)\.", str(refusal.value))[1])
+    offered = float(re.search(r"can show --max-drop ([\d.]+)\.", str(refusal.value))[1])
     assert tune(path, rows, answers(path, rows), max_drop=offered)[1]["accuracy"]["source"] == 100
 
 
