@@ -92,6 +92,7 @@ def tune_to_plan(
 ) -> Tuned:
     """The budget counts from `started`, by time.monotonic."""
     started = started or time.monotonic()
+    check_labels_stay_here(labels, request, remote)
     progress.stage("Reading the model")
     source = open_tunable(model, weights, allow_pickle)
     inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, labels=labels)
@@ -99,6 +100,11 @@ def tune_to_plan(
         return _tune_remotely(source, inputs, request, remote, progress, started).as_private_as(model, weights)
     with power_mode(request.device.pmode), source.stage(inputs, request, progress, started) as (staged, calls):
         return search(staged, calls, request, progress, started).as_private_as(model, weights)
+
+
+def check_labels_stay_here(labels: Any, request: Request, remote: Remote | None) -> None:
+    if remote and (labels is not None or request.max_drop is not None):
+        raise InputError("--labels and --max-drop do not work with --on. Run hotlap tune on the target itself.")
 
 
 def open_tunable(model: Any, weights: StrPath | None, allow_pickle: bool) -> Source:

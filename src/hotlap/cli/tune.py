@@ -60,7 +60,7 @@ def tune(
     """Find the fastest way to run a model within the tolerance, and keep it as a plan."""
     starts = iter([time.monotonic()])  # the first model's budget pays for the imports
     with command(as_json, verbose) as outcome:
-        from hotlap.api.tune import tune_to_plan
+        from hotlap.api.tune import check_labels_stay_here, tune_to_plan
         from hotlap.backends.request import device_request
         from hotlap.remote.target import Remote
         from hotlap.report import destinations
@@ -79,6 +79,7 @@ def tune(
                 model, samples, request, progress, remote=remote, started=began, labels=labels, **loading
             )
 
+        check_labels_stay_here(labels, request, remote)
         if remote and remote.scheme == "ray":
             _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
         elif found == models[:1]:

@@ -50,6 +50,10 @@ class InputRequest:
     labels: Any = None
     """The name of a column or an array among the samples, a file, or the labels themselves."""
 
+    def __post_init__(self) -> None:
+        if self.labels is not None and self.samples is None:
+            raise InputError("Labels need the samples that they belong to. Give --samples too.")
+
 
 class Portable(NamedTuple):
     """What a target with no torch is sent."""
@@ -141,7 +145,12 @@ class Source:
         shapes = parse_shapes(inputs.shapes, signature)
         if inputs.samples is not None:
             calls = read_samples(
-                inputs.samples, signature, batch=inputs.batch, to_inputs=inputs.to_inputs, most=inputs.most
+                inputs.samples,
+                signature,
+                batch=inputs.batch,
+                to_inputs=inputs.to_inputs,
+                most=inputs.most,
+                labels=inputs.labels,
             )
             for name, shape in shapes.items():
                 if all(getattr(feed.get(name), "shape", None) != shape for feed in calls.feeds):

@@ -84,7 +84,7 @@ class ModuleSource(Source):
         return dict.fromkeys(names, "derived") if self._has_floats else {}
 
     def read_calls(self, inputs: InputRequest) -> Samples:
-        calls, layout, notes = read_inputs(
+        calls, layout, notes, _ = read_inputs(
             self.opened,
             inputs.samples,
             shapes=inputs.shapes,
