@@ -103,6 +103,11 @@ def test_the_fastest_wins_with_its_ratio(replay):
     assert list(dict.fromkeys(report["opened"])) == [BASELINE.name, "a", "b", "c"]
 
 
+def test_a_short_budget_goes_to_a_trial_where_the_baseline_may_not_win(replay, monkeypatch):
+    monkeypatch.setattr("hotlap.search.state.SearchState.may_win", lambda _, recipe: recipe.name != BASELINE.name)
+    assert replay({"a": 20, "b": 4}, budget=8)["won"] == "a"
+
+
 def test_int8_is_left_out_where_int16_shows_it_to_be_too_wrong(replay, monkeypatch):
     monkeypatch.setattr(
         Trial, "needed_tolerance", property(lambda trial: 1e-3 * trial.recipe.lossy + bool(trial.fault))

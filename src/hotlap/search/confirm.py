@@ -96,7 +96,9 @@ class Confirmation:
     def reserve_seconds(self) -> float:
         """About how long confirming the leader takes, which the search leaves free."""
         state = self._state
-        leader = next(iter(state.passing()), self._baseline)
+        if not state.passing():  # as where a device was asked for, and has had no trial yet
+            return 0.0
+        leader = state.passing()[0]
         if self._baseline_competes and not self._is_worth_confirming(leader):
             return self._seconds_for_the_baseline()
         stressed = (12 if leader.recipe.lossy else 6) * state.stress.unlike_count(leader.recipe.lossy, final=True)
@@ -210,7 +212,8 @@ class Confirmation:
         reasons += [reason for trial in trials if (reason := trial.explain(state.tolerance))]
         if reasons:
             return CheckError(f"No way to run {state.source.name} passed its check: {reasons[0]}.")
-        cause = next((trial.reason for trial in trials if trial.reason), "no backend offers it")
+        unexplained = "no backend offers it" if state.complete else "the budget ran out. Give a larger one"
+        cause = next((trial.reason for trial in trials if trial.reason), unexplained)
         return DeviceError(f"Nothing ran on {state.request.device.choice}: {cause}")
 
     # Confirming
