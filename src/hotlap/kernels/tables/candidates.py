@@ -10,10 +10,12 @@ from hotlap.errors import InputError
 from hotlap.kernels.candidates import Candidates
 from hotlap.kernels.ck.names import FLAGS, is_kernel_name
 from hotlap.kernels.tables import roles
-from hotlap.kernels.tables.formats import is_plain_text, read_sheet, read_text
+from hotlap.kernels.tables.formats import read_sheet
 from hotlap.kernels.tables.read import Told, column_order, expand_kernel_names, kernel_names, read_column, split_columns
 from hotlap.kernels.tables.timings import row_ids
-from hotlap.kernels.values import Columns, plain, tidy
+from hotlap.kernels.values import Columns
+from hotlap.model.tables.cells import plain, tidy
+from hotlap.model.tables.formats import is_plain_text, read_text
 
 
 def read_candidates(path: Path, problem: tuple[str, ...] = ()) -> Candidates:

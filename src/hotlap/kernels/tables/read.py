@@ -12,9 +12,10 @@ from hotlap.errors import InputError
 from hotlap.kernels.ck.names import CODED_KEYS, FLAGS, TILE_KEYS, VECTOR_KEYS, is_kernel_name, parse_kernel_name
 from hotlap.kernels.tables import roles
 from hotlap.kernels.tables.formats import read_sheets
-from hotlap.kernels.tables.sheet import Sheet
 from hotlap.kernels.tables.timings import Timings, gather
-from hotlap.kernels.values import ELEMENT_BYTES, LARGEST_SIZE, SIZES, Columns, column_name, dtype_name, tidy
+from hotlap.kernels.values import ELEMENT_BYTES, LARGEST_SIZE, SIZES, Columns, dtype_name
+from hotlap.model.tables.cells import column_name, tidy
+from hotlap.model.tables.sheet import Sheet
 from hotlap.system.settings import StrPath
 
 Tables = StrPath | Iterable[StrPath]

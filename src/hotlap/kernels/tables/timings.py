@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, import_extra
-from hotlap.kernels.values import SIZES, Columns, gemm_flops, plain
+from hotlap.kernels.values import SIZES, Columns, gemm_flops
+from hotlap.model.tables.cells import plain
 
 
 @dataclass(frozen=True)

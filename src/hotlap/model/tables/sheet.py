@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
-from hotlap.kernels.values import FLAG_WORDS, category, tidy
+from hotlap.model.tables.cells import FLAG_WORDS, category, tidy
 
-_NO_RESULT = re.compile(r"|-+|[–—]|#?n/?a|nan|none|null|[+-]?inf(inity)?|fail(ed|ure)?|error|oom|timeout|invalid")
+MISSING = re.compile(r"|-+|[–—]|#?n/?a|nan|none|null")
 _NOTATIONS = {
     mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group} '’]\d{{3}})+)?([{mark}]\d*)?(e[+-]?\d+)?")
     for mark, group in ((".", ","), (",", "."))
@@ -26,17 +26,21 @@ class Sheet:
     lines: list[int] | None = None
     usual_decimal_mark: str | None = "."  # where no cell settles it
     problem: list[str] | None = None  # if the file itself says
+    missing: re.Pattern[str] = MISSING  # how a cell says that it has no number
+    blank_rows: int = 0  # passed over, between the others
 
     def __len__(self) -> int:
         return len(next(iter(self.cells.values()), ()))
 
+    def place(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}" if self.lines else f"{self.path}, row {row + 1}"
+
     def error(self, row: int, name: str, complaint: str) -> InputError:
-        where = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
         cell = self.cells[name][row : row + 1].tolist()[0]
-        return InputError(f"{self.path}, {where}: {name} is {cell!r}, {complaint}.")
+        return InputError(f"{self.place(row)}: {name} is {cell!r}, {complaint}.")
 
     def numbers(self, name: str, flags: bool = False) -> np.ndarray:
-        """NaN where a cell is empty or says that there is no result. Any other text is an error."""
+        """NaN where a cell is empty or says that it has none. Any other text is an error."""
         values, unreadable = self._parse(name, flags)
         if unreadable is not None:
             raise self.error(unreadable, name, "which is not a number")
@@ -70,7 +74,7 @@ class Sheet:
             return float(text)
         if flags and text in FLAG_WORDS:
             return float(FLAG_WORDS[text])
-        if _NO_RESULT.fullmatch(text):
+        if self.missing.fullmatch(text):
             return math.nan
         readings = _readings(text)
         if len(set(readings.values())) > 1 and self._decimal_mark is None:
@@ -93,6 +97,10 @@ class Sheet:
         if not marks:
             return self.usual_decimal_mark
         return marks.pop() if len(marks) == 1 else None
+
+
+def is_number(cell: Any) -> bool:
+    return bool(_readings(tidy(cell).lower())) if isinstance(cell, str) else cell is not None and cell == cell
 
 
 def _readings(text: str) -> dict[str, float]:
