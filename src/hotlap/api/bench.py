@@ -80,6 +80,7 @@ def bench(
     threshold: float = 0.1,
     html: StrPath | None = None,
     csv: StrPath | None = None,
+    columns: str | Sequence[str] | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
@@ -118,22 +119,24 @@ def bench(
     models = _listed(model, "model")
     if len(models) * len(devices) * len(loads) > _MOST_RESULTS:
         raise InputError(f"That is over {_MOST_RESULTS} combinations of model, device, batch and threads. Give fewer.")
-    inputs = InputRequest(samples, shapes, None, integers, to_inputs)
+    inputs = InputRequest(samples, shapes, None, integers, to_inputs, columns)
     pages = [destinations.check(file, suffix) if file else None for file, suffix in ((html, ".html"), (csv, ".csv"))]
+
+    def opened() -> list[Source]:
+        return [source.fetched(where, say) for source in open_sources(models, weights, allow_pickle)]
+
+    say = progress or (lambda _: None)
     if remote:
         from hotlap.remote.benching import bench_remotely
         from hotlap.remote.runner_bench import bench_with_runner
 
-        measured = (bench_with_runner if remote.runner else bench_remotely)(
-            open_sources(models, weights, allow_pickle), inputs, asked, remote
-        )
+        measured = (bench_with_runner if remote.runner else bench_remotely)(opened(), inputs, asked, remote)
         return _written(Benchmark(*measured), pages)
     requests, notes = _requests(where, devices, pmode, vai_config)
     machine = describe_machine()
     earlier = _read_baseline(baseline, machine, loads)
-    named = open_sources(models, weights, allow_pickle)
+    named = opened()
     calls = {rows: _calls(named, replace(inputs, batch=rows)) for rows in dict.fromkeys(load.batch for load in loads)}
-    say = progress or (lambda _: None)
 
     results = []
     with power_mode(pmode) if any(map(_may_be_npu, requests)) else contextlib.nullcontext() as mode:

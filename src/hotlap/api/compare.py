@@ -89,6 +89,7 @@ def compare(
     device: str | Sequence[str] = "auto",
     shapes: ShapeRequest | None = None,
     batch: int | None = None,
+    columns: str | Sequence[str] | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
@@ -115,6 +116,8 @@ def compare(
     Request(tolerance, batch=batch, metric=metric)  # the same limits as a search's
     default = DEFAULT_TOLERANCE_WITHOUT_SAMPLES if samples is None else DEFAULT_TOLERANCE
     models = open_sources([reference] if other is None else [reference, other], weights, allow_pickle)
+    where = device_request(asked, device="auto", verify=False)
+    models = [model.fetched(where) for model in models]
     models = [models[0], models[-1]]
     if remote := Remote.among(asked):
         from hotlap.remote.comparing import OnTarget
@@ -127,8 +130,8 @@ def compare(
         if samples is not None and report.get("metric") == metric:
             default = report.get("tolerance") or default
     tolerance = default if tolerance is None else tolerance
-    requests = _requests(device_request(asked, device="auto", verify=False), device, models[0])
-    calls = _every_call(models, InputRequest(samples, shapes, batch, to_inputs=to_inputs, whole=True))
+    requests = _requests(where, device, models[0])
+    calls = _every_call(models, InputRequest(samples, shapes, batch, to_inputs=to_inputs, columns=columns, whole=True))
     ours, theirs = map(_Side, models, requests, calls)
     judge = _run(ours, theirs, metric, layers, alone=other is None)
     notes = [*ours.calls.notes, *theirs.calls.notes, *ours.facts["notes"], *theirs.facts["notes"], *judge.notes]

@@ -3,7 +3,8 @@
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,7 +24,7 @@ from hotlap.model.samples import check_batch
 from hotlap.model.signature import Feed, Signature, numpy_dtype, shapes_of
 from hotlap.plans.plan import Plan
 from hotlap.report import destinations
-from hotlap.sources.kinds import open_sources
+from hotlap.sources.kinds import open_source
 from hotlap.sources.source import InputRequest, Source
 from hotlap.system.settings import StrPath
 from hotlap.system.worker import Worker, WorkerError
@@ -45,6 +46,7 @@ def inspect(
     device: str | None = None,
     shapes: ShapeRequest | None = None,
     batch: int | None = None,
+    columns: str | Sequence[str] | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
@@ -61,12 +63,13 @@ def inspect(
     request = device_request(locals())
     check_batch(batch)
     page = None if html is None else destinations.check(html, ".html")
-    (named,) = open_sources([model], weights, allow_pickle)
+    named = open_source(model, weights, allow_pickle).fetched(request)
     placed = bool(device or provider or options or profile)
     report: dict[str, Any] = {"model": named.name, "kind": "plan" if named.plan else named.kind, "notes": []}
     feed = None
     try:
-        calls = named.read_calls(InputRequest(samples, shapes, batch, to_inputs=to_inputs, count=1))
+        inputs = InputRequest(samples, shapes, batch, to_inputs=to_inputs, columns=columns, count=1)
+        calls = named.read_calls(replace(inputs, most=1) if named.takes_as_raw(inputs) else inputs)
         feed, report["notes"] = calls.feeds[0], list(calls.notes)
     except InputError as error:
         if profile or samples is not None or shapes or batch or (placed and named.kind == "module"):

@@ -1,15 +1,19 @@
 """`hotlap.tune`."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
-from hotlap.backends.request import device_request
+from hotlap.backends.request import DeviceRequest, device_request
 from hotlap.errors import InputError
 from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
 from hotlap.model.generate import ShapeRequest
+from hotlap.model.raw.rows import SUBFOLDERS
 from hotlap.plans.model import Model
 from hotlap.remote.target import Remote
 from hotlap.report import destinations
@@ -44,6 +48,7 @@ def tune(
     remote_dir: StrPath | None = None,
     remote_python: StrPath | None = None,
     remote_timeout: float | None = None,
+    columns: str | Sequence[str] | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     provider: str | None = None,
     options: dict[str, Any] | None = None,
@@ -55,6 +60,7 @@ def tune(
     pmode: str | None = None,
     weights: StrPath | None = None,
     allow_pickle: bool = False,
+    allow_code: bool = False,
     html: StrPath | None = None,
 ) -> Model:
     """Find the fastest way to run `model` whose error on `samples` stays within `tolerance`.
@@ -66,7 +72,9 @@ def tune(
     remote, where = Remote.among(asked), device_request(asked)
     request = Request(tolerance, goal, batch, shapes, budget, metric, where, without, max_drop)
     with TerminalProgress(only_live=True) as progress:
-        tuned = tune_to_plan(model, samples, request, progress, to_inputs, weights, allow_pickle, remote, labels=labels)
+        tuned = tune_to_plan(
+            model, samples, request, progress, to_inputs, weights, allow_pickle, remote, labels=labels, columns=columns
+        )
     for note in tuned.plan.report.get("notes", []):
         log.warning(note)
     result = tuned.open(where)
@@ -89,20 +97,31 @@ def tune_to_plan(
     remote: Remote | None = None,
     started: float | None = None,
     labels: Any = None,
+    columns: str | Sequence[str] | None = None,
 ) -> Tuned:
     """The budget counts from `started`, by time.monotonic."""
     started = started or time.monotonic()
     progress.stage("Reading the model")
-    source = open_tunable(model, weights, allow_pickle)
-    inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, labels=labels)
+    source = open_tunable(model, weights, allow_pickle, request.device, progress.stage)
+    inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, columns=columns, labels=labels)
+    is_folder = isinstance(samples, str | os.PathLike) and Path(samples).expanduser().is_dir()
+    if labels is None and request.max_drop is not None and is_folder and source.takes_as_raw(inputs):
+        inputs = replace(inputs, labels=SUBFOLDERS)
     if remote:
         return _tune_remotely(source, inputs, request, remote, progress, started).as_private_as(model, weights)
     with power_mode(request.device.pmode), source.stage(inputs, request, progress, started) as (staged, calls):
+        staged.keep(source.preprocessing_for(calls))
         return search(staged, calls, request, progress, started).as_private_as(model, weights)
 
 
-def open_tunable(model: Any, weights: StrPath | None, allow_pickle: bool) -> Source:
-    source = open_source(model, weights, allow_pickle)
+def open_tunable(
+    model: Any,
+    weights: StrPath | None,
+    allow_pickle: bool,
+    where: DeviceRequest,
+    say: Callable[[str], None] = lambda _: None,
+) -> Source:
+    source = open_source(model, weights, allow_pickle).fetched(where, say)
     source.require_tunable()
     return source
 

@@ -12,12 +12,16 @@ from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.errors import CheckError, InputError
 
 
-@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
+@flags.taking(flags.MODULE, flags.CODE, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
 def bench(
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="ONNX files, plans or modules. Several race each other.")
+        list[str],
+        typer.Argument(
+            metavar="MODEL...", help="ONNX files, hf:// addresses, plans or modules. Several race each other."
+        ),
     ],
     samples: flags.SamplesFlag = None,
+    column: flags.ColumnFlag = None,
     shape: flags.ShapeFlag = None,
     device: Annotated[
         list[str] | None, flags.device("auto, cpu, gpu, igpu, npu, cuda:1, ... Repeat it to race.")
@@ -67,6 +71,7 @@ def bench(
                 [name for name in models if name != sheet],
                 samples,
                 device=device or "auto",
+                columns=column,
                 shapes=flags.parse_shape_flags(shape),
                 batch=_numbers("--batch", batch) or None,
                 threads=_numbers("--threads", threads) or 1,

@@ -10,11 +10,12 @@ from hotlap.cli.common import JsonFlag, VerboseFlag, command
 from hotlap.errors import CheckError
 
 
-@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP, remote_flags.TARGET, remote_flags.RUNNER)
+@flags.taking(flags.MODULE, flags.CODE, flags.DEVICE_SETUP, remote_flags.TARGET, remote_flags.RUNNER)
 def compare(
     reference: Annotated[str, typer.Argument(help="The model that is right: an ONNX file, a plan or a module.")],
     other: Annotated[str | None, typer.Argument(help="The model to check. Without it, the reference itself.")] = None,
     samples: flags.SamplesFlag = None,
+    column: flags.ColumnFlag = None,
     shape: flags.ShapeFlag = None,
     batch: flags.BatchFlag = None,
     tolerance: flags.ToleranceFlag = None,
@@ -41,6 +42,7 @@ def compare(
             metric=metric,
             layers=layers,
             device=device or "auto",
+            columns=column,
             shapes=flags.parse_shape_flags(shape),
             batch=batch,
             **flags.keywords(shared),

@@ -8,10 +8,11 @@ from hotlap.cli import options as flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
 
 
-@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP)
+@flags.taking(flags.MODULE, flags.CODE, flags.DEVICE_SETUP)
 def inspect(
-    model: Annotated[str, typer.Argument(help="An ONNX file, a plan or a module.")],
+    model: Annotated[str, typer.Argument(help="An ONNX file, an hf:// address, a plan or a module.")],
     samples: flags.SamplesFlag = None,
+    column: flags.ColumnFlag = None,
     shape: flags.ShapeFlag = None,
     batch: flags.BatchFlag = None,
     profile: Annotated[bool, typer.Option("--profile", help="Run it, and show the time by operator.")] = False,
@@ -33,6 +34,7 @@ def inspect(
             profile=profile,
             html=html,
             device=device,
+            columns=column,
             shapes=flags.parse_shape_flags(shape),
             batch=batch,
             **flags.keywords(shared),

@@ -26,10 +26,15 @@ def device(help: str) -> Any:
 _PROVIDERS = "cpu coreml cuda directml migraphx openvino openvino-native qnn tensorrt tensorrt-rtx vitisai webgpu"
 _MEMORY_HELP = "GPU memory: efficient, balanced, aggressive or a size."
 _POWER_MODES = "default powersaver balanced performance turbo"
+SAMPLE_KINDS = "lines of text, a table, a .npz or .npy file, or a folder of pictures, sound or arrays."
 
 SamplesFlag = Annotated[
     Path | None,
-    typer.Option("--samples", metavar="PATH", help="Real inputs: a .npz or .npy file, or a folder of them."),
+    typer.Option("--samples", metavar="PATH", help=f"Real inputs: {SAMPLE_KINDS}"),
+]
+ColumnFlag = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="NAME", help="A table's column that is the input. Repeat it for several."),
 ]
 ShapeFlag = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="An input's shape, for generated inputs.")
@@ -52,9 +57,9 @@ MODULE: Group = {
         bool, typer.Option("--allow-pickle", help="Open pickled objects, which can run code. For files you trust.")
     ],
 }
-PLAN: Group = {
+CODE: Group = {
     "allow_code": Annotated[
-        bool, typer.Option("--allow-code", help="Run a plan's code that you did not make here. For plans you trust.")
+        bool, typer.Option("--allow-code", help="Run a plan's or a repository's own code. For those you trust.")
     ]
 }
 DEVICE_SETUP: Group = {

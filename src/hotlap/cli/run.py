@@ -10,13 +10,12 @@ from hotlap.cli import remote as remote_flags
 from hotlap.cli.common import JsonFlag, VerboseFlag, command
 
 
-@flags.taking(flags.MODULE, flags.PLAN, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
+@flags.taking(flags.MODULE, flags.CODE, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER)
 def run(
     model: Annotated[str, typer.Argument(help="A plan, an ONNX or .pte file, a module or an hf:// address.")],
-    samples: Annotated[
-        Path, typer.Option(metavar="PATH", help="The inputs: a .npz or .npy file, or a folder of them.")
-    ],
+    samples: Annotated[Path, typer.Option(metavar="PATH", help=f"The inputs: {flags.SAMPLE_KINDS}")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Gets one array for each output.")],
+    column: flags.ColumnFlag = None,
     batch: flags.BatchFlag = None,
     device: flags.DeviceFlag = "auto",
     *,
@@ -38,7 +37,7 @@ def run(
         check_results_path(output, samples)
         where, remote = device_request(flags.keywords(shared), device=device), Remote.among(shared)
         source = open_source(model, shared["weights"], shared["allow_pickle"], if_random="refuse")
-        ran = run_samples(source, samples, batch, where, remote)
+        ran = run_samples(source, samples, batch, where, remote, column)
         arrays, facts = ran.arrays, ran.facts
         save_results(output, arrays, source_readers(model, samples, shared.get("weights")))
         outcome.document = {

@@ -17,10 +17,17 @@ if TYPE_CHECKING:
     from hotlap.remote.target import Remote
     from hotlap.search.run import Tuned
     from hotlap.sources.request import Request
+    from hotlap.sources.source import InputRequest
 
 
 @flags.taking(
-    flags.MODULE, flags.DEVICE_SETUP, flags.POWER, remote_flags.TARGET, remote_flags.RUNNER, remote_flags.CHIPSET
+    flags.MODULE,
+    flags.CODE,
+    flags.DEVICE_SETUP,
+    flags.POWER,
+    remote_flags.TARGET,
+    remote_flags.RUNNER,
+    remote_flags.CHIPSET,
 )
 def tune(
     models: Annotated[
@@ -30,12 +37,14 @@ def tune(
         ),
     ],
     samples: flags.SamplesFlag = None,
+    column: flags.ColumnFlag = None,
     shape: flags.ShapeFlag = None,
     batch: flags.BatchFlag = None,
     tolerance: flags.ToleranceFlag = None,
     metric: flags.MetricFlag = None,
     labels: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Where the samples' labels are, to report accuracy on them.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="The samples' labels, for accuracy: a column, a file, or subfolders."),
     ] = None,
     max_drop: Annotated[
         float | None, typer.Option(metavar="POINTS", help="The accuracy that may be lost on the labels, such as 0.5.")
@@ -65,22 +74,32 @@ def tune(
         from hotlap.remote.target import Remote
         from hotlap.report import destinations
         from hotlap.sources.request import Request
+        from hotlap.sources.source import InputRequest
 
         page = html and destinations.check(html, ".html")
         where = device_request(flags.keywords(shared), device=device)
         shapes = flags.parse_shape_flags(shape)
         request = Request(tolerance, goal, batch, shapes, budget, metric, where, without or (), max_drop)
-        found = [model for argument in models for model in _expand(argument)]
+        found = [model for argument in models for model in _expand(argument, samples, output)]
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
 
         def search(model: str, progress: Any) -> "Tuned":
             began = next(starts, None)
             return tune_to_plan(
-                model, samples, request, progress, remote=remote, started=began, labels=labels, **loading
+                model,
+                samples,
+                request,
+                progress,
+                remote=remote,
+                started=began,
+                labels=labels,
+                columns=column,
+                **loading,
             )
 
         if remote and remote.scheme == "ray":
-            _tune_fleet(found, found == models[:1], samples, loading, request, remote, output, outcome, as_json)
+            inputs = InputRequest(samples, shapes, batch, columns=column)
+            _tune_fleet(found, found == models[:1], inputs, loading, request, remote, output, outcome, as_json)
         elif found == models[:1]:
             outcome.document = _tune_one(found[0], search, output, as_json)
         else:
@@ -91,7 +110,9 @@ def tune(
             destinations.write(page, tuning_page(outcome.document))
 
 
-def _expand(argument: str) -> list[str]:
+def _expand(argument: str, samples: Path | None, output: Path | None) -> list[str]:
+    from hotlap.model.hub import is_repository
+    from hotlap.model.sample_files import holds_arrays
     from hotlap.plans.plan import is_plan
 
     path = Path(argument)
@@ -100,8 +121,12 @@ def _expand(argument: str) -> list[str]:
     files = sorted(
         str(file) for file in path.iterdir() if file.suffix.lower() in (".onnx", ".pt2") and file.name[0] != "."
     )
+    # A Hugging Face folder may hold ONNX files too. With nothing to show that it is meant whole, each is a model.
+    as_one = not files or (samples and not holds_arrays(samples)) or (output and output.suffix == ".lap")
+    if as_one and is_repository(path):
+        return [argument]
     if not files:
-        raise InputError(f"{path} is a folder with no .onnx or .pt2 files in it.")
+        raise InputError(f"{path} is a folder with no .onnx or .pt2 files in it, and no config.json beside weights.")
     return files
 
 
@@ -159,7 +184,7 @@ def _saved(tuned: "Tuned", output: Path | None) -> dict[str, Any]:
 def _tune_fleet(
     models: list[str],
     named_alone: bool,
-    samples: Path | None,
+    inputs: "InputRequest",
     loading: dict[str, Any],
     request: "Request",
     remote: "Remote",
@@ -175,7 +200,6 @@ def _tune_fleet(
     from hotlap.remote.target import tell
     from hotlap.report.fleet import show_fleet
     from hotlap.sources.request import Progress
-    from hotlap.sources.source import InputRequest
 
     with open_cluster(remote) as cluster:
         kinds, failures = cluster.kinds()
@@ -189,8 +213,7 @@ def _tune_fleet(
         for path in (path for paths in places.values() for path in paths if path):
             check_destination(path)
         rows: dict[tuple[int, str], dict[str, Any]] = {}
-        sources = [partial(open_tunable, model, **loading) for model in models]
-        inputs = InputRequest(samples, request.shapes, request.batch)
+        sources = [partial(open_tunable, model, **loading, where=request.device) for model in models]
         for result in tune_fleet(cluster, kinds, sources, inputs, request, Progress()):
             index, hardware = result.index, result.kind.name
             if isinstance(result.outcome, HotlapError):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError
+from hotlap.model.raw.samples import RawSamples
 from hotlap.model.samples import Samples
 from hotlap.model.signature import format_shape, is_native
 from hotlap.system.files import replacing_file
@@ -47,10 +48,16 @@ def join_results(names: list[str], samples: Samples, outputs: list[list[Any]]) -
         elif samples.layout == "rows" and len({value.shape[1:] for value in values}) == 1:
             _check_rows(name, samples, values)
             arrays[name] = np.concatenate(values)
+        elif isinstance(samples, RawSamples):  # so that NAME/5 is the sixth sample's, whatever the batch
+            _check_rows(name, samples, values)
+            rows = (value[at : at + 1] for value in values for at in range(len(value)))
+            arrays.update({f"{name}/{row}": value for row, value in enumerate(rows)})
         elif len({value.shape for value in values}) == 1:
             arrays[name] = np.stack(values)
         else:
             arrays.update({f"{name}/{call}": value for call, value in enumerate(values)})
+    if isinstance(samples, RawSamples) and samples.files:
+        arrays["samples/files"] = np.array(samples.files)
     return {name: _storable(array) for name, array in arrays.items()}
 
 

@@ -21,18 +21,30 @@ _ALWAYS_FITS = 64 << 20
 def calls_in_folder(folder: Path) -> list[Path]:
     """The files, or test_data_set_N folders, that each hold one call, in natural order."""
     if any(folder.glob("input_*.pb")):
-        _check_size(_unpacked_size(folder), folder)
+        check_size(_unpacked_size(folder), folder)
         return [folder]
-    entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
-    calls = [
-        entry
-        for entry in entries
-        if entry.suffix.lower() in (".npz", ".npy") or (entry.is_dir() and entry.name.startswith("test_data_set_"))
-    ]
-    if not calls:
-        raise InputError(f"{folder} holds no .npz or .npy files and no test_data_set_N folders.")
-    _check_size(sum(map(_unpacked_size, calls)), folder)
-    return sorted(calls, key=_natural_order)
+    if not (calls := list(filter(_is_a_call, folder.iterdir()))):
+        raise InputError(
+            f"{folder} holds no .npz or .npy files and no test_data_set_N folders. Pictures and sound need the "
+            "model's processor, so name its Hugging Face folder or hf://owner/repo."
+        )
+    check_size(sum(map(_unpacked_size, calls)), folder)
+    return sorted(calls, key=natural_order)
+
+
+def _is_a_call(entry: Path) -> bool:
+    is_arrays = entry.suffix.lower() in (".npz", ".npy") or (entry.name.startswith("test_data_set_") and entry.is_dir())
+    return is_arrays and not entry.name.startswith(".")
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether a file or a folder is meant as one of the kinds that are read here."""
+    if path.is_dir():
+        return any(path.glob("input_*.pb")) or any(map(_is_a_call, path.iterdir()))
+    if path.suffix.lower() in (".npz", ".npy") or not path.is_file():
+        return path.suffix.lower() in (".npz", ".npy")
+    with path.open("rb") as file:
+        return file.read(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK\x03\x04"))
 
 
 def read_call(path: Path, signature: Signature) -> Feed:
@@ -81,7 +93,7 @@ def _read_archive(file: IO[bytes], path: Path) -> Feed:
         members = _members(archive)
         if not members:
             raise InputError(f"{path} is an archive with no NumPy arrays in it. Save samples with numpy.savez.")
-        _check_size(sum(member.file_size for member in members), path)
+        check_size(sum(member.file_size for member in members), path)
         arrays = {}
         for member in members:
             with archive.open(member) as content:
@@ -113,7 +125,7 @@ def _read_array(file: IO[bytes], stored_size: int, path: Path) -> np.ndarray:
             "Save plain arrays; calls of different shapes go in a folder, one file each."
         )
     # An axis or an element of no size would let the others be any size at all.
-    _check_size(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1), path)
+    check_size(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1), path)
     if (needed := file.tell() + math.prod(shape) * dtype.itemsize) > stored_size:
         raise EOFError(f"{stored_size:,} of {needed:,} bytes")
     file.seek(0)
@@ -124,7 +136,7 @@ def _read_test_data(folder: Path, signature: Signature) -> Feed:
     import onnx
     from google.protobuf.message import DecodeError
 
-    files = sorted(folder.glob("input_*.pb"), key=_natural_order)
+    files = sorted(folder.glob("input_*.pb"), key=natural_order)
     if not files or len(files) > len(signature.inputs):
         raise InputError(f"{folder} has {len(files)} input_N.pb files for the inputs {quoted(signature.input_names)}.")
     feed: Feed = {}
@@ -141,7 +153,7 @@ def _read_test_data(folder: Path, signature: Signature) -> Feed:
     return feed
 
 
-def _check_size(size: int, path: Path) -> None:
+def check_size(size: int, path: Path | str) -> None:
     amount = f"{min(size, 1 << 90) / 2**30:,.1f} GiB of samples"
     if size > MAX_BYTES:
         raise InputError(f"{path} holds {amount}, and the limit is {MAX_BYTES >> 30} GiB. Use fewer.")
@@ -149,5 +161,5 @@ def _check_size(size: int, path: Path) -> None:
         raise InputError(f"{path} holds {amount}, and {free / 2**30:.1f} GiB of memory is free. Use fewer.")
 
 
-def _natural_order(path: Path) -> list[str]:
+def natural_order(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hotlap.errors import InputError, brief
 from hotlap.hardware.cpu import cpu_info
+from hotlap.model.raw.preprocessing import SETTINGS_FILE, Preprocessing
 from hotlap.model.signature import Signature
 from hotlap.plans import confinement, manifest, shared_weights
 from hotlap.plans.manifest import MANIFEST
@@ -71,6 +72,17 @@ class Plan:
     held: PinnedFiles = field(default_factory=PinnedFiles, compare=False, repr=False)
     stored: "Plan | None" = field(default=None, compare=False, repr=False)
     """The plan as it was read, once it has been opened to serve calls. Opening may have left out some of its routes."""
+    attached: Preprocessing | None = field(default=None, compare=False, repr=False)
+    """Preprocessing that is not yet among its files, and that a copy gets."""
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing | None:
+        def content_of(name: str) -> bytes:
+            if name not in self.files:
+                raise confinement.not_its_own(self.folder, name)
+            return self.use(name, Path.read_bytes)
+
+        return self.attached or (Preprocessing.read(content_of) if SETTINGS_FILE in self.files else None)
 
     @property
     def finite_inputs(self) -> list[str]:
@@ -183,7 +195,9 @@ class Plan:
             files, shared = self.files, self.shared
             if weights_once:
                 files, shared = shared_weights.share(scratch, files)
-            copy = replace(self, folder=scratch, files=files, shared=shared, held=PinnedFiles()).hold()
+            if self.attached:
+                files = files | self.attached.write(scratch)
+            copy = replace(self, folder=scratch, files=files, shared=shared, held=PinnedFiles(), attached=None).hold()
             copy.write_manifest()
         return replace(copy, folder=destination)
 

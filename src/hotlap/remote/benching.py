@@ -2,11 +2,13 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
+from hotlap.model.samples import feed_digest
 from hotlap.remote.job import BASELINE, FEEDS, Job, perform
 from hotlap.remote.shipping import add_model, add_samples
 from hotlap.remote.target import KEYWORDS, Remote
@@ -17,7 +19,9 @@ from hotlap.sources.source import InputRequest, Source, calls_for
 Measured = tuple[list[dict[str, Any]], dict[str, Any]]
 """A `Benchmark`'s results and machine."""
 _SECONDS = 3600
-_FOR_THE_HOST = {"model", "samples", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress", *KEYWORDS}
+_FOR_THE_HOST = {"model", "samples", "columns", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress"} | {
+    *KEYWORDS
+}
 
 
 def bench_remotely(models: list[Source], inputs: InputRequest, asked: dict[str, Any], remote: Remote) -> Measured:
@@ -25,11 +29,17 @@ def bench_remotely(models: list[Source], inputs: InputRequest, asked: dict[str, 
     asked = {key: value for key, value in asked.items() if key not in _FOR_THE_HOST}
     job, notes = Job("bench"), []
     request = DeviceRequest(cache_dir=asked.pop("cache_dir"))
-    # A module's generated inputs, and samples that are Python objects, can be made only here.
-    in_files = isinstance(inputs.samples, str | os.PathLike)
+    if are_raw := any(model.takes_as_raw(inputs) for model in models):
+        if _count(asked["batch"]) > 1:
+            raise InputError("With raw samples, a target times one --batch at a time.")
+        inputs = replace(inputs, batch=_listed(asked["batch"])[0])
+    # A module's generated inputs, raw samples and Python objects can be made into calls only here.
+    in_files = isinstance(inputs.samples, str | os.PathLike) and not are_raw
     made_here = not in_files and (inputs.samples is not None or any(model.kind == "module" for model in models))
     needs_calls = made_here or any(model.kind == "module" for model in models)
     calls = calls_for(models, inputs, must_share=made_here) if needs_calls else []
+    if are_raw and len({tuple(map(feed_digest, each.feeds)) for each in calls}) > 1:
+        raise InputError("These models prepare the samples differently, so a target times them one at a time.")
     paths = []
     for index, model in enumerate(models):
         sent, its_notes = model.portable_for(calls[index].feeds if calls else [], request)
@@ -64,7 +74,11 @@ def bench_remotely(models: list[Source], inputs: InputRequest, asked: dict[str, 
 
 
 def _count(value: Any) -> int:
-    return len(value) if isinstance(value, list | tuple | range) else 1
+    return len(_listed(value))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
 def _plain(value: Any) -> Any:

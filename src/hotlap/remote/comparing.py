@@ -28,6 +28,7 @@ class OnTarget(Source):
     def __init__(self, model: Source, remote: Remote) -> None:
         self._model, self._remote = model, remote
         self.name, self.kind, self.plan = model.name, model.kind, model.plan
+        self.preprocessing = model.preprocessing
 
     @property
     def graph(self) -> OnnxFile | None:

@@ -11,6 +11,7 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
 from hotlap.executors.executor import InProcessExecutor
 from hotlap.model.onnx_file import OnnxFile
+from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.signature import Feed
 from hotlap.plans.carried_code import record_as_own
@@ -50,6 +51,8 @@ class Prepared:
     entry: TrialCache
     """This machine's cache entry, which keeps the plans that come back."""
     module: "ProfiledModule | None"
+    preprocessing: Preprocessing | None
+    """It stays here, and joins the plan that comes back."""
 
     def collect(self, answer: Answer, where: dict[str, str]) -> Tuned:
         """Check the plan that came back and keep it. `where` joins its report."""
@@ -62,7 +65,8 @@ class Prepared:
                     finite = list(self.module.profile.finite_inputs)
                     plan = replace(plan, extra={"interface": self.module.covered_shapes, "finite_inputs": finite})
                 name = f"tolerance-{plan.report['tolerance']!r}-{json_digest([where, plan.machine])[:8]}.lap"
-                plan = replace(plan, report={**plan.report, **where}).copy_to(self.entry.folder / name)
+                plan = replace(plan, report={**plan.report, **where}, attached=self.preprocessing)
+                plan = plan.copy_to(self.entry.folder / name)
                 record_as_own(plan, only=self.job.files.values())  # what the target made is not the user's own
             except InputError as error:
                 raise DeviceError(f"The plan from {where['target']} arrived damaged. Try again.") from error
@@ -99,6 +103,7 @@ def prepare(
     job.add_device(request.device)
 
     staged = StagedOnnx(sent.graph)
+    staged.keep(sent.preprocessing_for(samples))
     if module:
         staged.executor, staged.open_reference = InProcessExecutor(), module.open_eager  # type: ignore[method-assign]
     staged.digest = json_digest([staged.digest, str(remote), job.arguments["request"]])
@@ -115,7 +120,7 @@ def prepare(
     job.files[REFERENCE] = scratch / REFERENCE
     write_values(scratch / REFERENCE, _shipped(samples, digests, every.feeds, every.reference, split.kinds))
     job.arguments["spent"] = time.monotonic() - started
-    return Prepared(job, sent.graph, entry, module)
+    return Prepared(job, sent.graph, entry, module, staged.preprocessing)
 
 
 def _shipped(samples: Samples, digests: list[str], feeds: list[Feed], reference: Any, kinds: Any) -> dict[str, Any]:

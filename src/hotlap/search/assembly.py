@@ -23,7 +23,7 @@ def assemble(state: SearchState, routes: list[Route], folder: Path) -> Plan:
     draft = state.draft(routes)
     folders = {route.model.split("/")[0] for route in routes if route.model}
     files = {name: digest for part in folders for name, digest in folder_digests(draft.folder, part).items()}
-    whole = replace(draft, files=files, machine=state.executor.machine())
+    whole = replace(draft, files=files, machine=state.executor.machine(), attached=state.source.preprocessing)
     return whole.copy_to(folder, link=True, weights_once=True)
 
 

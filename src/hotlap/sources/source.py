@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,8 @@ from hotlap.executors.candidate import Candidate
 from hotlap.executors.opening import Build, candidate_of
 from hotlap.measure.error import OutputKind, output_kinds_of
 from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
+from hotlap.model.raw.preprocessing import Preprocessing
+from hotlap.model.raw.samples import RawSamples, is_raw, listed, read_raw
 from hotlap.model.samples import Samples, has_batch_axis, read_samples
 from hotlap.model.signature import Feed, Shapes, Signature, format_shape, quoted, shapes_of
 from hotlap.plans.model import Model
@@ -41,6 +43,8 @@ class InputRequest:
     batch: int | None = None
     integer_range: tuple[int, int] | None = None
     to_inputs: Callable[[Any], Any] | None = None
+    columns: str | Sequence[str] | None = None
+    """Those of a table that are the model's inputs."""
     count: int = 8
     """Of generated calls."""
     table_sizes: dict[str, int] = field(default_factory=dict)
@@ -78,6 +82,14 @@ class Source:
     def signature(self) -> Signature | None:
         """None for a module, whose inputs only its samples can tell."""
         return None
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing | None:
+        return self.plan.preprocessing if self.plan else None
+
+    def fetched(self, request: DeviceRequest, say: Callable[[str], None] = lambda _: None) -> "Source":
+        """Ready to be asked about. Only a repository has work to do first."""
+        return self
 
     def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
         """For `hotlap.load`."""
@@ -135,9 +147,27 @@ class Source:
     def output_kinds(self, names: list[str]) -> dict[str, OutputKind]:
         return output_kinds_of(self.graph.facts) if self.graph else dict.fromkeys(names, "derived")
 
+    def takes_as_raw(self, inputs: InputRequest) -> bool:
+        """Whether the samples are text, a table, pictures or sound, which this model can make its inputs of."""
+        return bool(self.signature) and not inputs.to_inputs and is_raw(inputs.samples, self.preprocessing)
+
+    def preprocessing_for(self, calls: Samples) -> Preprocessing | None:
+        """What a plan that is tuned on these calls keeps."""
+        return calls.preprocessing if isinstance(calls, RawSamples) else self.preprocessing
+
     def read_calls(self, inputs: InputRequest) -> Samples:
         signature = self.signature
         assert signature
+        if self.preprocessing:
+            inputs = replace(inputs, samples=listed(inputs.samples))
+        if self.takes_as_raw(inputs):
+            if inputs.shapes:
+                raise InputError("The samples set the shapes here, so leave out --shape. --batch sets a call's rows.")
+            columns = [inputs.columns] if isinstance(inputs.columns, str) else list(map(str, inputs.columns or ()))
+            limits: dict[str, Any] = {"batch": inputs.batch, "most": inputs.most, "whole": inputs.whole}
+            return read_raw(inputs.samples, signature, self.preprocessing, columns, inputs.labels, **limits)
+        if inputs.columns:
+            raise InputError("--column is for samples that are a table.")
         shapes = parse_shapes(inputs.shapes, signature)
         if inputs.samples is not None:
             calls = read_samples(
@@ -186,16 +216,24 @@ def calls_for(models: list[Source], inputs: InputRequest, *, must_share: bool) -
         tables[name] = min(rows, tables.get(name, rows))
     in_python = inputs.samples is not None and not isinstance(inputs.samples, str | os.PathLike)
 
+    if any(model.preprocessing for model in models):
+        inputs = replace(inputs, samples=listed(inputs.samples))
+    # Each knows its own tokens, or the order of its own columns.
+    readers = [model for model in models if model.preprocessing and model.takes_as_raw(inputs)]
+    readers = readers or [model for model in models if model.takes_as_raw(inputs)]
+
     def claim(model: Source) -> tuple[bool, ...]:
         # Only a module knows its own nested arguments. Otherwise the model that says most about its inputs leads.
         if model.signature is None:
             return (in_python,)
         return False, not model.signature.is_dynamic, model.plan is not None
 
-    leader = max(models, key=claim)
+    leader = max(readers or models, key=claim)
     shared = leader.read_calls(replace(inputs, table_sizes=tables))
 
     def calls_of(model: Source) -> Samples:
+        if model in readers:
+            return model.read_calls(inputs)
         alike = model.signature is None or set(model.input_names) == set(shared.feeds[0])
         try:
             if must_share or alike or inputs.samples is not None:

@@ -16,13 +16,14 @@ from hotlap.executors.candidate import Candidate
 from hotlap.executors.executor import Executor
 from hotlap.executors.opening import open_unoptimized
 from hotlap.measure.error import OutputKind, output_kinds_of
+from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.model.signature import Signature
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan, read_plan
 from hotlap.plans.route import Route
 from hotlap.rewrites.survey import GraphSummary
-from hotlap.system.files import replacing_folder
+from hotlap.system.files import json_digest, replacing_folder
 from hotlap.system.runtimes import import_runtime
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class StagedSource:
     """Even its correct runs differ by more than the strict default tolerance."""
     is_late = False
     """The budget left no time to start a worker, so only the baseline runs."""
+    _preprocessing: Preprocessing | None = None
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
@@ -69,6 +71,15 @@ class StagedSource:
         return {key: value for key, value in vars(self).items() if key != "executor" and not key.startswith("_")}
 
     # In the caller's process
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return self._preprocessing
+
+    def keep(self, preprocessing: Preprocessing | None) -> None:
+        """For its plans to hold."""
+        if preprocessing:
+            self._preprocessing, self.digest = preprocessing, json_digest([self.digest, preprocessing.digest])
 
     def put_in(self, folder: Path) -> list[str]:
         """Put the source's files in a cache entry's folder, under SOURCE_FOLDER. Returns notes for the report."""

@@ -8,6 +8,8 @@ import re
 import sys
 from pathlib import Path
 
+from hotlap.model.hub import is_repository, short_name
+
 _REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]+):(?P<name>[A-Za-z_][\w.]*)")
 PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".ckpt", ".bin")
 UNTRAINED = "random, untrained weights"
@@ -20,6 +22,8 @@ def split_reference(text: str) -> tuple[str, str] | None:
 
 
 def name_of(text: str) -> str:
+    if is_repository(text):
+        return short_name(text)
     reference = split_reference(text)
     return reference[1].rpartition(".")[2] if reference else Path(text).stem
 

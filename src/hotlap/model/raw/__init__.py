@@ -1,0 +1,1 @@
+"""Raw samples, such as text, tables, pictures and sound, and what turns them into a model's inputs."""

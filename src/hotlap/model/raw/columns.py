@@ -1,0 +1,188 @@
+"""Which columns of a table are a model's inputs and its labels, and their values."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotlap.errors import InputError
+from hotlap.model.raw.header import find_header
+from hotlap.model.samples import MAX_CALLS
+from hotlap.model.signature import Feed, Signature, ValueSpec, is_float, quoted
+from hotlap.model.tables import formats
+from hotlap.model.tables.cells import FLAG_WORDS, column_name, plain, tidy
+from hotlap.model.tables.sheet import Sheet, is_number
+
+_OF_TEXT = {
+    *("text", "sentence", "sentence1", "sentence2", "review", "content", "message", "comment", "body", "title"),
+    *("query", "question", "passage", "document", "answer", "premise", "hypothesis"),
+}
+_OF_FILES = {"file", "file_name", "filename", "path", "image", "picture", "audio"}
+_ROW_NUMBER = re.compile(r"(.*_)?(id|idx|index)|unnamed_\d+|index_level_\d+")
+_LABEL = re.compile(r"(labels?|targets?|class|category|y)(_name|_text)?")
+_WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]")
+_FILE = re.compile(r"\.[A-Za-z]\w{1,3}$")
+_LOOKED_AT = 1000
+_EXACT_INTEGERS = 2**53
+
+
+def is_frame(samples: Any) -> bool:
+    """A pandas or Polars table, without importing either."""
+    return hasattr(samples, "columns") and hasattr(samples, "to_numpy")
+
+
+def read_table(samples: Any, names: Collection[str], has_prose: bool) -> Sheet:
+    """From a file, a data frame or a dict of columns. Its header may be known by one of the `names`."""
+    if not isinstance(samples, Path):
+        columns = {str(key): _column(samples[key]) for key in (samples.columns if is_frame(samples) else samples)}
+        if len({len(cells) for cells in columns.values()}) > 1:
+            raise InputError("The table's columns differ in length.")
+        sheet = formats.from_columns("The table", columns.items())
+        return formats.with_rows(Path(sheet.path), [sheet])[0]
+    parts = {column_name(part) for name in names for part in (name, *name.split(","))}
+    telling = parts | {"label", "target"} | (_OF_TEXT | _OF_FILES if has_prose else set())
+    header = "that names its columns. Add one" + ", or save one sample a line as a .txt file" * has_prose
+
+    def is_comment(row: formats.Row, width: int) -> bool:
+        return not has_prose and len(row) < width and tidy(row[0]).startswith("#")
+
+    expected = formats.Expected(partial(find_header, telling), header, is_comment, "tables", MAX_CALLS, has_prose)
+    return formats.only_sheet(samples, formats.read_tables(samples, expected))
+
+
+def _column(values: Any) -> np.ndarray:
+    if isinstance(values, list | tuple) and not all(isinstance(value, int | float | np.number) for value in values):
+        return np.fromiter((plain(value) for value in values), object)  # NumPy would make text of the numbers
+    return np.atleast_1d(values.to_numpy() if hasattr(values, "to_numpy") else values)
+
+
+def find_columns(sheet: Sheet, names: Sequence[str]) -> list[str]:
+    """Whatever their letter case. One name may also list several, with commas."""
+    names = [part for name in names for part in ([name] if column_name(name) in sheet.cells else name.split(","))]
+    if missing := [name for name in names if column_name(name) not in sheet.cells]:
+        raise InputError(f"{sheet.path} has no column {quoted(missing)}. It has {_listed(sheet, sheet.cells)}.")
+    return [column_name(name) for name in names]
+
+
+def _listed(sheet: Sheet, columns: Collection[str]) -> str:
+    return quoted([sheet.spelling[name] for name in columns])
+
+
+def is_usual_name(column: str) -> bool:
+    return column in _OF_TEXT | _OF_FILES
+
+
+def only_candidate(sheet: Sheet, besides: Collection[str], of_files: bool) -> str:
+    """The one column that holds texts, or paths."""
+    known, pattern = (_OF_FILES, _FILE) if of_files else (_OF_TEXT, _WORDS)
+    texts = {
+        name: words
+        for name, cells in sheet.cells.items()
+        if name not in besides and not (_ROW_NUMBER.fullmatch(name) or _LABEL.fullmatch(name))
+        if (
+            words := [
+                cell for cell in cells[:_LOOKED_AT] if isinstance(cell, str) and tidy(cell) and not is_number(cell)
+            ]
+        )
+    }
+    likely = [name for name in texts if name in known or any(pattern.search(cell.strip()) for cell in texts[name])]
+    if len(found := likely or list(texts)) == 1:
+        return found[0]
+    what, pair = ("paths", "") if of_files else ("text", ", or twice for pairs of texts")
+    if found:
+        raise InputError(f"{sheet.path} has {what} in {_listed(sheet, found)}. Give --column to choose{pair}.")
+    raise InputError(f"{sheet.path} has no column of {what}. Name one of {_listed(sheet, sheet.cells)} with --column.")
+
+
+def texts_in(sheet: Sheet, name: str, trimmed: bool) -> list[str]:
+    """An empty cell is an empty text, so that the rows keep their places."""
+    cells = ("" if cell is None or cell != cell else str(plain(cell)) for cell in sheet.cells[name].tolist())
+    return [cell.strip() for cell in cells] if trimmed else list(cells)
+
+
+def labels_in(sheet: Sheet, name: str) -> list[Any]:
+    labels = [cell.strip() if isinstance(cell, str) else cell for cell in sheet.cells[name].tolist()]
+    for row, label in enumerate(labels):
+        if label is None or label == "" or label != label:
+            raise sheet.error(row, name, "and every row needs a label")
+    return labels
+
+
+def matrix_width(signature: Signature) -> int | str | None:
+    """Of the input that takes all the columns. It is 0 if each input takes one column."""
+    specs = signature.inputs
+    if specs and all(spec.is_tensor and spec.shape and spec.shape[1:] in ([], [1]) for spec in specs):
+        return 0
+    if len(specs) == 1 and specs[0].is_tensor and specs[0].shape and len(specs[0].shape) == 2:
+        return specs[0].shape[1]
+    takes = ", ".join(f"'{spec.name}' {spec.describe()}" for spec in specs[:8])
+    raise InputError(
+        f"A table feeds a model with one input for each column, or one matrix, and this one takes {takes}. Give a .npz "
+        "or .npy file or, for its tokenizer or processor, name its Hugging Face folder or hf://owner/repo."
+    )
+
+
+def model_columns(sheet: Sheet, signature: Signature, named: Sequence[str], besides: Collection[str]) -> list[str]:
+    """Those that feed a tabular model, in its order."""
+    width, inputs = matrix_width(signature), signature.input_names
+    if named:
+        columns = find_columns(sheet, named)
+    elif width == 0 and (len(inputs) > 1 or column_name(inputs[0]) in sheet.cells):
+        return find_columns(sheet, inputs)
+    elif width == 0 and signature.inputs[0].dtype.kind == "O":
+        return [only_candidate(sheet, besides, of_files=False)]
+    else:
+        columns = _features(sheet, width or 1, besides, signature.inputs[0].dtype.kind == "O")
+    if isinstance(count := len(inputs) if width == 0 else width, int) and len(columns) != count:
+        raise InputError(
+            f"The model takes {count} column(s), and {sheet.path} gives {len(columns)}: {_listed(sheet, columns)}. "
+            "Name the model's with --column, in its order, or a column of labels with --labels."
+        )
+    return columns
+
+
+def _features(sheet: Sheet, width: int | str, besides: Collection[str], takes_text: bool) -> list[str]:
+    """Every column or, if that is too many, those that are not words, the rows' numbers or labels."""
+    columns = [name for name in sheet.cells if name not in besides]
+    if len(columns) == width:
+        return columns
+    columns = [name for name in columns if takes_text or any(map(_is_value, sheet.cells[name][:_LOOKED_AT]))]
+    if len(columns) == width:
+        return columns
+    rest = [name for name in columns if not (_ROW_NUMBER.fullmatch(name) or _LABEL.fullmatch(name))]
+    return rest if len(rest) == width or not isinstance(width, int) else columns
+
+
+def _is_value(cell: Any) -> bool:
+    return is_number(cell) or (isinstance(cell, str) and tidy(cell).lower() in FLAG_WORDS)
+
+
+def table_inputs(sheet: Sheet, signature: Signature, columns: Sequence[str], trimmed: bool) -> Feed:
+    """Every row, as the model's inputs."""
+    specs = signature.inputs
+    groups: Mapping[str, Sequence[str]] = (
+        {specs[0].name: columns} if len(specs) == 1 else {s.name: [c] for s, c in zip(specs, columns, strict=True)}
+    )
+    feed = {}
+    for spec in specs:
+        matrix = np.stack([_values(sheet, name, spec, trimmed) for name in groups[spec.name]], axis=1)
+        feed[spec.name] = matrix if len(spec.shape or ()) == 2 else matrix[:, 0]
+    return feed
+
+
+def _values(sheet: Sheet, name: str, spec: ValueSpec, trimmed: bool) -> np.ndarray:
+    if spec.dtype.kind == "O":
+        return np.array(texts_in(sheet, name, trimmed), dtype=object)
+    values = sheet.numbers(name, flags=True)
+    with np.errstate(all="ignore"):
+        cast = values.astype(spec.dtype)
+        if is_float(spec.dtype):
+            lost = np.isfinite(values) & ~np.isfinite(cast)
+        else:
+            lost = (cast != values) | (np.abs(values) >= _EXACT_INTEGERS)
+    if lost.any():
+        raise sheet.error(int(lost.argmax()), name, f"which input '{spec.name}' cannot take as {spec.dtype.name}")
+    return cast

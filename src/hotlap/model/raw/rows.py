@@ -1,0 +1,256 @@
+"""What the user gave, as rows in their order: from lines, a table, a folder or Python's own values."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotlap.errors import InputError
+from hotlap.model import sample_files
+from hotlap.model.raw import columns as tables
+from hotlap.model.raw.preprocessing import Preprocessing, Sample
+from hotlap.model.samples import MAX_CALLS
+from hotlap.model.signature import Feed, Signature, quoted
+from hotlap.model.tables import formats
+from hotlap.model.tables.cells import column_name, tidy
+from hotlap.model.tables.sheet import Sheet
+
+log = logging.getLogger("hotlap")
+
+SUBFOLDERS = "subfolders"
+MOST_FILES = 1_000_000
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_BESIDE_SAMPLES = {".md", ".txt", ".xml", ".yaml", ".yml", *formats.SUFFIXES}
+_ABOUT_THE_FOLDER = {"readme", "license", "licence"}
+
+
+@dataclass(frozen=True)
+class Rows:
+    preprocessing: Preprocessing
+    """With the columns that were read."""
+    samples: Sequence[Sample] = ()
+    arrays: Feed = field(default_factory=dict)
+    """A tabular model's inputs, in place of samples."""
+    labels: list[Any] | None = None
+    files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """They go into reports, so they hold no text or file name."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values()), self.samples))
+
+    def feed(self, rows: range, signature: Signature) -> Feed:
+        if self.arrays:
+            return {name: array[rows.start : rows.stop] for name, array in self.arrays.items()}
+        feed = self.preprocessing.encode(self.samples[rows.start : rows.stop], signature)
+        try:
+            return signature.coerce({name: feed[name] for name in signature.input_names if name in feed})
+        except InputError as error:
+            raise InputError(f"{self.samples[rows.start][0]}: {error}") from None
+
+
+def read_rows(
+    given: Any, signature: Signature, preprocessing: Preprocessing, columns: Sequence[str] = (), labels: Any = None
+) -> Rows:
+    """`given` is a Path, a table or an iterable of samples."""
+    is_path = isinstance(given, Path)
+    if is_path and not given.exists():
+        raise InputError(f"The samples {given} do not exist.")
+    if is_path and not (given.is_dir() or given.is_file()):
+        raise InputError(f"The samples {given} are a pipe or a device. Save them as a file.")
+    names_a_column = isinstance(labels, str) and not Path(labels).expanduser().is_file()
+    if _is_table(given, signature, preprocessing, bool(columns) or names_a_column):
+        rows = _of_table(given, signature, preprocessing, columns, labels)
+    elif columns:
+        raise InputError("--column is for a table, which these samples are not.")
+    elif is_path and given.is_dir():
+        rows = _of_folder(given, preprocessing, labels == SUBFOLDERS if names_a_column else False)
+    elif is_path:
+        rows = _of_file(given, signature, preprocessing)
+    else:
+        values = itertools.islice(given, MAX_CALLS + 1)
+        rows = Rows(preprocessing, [(_place(at, value, preprocessing), value) for at, value in enumerate(values)])
+    if not 0 < len(rows) <= MAX_CALLS:
+        fault = f"over {MAX_CALLS:,} samples, which is the limit" if len(rows) else "no samples"
+        raise InputError(f"{given if is_path else 'The list'} holds {fault}.")
+    rows = _as_tuned(rows, preprocessing, bool(columns))
+    return rows if labels is None or rows.labels else replace(rows, labels=_labels_apart(labels, len(rows)))
+
+
+def _is_table(given: Any, signature: Signature, preprocessing: Preprocessing, names_columns: bool) -> bool:
+    if not isinstance(given, Path):
+        return tables.is_frame(given) or isinstance(given, Mapping)
+    if given.is_dir() or formats.suffix_of(given) in formats.SUFFIXES:
+        return given.is_file()
+    takes_one_text = [spec.dtype.kind for spec in signature.inputs] == ["O"] and tables.matrix_width(signature) == 0
+    return names_columns or (preprocessing.kind == "table" and not takes_one_text)
+
+
+def _place(at: int, value: Any, preprocessing: Preprocessing) -> str:
+    is_file = preprocessing.kind != "text" and isinstance(value, str | os.PathLike)
+    return os.fspath(value) if is_file else f"Sample {at}"
+
+
+def _as_tuned(rows: Rows, preprocessing: Preprocessing, is_deliberate: bool) -> Rows:
+    """With whether they are pairs. A reranker gives a score for a single text too, which means nothing."""
+    if preprocessing.kind == "table" and not rows.arrays:
+        raise InputError("The model takes a table: a file of rows, a data frame, or a dict of columns.")
+    if preprocessing.kind != "text":
+        return rows
+    are_pairs = {isinstance(value, tuple | list) for _, value in rows.samples}
+    if len(are_pairs) > 1:
+        raise InputError("Some of the samples are pairs of texts, and some are not.")
+    if preprocessing.pairs and are_pairs == {False} and not is_deliberate:
+        raise InputError("The model was tuned on pairs of texts. Give two columns of a table, or a list of pairs.")
+    if are_pairs == {preprocessing.pairs}:
+        return rows
+    return replace(rows, preprocessing=replace(rows.preprocessing, pairs=are_pairs.pop()))
+
+
+def _of_table(
+    given: Any, signature: Signature, preprocessing: Preprocessing, named: Sequence[str], labels: Any
+) -> Rows:
+    is_tabular, recorded = preprocessing.kind == "table", preprocessing.columns
+    has_prose = not is_tabular or any(spec.dtype.kind == "O" for spec in signature.inputs)
+    if is_tabular:
+        tables.matrix_width(signature)  # before the file is read, whose faults would be beside the point
+    label = [labels] if isinstance(labels, str) else []
+    sheet = tables.read_table(given, [*named, *recorded, *label, *signature.input_names], has_prose)
+    if label and column_name(labels) not in sheet.cells and Path(labels).expanduser().is_file():
+        label = []
+    label = tables.find_columns(sheet, label)
+    trimmed = isinstance(given, Path) and formats.is_plain_text(given)
+    if is_tabular:
+        columns = tables.model_columns(sheet, signature, named or recorded, label)
+    elif named or len(recorded) > 1 or (recorded and column_name(recorded[0]) in sheet.cells):
+        columns = tables.find_columns(sheet, named or recorded)
+    else:
+        columns = [tables.only_candidate(sheet, label, of_files=preprocessing.kind != "text")]
+    if set(label) & set(columns):
+        raise InputError(f"The column '{labels}' is an input of the model, so it cannot be the labels too.")
+    spelt, notes = [sheet.spelling[name] for name in columns], _about_blank_rows(sheet.blank_rows)
+    by_name = {column_name(name) for name in (*recorded, *signature.input_names)}
+    if is_tabular and not named and len(columns) > 1 and not by_name >= set(columns):
+        notes.append(f"The model does not name its columns, so they were taken in the table's order: {quoted(spelt)}.")
+    # A name that hotlap only guessed at could be a sample, in a table that has no header.
+    kept = spelt if is_tabular or named or tables.is_usual_name(columns[0]) else recorded
+    rows = Rows(replace(preprocessing, columns=kept) if kept != recorded else preprocessing, notes=notes)
+    rows = replace(rows, labels=tables.labels_in(sheet, label[0]) if label else None)
+    if is_tabular:
+        return replace(rows, arrays=tables.table_inputs(sheet, signature, columns, trimmed))
+    return replace(rows, samples=_in_columns(sheet, columns, given, preprocessing.kind, trimmed))
+
+
+def _in_columns(sheet: Sheet, columns: list[str], given: Any, kind: str, trimmed: bool) -> list[Sample]:
+    if len(columns) > (2 if kind == "text" else 1):
+        raise InputError(f"The model takes one column{', or a pair' * (kind == 'text')}, not {len(columns)}.")
+    cells = [tables.texts_in(sheet, name, trimmed) for name in columns]
+    values: Iterable[Any] = cells[0] if len(cells) == 1 else zip(*cells, strict=True)
+    samples = [(sheet.place(row), value) for row, value in enumerate(values)]
+    return samples if kind == "text" else _as_paths(samples, given.parent if isinstance(given, Path) else Path())
+
+
+def _as_paths(samples: list[Sample], folder: Path) -> list[Sample]:
+    """Named in a file that lies in `folder`."""
+    return [(f"{folder / name} ({where})", folder / name) for where, name in samples]
+
+
+def _of_file(path: Path, signature: Signature, preprocessing: Preprocessing) -> Rows:
+    """One sample a line, or one picture or clip."""
+    if preprocessing.kind in ("pictures", "sound") and formats.suffix_of(path) != ".txt":
+        return Rows(preprocessing, [(str(path), path)])
+    lines = formats.read_lines(path)
+    if len(lines) > 2 * MAX_CALLS:
+        raise InputError(f"{path} has {len(lines):,} lines, and the limit is {MAX_CALLS:,} samples.")
+    filled = {number: line.strip() for number, line in enumerate(lines, 1) if tidy(line)}
+    notes = _about_blank_rows(max(filled) - min(filled) + 1 - len(filled) if filled else 0)
+    if preprocessing.kind == "table":
+        (spec,), texts = signature.inputs, np.array(list(filled.values()), dtype=object)
+        return Rows(
+            preprocessing, arrays={spec.name: texts[:, None] if spec.shape and spec.shape[1:] else texts}, notes=notes
+        )
+    samples: list[Sample] = [(f"{path}, line {number}", line) for number, line in filled.items()]
+    return Rows(
+        preprocessing, samples if preprocessing.kind == "text" else _as_paths(samples, path.parent), notes=notes
+    )
+
+
+def _about_blank_rows(count: int) -> list[str]:
+    return [f"{count:,} blank line(s) between the samples were passed over."] if count else []
+
+
+def _of_folder(folder: Path, preprocessing: Preprocessing, subfolders_are_labels: bool) -> Rows:
+    def is_sample(file: Path) -> bool:
+        suffix, is_about = file.suffix.lower(), file.stem.lower() in _ABOUT_THE_FOLDER
+        if preprocessing.kind == "text" and suffix == ".txt":
+            return not is_about
+        return suffix not in _BESIDE_SAMPLES and not (is_about and not suffix)
+
+    found = _files_in(folder)
+    files, others = list(filter(is_sample, found)), list(itertools.filterfalse(is_sample, found))
+    if others:
+        log.warning("These files in %s are not samples: %s.", folder, quoted([str(file) for file in others]))
+    labels = None
+    if subfolders_are_labels:
+        if loose := [file for file in files if len(file.parts) == 1]:
+            raise InputError(f"{folder / loose[0]} has no label. Put each file in a subfolder named for its class.")
+        labels = [file.parts[0] for file in files]
+    samples: list[Sample] = [(str(folder / file), folder / file) for file in files]
+    if preprocessing.kind == "text":
+        if strays := [where for where, file in samples if file.suffix.lower() != ".txt"]:
+            raise InputError(f"The model takes text, and {strays[0]} is not a .txt file.")
+        samples = [(where, "".join(formats.read_lines(file)).strip()) for where, file in samples]
+    return Rows(preprocessing, samples, labels=labels, files=[file.as_posix() for file in files])
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """At any depth, by their paths from the folder, in natural order."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    def is_shown(name: str) -> bool:
+        return not name.startswith(".") and name.lower() not in _LITTER
+
+    files: list[Path] = []
+    for top, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(top)
+        if here.is_symlink() and here != folder and here.parent.resolve().is_relative_to(here.resolve()):
+            raise InputError(f"{here} is a link to a folder that holds it. Remove it.")
+        subfolders[:] = filter(is_shown, subfolders)
+        for file in (here / name for name in names if is_shown(name)):
+            if not file.is_file():
+                raise InputError(f"{file} is a broken link, a pipe or a device.")
+            files.append(file.relative_to(folder))
+        if len(files) > MOST_FILES:
+            raise InputError(f"{folder} holds over {MOST_FILES:,} files, which is the limit.")
+    return sorted(files, key=lambda file: [(sample_files.natural_order(Path(part)), part) for part in file.parts])
+
+
+def _labels_apart(labels: Any, count: int) -> list[Any]:
+    """From a list, a file with one a line, or an array's file."""
+    if isinstance(labels, str | os.PathLike):
+        path = Path(labels).expanduser()
+        if not path.is_file():
+            raise InputError(
+                f"The labels '{labels}' are no file, and the samples are no table. "
+                f"Give a file with one label a line or, for a folder, --labels {SUBFOLDERS}."
+            )
+        if path.suffix.lower() in (".npy", ".npz"):
+            labels, *others = sample_files.read_arrays(path).values()
+            if others:
+                raise InputError(f"{path} holds several arrays. Save the labels by themselves.")
+        else:
+            labels = [line.strip() for line in formats.read_lines(path) if tidy(line)]
+    if not isinstance(labels, Iterable) or isinstance(labels, Mapping):
+        raise InputError(f"The labels must be a list, a file or a column's name, not a {type(labels).__name__}.")
+    listed = labels.tolist() if hasattr(labels, "tolist") else list(itertools.islice(labels, count + 1))
+    if len(listed) != count:
+        found = "more" if len(listed) > count else f"{len(listed):,}"
+        raise InputError(f"There are {count:,} samples, and {found} labels. Give one for each.")
+    return listed

@@ -1,0 +1,1 @@
+"""A Hugging Face repository, made into an ONNX file and its preprocessing."""

@@ -1,0 +1,114 @@
+"""Tables for tabular ONNX models."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import toy
+from raw import repositories as made
+
+import hotlap
+
+WEIGHTS = np.array([[1], [10], [100]], np.float32)
+CSV = "age,Height (m),score\n30,1.5,0.25\n41,1.75,-2\n52,2,1000.5\n"
+EXPECTED = np.array([[30, 1.5, 0.25], [41, 1.75, -2], [52, 2, 1000.5]]) @ WEIGHTS
+
+
+@pytest.fixture
+def matrix(tmp_path):
+    return toy.write(tmp_path / "m.onnx", "(float[n, 3] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=WEIGHTS)
+
+
+@pytest.fixture
+def by_column(tmp_path):
+    text = """(float[n, 1] height_m, int64[n, 1] age, string[n, 1] town) => (float[n, 1] y, string[n, 1] z) {
+        years = Cast<to=1>(age) y = Sub(years, height_m) z = Identity(town) }"""
+    return toy.write(tmp_path / "c.onnx", text)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(model, content, *flags, status=0):
+        (tmp_path / "t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        if status:
+            return made.command(
+                "run", model, "--samples", tmp_path / "t.csv", "-o", tmp_path / "o.npz", *flags, status=2
+            )
+        return made.run(model, tmp_path / "t.csv", tmp_path / "o.npz", *flags)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        CSV.encode("utf-16"),
+        "Patients, 2024\n\n" + CSV.replace("\n", "\r\n\r\n"),
+        "Patients;;\n" + CSV.replace(",", ";").replace(".", ","),
+        CSV.replace("1000.5", '"1,000.5"'),
+        "id,age,h,score,name,label\n#1,30,1.5,0.25,a,0\n#2,41,1.75,-2,b,1\n#3,52,2,1000.5,c,1\n",
+        ",0,1,2\n0,30,1.5,0.25\n1,41,1.75,-2\n2,52,2,1000.5\n",
+    ],
+    ids=range(7),
+)
+def test_a_table_as_it_was_saved_gives_the_same_answers(run, matrix, content):
+    assert run(matrix, content)["y"] == pytest.approx(EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CSV.partition("\n")[2], "no header row"),
+        (CSV.replace("1.75", "1.7S"), "line 3: height_m is '1.7S', which is not a number"),
+        (CSV.replace("1.75", "inf"), "which is not a number"),
+        (CSV.replace("1.75", "1e60"), "cannot take as float32"),
+        ("a,b,c,d\n1,2,3,4\n", "takes 3 column(s), and"),
+        ("a;b;c\n1,024;2;3\n", "could be 1024 or 1.024"),
+        ("name,a,b,c\nx,1,2,3\nTotal,1,2,3\n", "row of totals"),
+    ],
+    ids=range(7),
+)
+def test_a_fault_is_named(run, matrix, content, cause):
+    assert cause in run(matrix, content, status=2)["failure"]
+
+
+def test_columns_can_be_chosen_and_an_empty_cell_is_nan(run, matrix):
+    found = run(matrix, "a,b,c,d\n1,2,3,4\n1,2,3,\n", "--column", "D,a", "--column", "b")["y"]
+    assert found[0] == 4 + 10 + 200 and np.isnan(found[1])
+
+
+def test_one_input_for_each_column(run, by_column):
+    arrays = run(by_column, "Town,AGE,other,Height (m)\n#Ely,30,x,1.5\n007,41,y,2\n", "--batch", 2)
+    assert (arrays["y"].tolist(), arrays["z"].tolist()) == ([[28.5], [39]], [["#Ely"], ["007"]])
+    assert "line 2: age is '30.5'" in run(by_column, "town,age,height_m\na,30.5,1\n", status=2)["failure"]
+    assert "no column 'town'" in run(by_column, "age,height_m\n30,1\n", status=2)["failure"]
+    feed = hotlap.load(by_column).preprocess({"town": ["Ely"], "age": [30], "height_m": [1.5]})
+    assert {name: value.tolist() for name, value in feed.items()} == {
+        "height_m": [[1.5]],
+        "age": [[30]],
+        "town": [["Ely"]],
+    }
+
+
+def test_lines_feed_a_model_of_one_string(tmp_path):
+    model = toy.write(tmp_path / "s.onnx", "(string[n, 1] x) => (string[n, 1] y) { y = Identity(x) }")
+    (tmp_path / "t.txt").write_text("one, two\nthree\n")
+    assert made.run(model, tmp_path / "t.txt", tmp_path / "o.npz")["y"].tolist() == [["one, two"], ["three"]]
+
+
+def test_a_model_of_tokens_says_where_its_tokenizer_is(run, tmp_path):
+    assert "hf://owner/repo" in run(toy.first_token(tmp_path / "m.onnx"), "text\nhello\n", status=2)["failure"]
+
+
+def test_a_plan_keeps_the_order_of_its_columns(run, matrix, tmp_path):
+    frame = pd.DataFrame(toy.normal(24, 3), columns=["age", "Height (m)", "score"])
+    reordered = "score,extra,AGE,height_m\n0.25,9,30,1.5\n-2,9,41,1.75\n1000.5,9,52,2\n"
+    model = hotlap.tune(matrix, frame, budget=1, tolerance=1e-4)
+    plan = model.save(tmp_path / "m.lap")
+    assert run(plan, reordered)["y"] == pytest.approx(EXPECTED)
+    assert hotlap.compare(matrix, plan, tmp_path / "t.csv").passed
+    assert np.array_equal(model.preprocess(frame.iloc[:, ::-1])["x"], frame.to_numpy())
+    assert "no column 'score'" in run(plan, "age,height_m,other\n1,2,3\n", status=2)["failure"]
+
+    renamed = hotlap.tune(matrix, frame.set_axis(["score", "height_m", "age"], axis=1), budget=1, tolerance=1e-4)
+    assert np.array_equal(renamed.preprocess(frame)["x"], frame.to_numpy()[:, ::-1])
