@@ -48,8 +48,9 @@ def run(tmp_path):
         CSV.replace("1000.5", '"1,000.5"'),
         "id,age,h,score,name,label\n#1,30,1.5,0.25,a,0\n#2,41,1.75,-2,b,1\n#3,52,2,1000.5,c,1\n",
         ",0,1,2\n0,30,1.5,0.25\n1,41,1.75,-2\n2,52,2,1000.5\n",
+        "400,410,420,target\n30,1.5,0.25,1\n41,1.75,-2,0\n52,2,1000.5,1\n",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_table_as_it_was_saved_gives_the_same_answers(run, matrix, content):
     assert run(matrix, content)["y"] == pytest.approx(EXPECTED)
@@ -65,8 +66,9 @@ def test_a_table_as_it_was_saved_gives_the_same_answers(run, matrix, content):
         ("a,b,c,d\n1,2,3,4\n", "takes 3 column(s), and"),
         ("a;b;c\n1,024;2;3\n", "could be 1024 or 1.024"),
         ("name,a,b,c\nx,1,2,3\nTotal,1,2,3\n", "row of totals"),
+        ("a,b,c\n-,,-\n1,2,3\n", "line 2 holds no number"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_fault_is_named(run, matrix, content, cause):
     assert cause in run(matrix, content, status=2)["failure"]
@@ -94,6 +96,7 @@ def test_lines_feed_a_model_of_one_string(tmp_path):
     model = toy.write(tmp_path / "s.onnx", "(string[n, 1] x) => (string[n, 1] y) { y = Identity(x) }")
     (tmp_path / "t.txt").write_text("one, two\nthree\n")
     assert made.run(model, tmp_path / "t.txt", tmp_path / "o.npz")["y"].tolist() == [["one, two"], ["three"]]
+    assert hotlap.load(model).preprocess("one")["x"].tolist() == [["one"]]
 
 
 def test_a_model_of_tokens_says_where_its_tokenizer_is(run, tmp_path):

@@ -74,6 +74,18 @@ def test_quotes_between_tabs_swallow_no_rows(read, classifier):
     assert tokens(calls) == expected_tokens(classifier, texts)
 
 
+def test_a_surveys_question_can_be_a_column(read, classifier):
+    question = "What, in your own words, did you make of the film?"
+    calls = read(f'Time,"{question}"\n1 May,good film\n2 May,bad\n', columns=question)
+    assert tokens(calls) == expected_tokens(classifier, ["good film", "bad"])
+
+
+def test_a_guessed_column_is_told_and_not_kept(read, caplog):
+    calls = read("a1,warm film\na2,good film\n")
+    assert "Read the column 'warm film'" in caplog.text
+    assert not calls.preprocessing.columns and not calls.notes
+
+
 def test_an_empty_cell_keeps_its_row(read, classifier):
     assert tokens(read("text,n\ngood,1\n,2\nbad,3\n")) == expected_tokens(classifier, ["good", "", "bad"])
 

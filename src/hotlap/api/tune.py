@@ -13,6 +13,7 @@ from hotlap.errors import InputError
 from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
 from hotlap.model.generate import ShapeRequest
+from hotlap.model.hub import is_repository
 from hotlap.model.raw.rows import SUBFOLDERS
 from hotlap.plans.model import Model
 from hotlap.remote.target import Remote
@@ -102,10 +103,12 @@ def tune_to_plan(
     """The budget counts from `started`, by time.monotonic."""
     started = started or time.monotonic()
     progress.stage("Reading the model")
+    path = Path(samples).expanduser() if isinstance(samples, str | os.PathLike) else None
+    if path and is_repository(model) and not path.exists():  # before the download
+        raise InputError(f"The samples {path} do not exist. Give a file or a folder, or in Python a list.")
     source = open_tunable(model, weights, allow_pickle, request.device, progress.stage)
     inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, columns=columns, labels=labels)
-    is_folder = isinstance(samples, str | os.PathLike) and Path(samples).expanduser().is_dir()
-    if labels is None and request.max_drop is not None and is_folder and source.takes_as_raw(inputs):
+    if labels is None and request.max_drop is not None and path and path.is_dir() and source.takes_as_raw(inputs):
         inputs = replace(inputs, labels=SUBFOLDERS)
     if remote:
         return _tune_remotely(source, inputs, request, remote, progress, started).as_private_as(model, weights)

@@ -1,5 +1,6 @@
 """Hugging Face's hub, the one place where hotlap uses the network, and local folders in its layout."""
 
+import logging
 import os
 import posixpath
 import re
@@ -8,6 +9,8 @@ from typing import Any
 
 from hotlap.errors import InputError, brief, import_extra
 from hotlap.system.runtimes import switch_telemetry_off
+
+log = logging.getLogger("hotlap")
 
 SCHEME = "hf://"
 CONFIG = "config.json"
@@ -68,7 +71,10 @@ class Repository:
             try:
                 self.names = sorted(_client().list_repo_files(self._remote, revision=self.folder.name))
                 return
-            except Exception:  # offline, where what an earlier run fetched is all there is
+            except Exception as error:
+                log.warning(
+                    "Using only what was fetched of %s before, as it cannot be listed: %s", model, brief(error, 100)
+                )
                 self._remote = None
         else:
             self.folder = Path(model).expanduser().absolute()

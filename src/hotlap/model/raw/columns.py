@@ -117,12 +117,18 @@ def matrix_width(signature: Signature) -> int | str | None:
     if specs and all(spec.is_tensor and spec.shape and spec.shape[1:] in ([], [1]) for spec in specs):
         return 0
     if len(specs) == 1 and specs[0].is_tensor and specs[0].shape and len(specs[0].shape) == 2:
-        return specs[0].shape[1]
+        width = specs[0].shape[1]
+        if isinstance(width, int) or is_float(specs[0].dtype):  # any number of integers are tokens
+            return width
     takes = ", ".join(f"'{spec.name}' {spec.describe()}" for spec in specs[:8])
     raise InputError(
         f"A table feeds a model with one input for each column, or one matrix, and this one takes {takes}. Give a .npz "
         "or .npy file or, for its tokenizer or processor, name its Hugging Face folder or hf://owner/repo."
     )
+
+
+def takes_one_text(signature: Signature) -> bool:
+    return [spec.dtype.kind for spec in signature.inputs] == ["O"] and matrix_width(signature) == 0
 
 
 def model_columns(sheet: Sheet, signature: Signature, named: Sequence[str], besides: Collection[str]) -> list[str]:
@@ -132,7 +138,7 @@ def model_columns(sheet: Sheet, signature: Signature, named: Sequence[str], besi
         columns = find_columns(sheet, named)
     elif width == 0 and (len(inputs) > 1 or column_name(inputs[0]) in sheet.cells):
         return find_columns(sheet, inputs)
-    elif width == 0 and signature.inputs[0].dtype.kind == "O":
+    elif takes_one_text(signature):
         return [only_candidate(sheet, besides, of_files=False)]
     else:
         columns = _features(sheet, width or 1, besides, signature.inputs[0].dtype.kind == "O")
@@ -166,6 +172,9 @@ def table_inputs(sheet: Sheet, signature: Signature, columns: Sequence[str], tri
     groups: Mapping[str, Sequence[str]] = (
         {specs[0].name: columns} if len(specs) == 1 else {s.name: [c] for s, c in zip(specs, columns, strict=True)}
     )
+    first = [sheet.cells[name][0] for name in columns]
+    if sheet.lines and len(columns) > 1 and not any(map(_is_value, first)) and all(is_float(s.dtype) for s in specs):
+        raise InputError(f"{sheet.place(0)} holds no number. If it gives the units, remove it.")
     feed = {}
     for spec in specs:
         matrix = np.stack([_values(sheet, name, spec, trimmed) for name in groups[spec.name]], axis=1)

@@ -24,7 +24,7 @@ def find_header(telling: Collection[str], readings: Readings) -> tuple[str, int]
             return mark, at
     rows = readings[marks[-1]]
     filled = [at for at, row in enumerate(rows) if _used(row)][: _MOST_TITLE_ROWS + 1]
-    if named := [at for at in filled if _tells(rows[at], telling) and _is_names(rows, at)]:
+    if named := [at for at in filled if _tells(rows[at], telling) and _is_names(rows, at, True)]:
         return marks[-1], max(named, key=lambda at: _used(rows[at]))
     # With nothing else to go by, only one word can be told from a title or a sample.
     if filled and _used(first := rows[filled[0]]) == 1 and tidy(first[0]).isidentifier():
@@ -55,21 +55,30 @@ def _header_in(rows: list[Row], telling: Collection[str]) -> int | None:
     ]
     named = [at for at in full[: _MOST_TITLE_ROWS + 1] if _tells(rows[at], telling)]
     named.sort(key=lambda at: -sum(column_name(cell) in telling for cell in rows[at]))
-    return next((at for at in (*named, *full[:1]) if _is_names(rows, at)), None)
+
+    def is_likely(at: int) -> bool:
+        # Lower down, a telling name beside numbers is more often a class that happens to be called so.
+        return at in named and (at == full[0] or not any(map(is_number, rows[at])))
+
+    return next((at for at in (*named, *full[:1]) if _is_names(rows, at, is_likely(at))), None)
 
 
 def _tells(row: Row, telling: Collection[str]) -> bool:
     return any(column_name(cell) in telling for cell in row)
 
 
-def _is_names(rows: list[Row], at: int) -> bool:
-    """Not numbers, unless they count the columns; not sentences; and not a value that its column has again."""
+def _is_names(rows: list[Row], at: int, is_likely: bool) -> bool:
+    """Not a value that its column has again; and unless it is likely, no numbers or sentences."""
     header = rows[at]
     names = [tidy(cell) for cell in header if tidy(cell)]
     numbers = [name for name in names if is_number(name)]
-    if numbers and not (len(numbers) > 2 and numbers == [str(count) for count in range(len(numbers))]):
-        return False
-    if any(len(name.split()) > _MOST_WORDS_IN_A_NAME or name.endswith("!") for name in names):
+    count_columns = len(numbers) > 2 and numbers == [str(count) for count in range(len(numbers))]  # as pandas does
+    if not is_likely and ((numbers and not count_columns) or any(map(_is_sentence, names))):
         return False
     pairs = (pair for row in rows[at + 1 :] if row != header for pair in zip(header, row, strict=False))
     return len(header) == 1 or not any(name == cell and tidy(name) and not is_number(name) for name, cell in pairs)
+
+
+def _is_sentence(name: str) -> bool:
+    words = len(name.split())
+    return words > _MOST_WORDS_IN_A_NAME or (words > 2 and name.endswith((".", "!")))

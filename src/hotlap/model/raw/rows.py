@@ -59,11 +59,13 @@ def read_rows(
 ) -> Rows:
     """`given` is a Path, a table or an iterable of samples."""
     is_path = isinstance(given, Path)
+    if preprocessing.kind == "table":
+        tables.matrix_width(signature)  # if it takes no table, a file's faults are beside the point
     if is_path and not given.exists():
         raise InputError(f"The samples {given} do not exist.")
     if is_path and not (given.is_dir() or given.is_file()):
         raise InputError(f"The samples {given} are a pipe or a device. Save them as a file.")
-    names_a_column = isinstance(labels, str) and not Path(labels).expanduser().is_file()
+    names_a_column = isinstance(labels, str) and not _names_a_file(labels)
     if _is_table(given, signature, preprocessing, bool(columns) or names_a_column):
         rows = _of_table(given, signature, preprocessing, columns, labels)
     elif columns:
@@ -71,15 +73,22 @@ def read_rows(
     elif is_path and given.is_dir():
         rows = _of_folder(given, preprocessing, labels == SUBFOLDERS if names_a_column else False)
     elif is_path:
-        rows = _of_file(given, signature, preprocessing)
+        rows = _of_file(given, preprocessing)
     else:
         values = itertools.islice(given, MAX_CALLS + 1)
         rows = Rows(preprocessing, [(_place(at, value, preprocessing), value) for at, value in enumerate(values)])
     if not 0 < len(rows) <= MAX_CALLS:
         fault = f"over {MAX_CALLS:,} samples, which is the limit" if len(rows) else "no samples"
         raise InputError(f"{given if is_path else 'The list'} holds {fault}.")
-    rows = _as_tuned(rows, preprocessing, bool(columns))
+    if preprocessing.kind == "text":
+        rows = _singly_or_in_pairs(rows, bool(columns))
+    elif preprocessing.kind == "table" and not rows.arrays:
+        rows = _as_one_column(rows, signature)
     return rows if labels is None or rows.labels else replace(rows, labels=_labels_apart(labels, len(rows)))
+
+
+def _names_a_file(labels: str) -> bool:
+    return Path(labels).suffix.lower() in (".txt", ".npy", ".npz") or Path(labels).expanduser().is_file()
 
 
 def _is_table(given: Any, signature: Signature, preprocessing: Preprocessing, names_columns: bool) -> bool:
@@ -87,8 +96,7 @@ def _is_table(given: Any, signature: Signature, preprocessing: Preprocessing, na
         return tables.is_frame(given) or isinstance(given, Mapping)
     if given.is_dir() or formats.suffix_of(given) in formats.SUFFIXES:
         return given.is_file()
-    takes_one_text = [spec.dtype.kind for spec in signature.inputs] == ["O"] and tables.matrix_width(signature) == 0
-    return names_columns or (preprocessing.kind == "table" and not takes_one_text)
+    return names_columns or (preprocessing.kind == "table" and not tables.takes_one_text(signature))
 
 
 def _place(at: int, value: Any, preprocessing: Preprocessing) -> str:
@@ -96,20 +104,24 @@ def _place(at: int, value: Any, preprocessing: Preprocessing) -> str:
     return os.fspath(value) if is_file else f"Sample {at}"
 
 
-def _as_tuned(rows: Rows, preprocessing: Preprocessing, is_deliberate: bool) -> Rows:
-    """With whether they are pairs. A reranker gives a score for a single text too, which means nothing."""
-    if preprocessing.kind == "table" and not rows.arrays:
-        raise InputError("The model takes a table: a file of rows, a data frame, or a dict of columns.")
-    if preprocessing.kind != "text":
-        return rows
-    are_pairs = {isinstance(value, tuple | list) for _, value in rows.samples}
-    if len(are_pairs) > 1:
+def _singly_or_in_pairs(rows: Rows, is_deliberate: bool) -> Rows:
+    """A reranker gives a score for a single text too, which means nothing."""
+    are_pairs, *others = {isinstance(value, tuple | list | np.ndarray) for _, value in rows.samples}
+    if others:
         raise InputError("Some of the samples are pairs of texts, and some are not.")
-    if preprocessing.pairs and are_pairs == {False} and not is_deliberate:
-        raise InputError("The model was tuned on pairs of texts. Give two columns of a table, or a list of pairs.")
-    if are_pairs == {preprocessing.pairs}:
+    if are_pairs == rows.preprocessing.pairs:
         return rows
-    return replace(rows, preprocessing=replace(rows.preprocessing, pairs=are_pairs.pop()))
+    if not are_pairs and not is_deliberate:
+        raise InputError("The model was tuned on pairs of texts. Give two columns of a table, or a list of pairs.")
+    return replace(rows, preprocessing=replace(rows.preprocessing, pairs=are_pairs))
+
+
+def _as_one_column(rows: Rows, signature: Signature) -> Rows:
+    """For a model that cuts its own text into words."""
+    if not (tables.takes_one_text(signature) and all(isinstance(value, str) for _, value in rows.samples)):
+        raise InputError("The model takes a table: a file of rows, a data frame, or a dict of columns.")
+    (spec,), texts = signature.inputs, np.array([value for _, value in rows.samples], dtype=object)
+    return replace(rows, arrays={spec.name: texts[:, None] if len(spec.shape or ()) == 2 else texts})
 
 
 def _of_table(
@@ -117,11 +129,10 @@ def _of_table(
 ) -> Rows:
     is_tabular, recorded = preprocessing.kind == "table", preprocessing.columns
     has_prose = not is_tabular or any(spec.dtype.kind == "O" for spec in signature.inputs)
-    if is_tabular:
-        tables.matrix_width(signature)  # before the file is read, whose faults would be beside the point
     label = [labels] if isinstance(labels, str) else []
-    sheet = tables.read_table(given, [*named, *recorded, *label, *signature.input_names], has_prose)
-    if label and column_name(labels) not in sheet.cells and Path(labels).expanduser().is_file():
+    by_input = signature.input_names if is_tabular and tables.matrix_width(signature) == 0 else []
+    sheet = tables.read_table(given, [*named, *recorded, *label, *by_input], has_prose)
+    if label and column_name(labels) not in sheet.cells and _names_a_file(labels):
         label = []
     label = tables.find_columns(sheet, label)
     trimmed = isinstance(given, Path) and formats.is_plain_text(given)
@@ -134,11 +145,14 @@ def _of_table(
     if set(label) & set(columns):
         raise InputError(f"The column '{labels}' is an input of the model, so it cannot be the labels too.")
     spelt, notes = [sheet.spelling[name] for name in columns], _about_blank_rows(sheet.blank_rows)
-    by_name = {column_name(name) for name in (*recorded, *signature.input_names)}
+    by_name = {column_name(name) for name in (*recorded, *by_input)}
     if is_tabular and not named and len(columns) > 1 and not by_name >= set(columns):
         notes.append(f"The model does not name its columns, so they were taken in the table's order: {quoted(spelt)}.")
     # A name that hotlap only guessed at could be a sample, in a table that has no header.
-    kept = spelt if is_tabular or named or tables.is_usual_name(columns[0]) else recorded
+    is_sure = named or tables.is_usual_name(columns[0]) or by_name >= set(columns) or (is_tabular and not has_prose)
+    if not is_sure:
+        log.warning("Read the column %s of %s. --column names another.", quoted(spelt), sheet.path)
+    kept = spelt if is_sure or len(columns) > 1 else recorded
     rows = Rows(replace(preprocessing, columns=kept) if kept != recorded else preprocessing, notes=notes)
     rows = replace(rows, labels=tables.labels_in(sheet, label[0]) if label else None)
     if is_tabular:
@@ -160,24 +174,18 @@ def _as_paths(samples: list[Sample], folder: Path) -> list[Sample]:
     return [(f"{folder / name} ({where})", folder / name) for where, name in samples]
 
 
-def _of_file(path: Path, signature: Signature, preprocessing: Preprocessing) -> Rows:
+def _of_file(path: Path, preprocessing: Preprocessing) -> Rows:
     """One sample a line, or one picture or clip."""
-    if preprocessing.kind in ("pictures", "sound") and formats.suffix_of(path) != ".txt":
+    are_files = preprocessing.kind in ("pictures", "sound")
+    if are_files and formats.suffix_of(path) != ".txt":
         return Rows(preprocessing, [(str(path), path)])
     lines = formats.read_lines(path)
     if len(lines) > 2 * MAX_CALLS:
         raise InputError(f"{path} has {len(lines):,} lines, and the limit is {MAX_CALLS:,} samples.")
     filled = {number: line.strip() for number, line in enumerate(lines, 1) if tidy(line)}
     notes = _about_blank_rows(max(filled) - min(filled) + 1 - len(filled) if filled else 0)
-    if preprocessing.kind == "table":
-        (spec,), texts = signature.inputs, np.array(list(filled.values()), dtype=object)
-        return Rows(
-            preprocessing, arrays={spec.name: texts[:, None] if spec.shape and spec.shape[1:] else texts}, notes=notes
-        )
     samples: list[Sample] = [(f"{path}, line {number}", line) for number, line in filled.items()]
-    return Rows(
-        preprocessing, samples if preprocessing.kind == "text" else _as_paths(samples, path.parent), notes=notes
-    )
+    return Rows(preprocessing, _as_paths(samples, path.parent) if are_files else samples, notes=notes)
 
 
 def _about_blank_rows(count: int) -> list[str]:
@@ -238,8 +246,8 @@ def _labels_apart(labels: Any, count: int) -> list[Any]:
         path = Path(labels).expanduser()
         if not path.is_file():
             raise InputError(
-                f"The labels '{labels}' are no file, and the samples are no table. "
-                f"Give a file with one label a line or, for a folder, --labels {SUBFOLDERS}."
+                f"There are no labels '{labels}'. "
+                f"Give a table's column, a file with one label a line or, for a folder, --labels {SUBFOLDERS}."
             )
         if path.suffix.lower() in (".npy", ".npz"):
             labels, *others = sample_files.read_arrays(path).values()

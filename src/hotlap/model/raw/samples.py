@@ -6,13 +6,11 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from hotlap.errors import InputError
 from hotlap.model import sample_files
-from hotlap.model.raw.columns import is_frame
+from hotlap.model.raw.columns import is_frame, takes_one_text
 from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.model.raw.rows import Rows, read_rows
 from hotlap.model.raw.sound import is_clip
@@ -55,8 +53,8 @@ def is_raw(samples: Any, preprocessing: Preprocessing | None) -> bool:
     if preprocessing is None or preprocessing.kind == "table" or isinstance(samples, Mapping | Iterator):
         return False
     first = next(iter(samples), None) if isinstance(samples, Iterable) and getattr(samples, "ndim", None) != 0 else None
-    first = first[0] if isinstance(first, tuple | list | np.ndarray) and len(first) == 2 else first
-    return _is_one(first)
+    is_pair = (isinstance(first, tuple | list) and len(first) == 2) or getattr(first, "shape", None) == (2,)
+    return _is_one(first) or (is_pair and all(isinstance(text, str) for text in cast(Any, first)))
 
 
 def _is_one(value: Any) -> bool:
@@ -105,7 +103,7 @@ def read_raw(
 def one_call(samples: Any, signature: Signature, preprocessing: Preprocessing | None) -> Feed:
     """For `Model.preprocess`, where a string is a sample and never the name of a file of them."""
     preprocessing = preprocessing or Preprocessing("table")
-    if isinstance(samples, str | os.PathLike) and preprocessing.kind == "table":
+    if isinstance(samples, str | os.PathLike) and preprocessing.kind == "table" and not takes_one_text(signature):
         samples = Path(samples).expanduser()
     elif _is_one(samples) or not isinstance(samples, Iterable):
         samples = [samples]

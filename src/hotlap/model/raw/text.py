@@ -36,6 +36,7 @@ class TextEncoder:
         return feed
 
     def _checked(self, where: str, value: Any) -> str | tuple[str, str]:
+        value = value.tolist() if isinstance(value, np.ndarray) else value
         texts = list(value) if isinstance(value, tuple | list) and len(value) == 2 else [value]
         for text in texts:
             if not isinstance(text, str):

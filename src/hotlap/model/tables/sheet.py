@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from hotlap.errors import InputError
 from hotlap.model.tables.cells import FLAG_WORDS, category, tidy
 
 MISSING = re.compile(r"|-+|[–—]|#?n/?a|nan|none|null")
+_PLAIN, _OTHER_NOTATION = re.compile(r"[0-9.eE+-]*"), re.compile(r",\d|\.\d{3}\.\d")
 _NOTATIONS = {
     mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group} '’]\d{{3}})+)?([{mark}]\d*)?(e[+-]?\d+)?")
     for mark, group in ((".", ","), (",", "."))
@@ -60,6 +62,8 @@ class Sheet:
         if cells.dtype.kind in "biuf":
             return cells.astype(np.float64), None
         listed = cells.tolist()
+        if self._has_only_points and (values := _plain_numbers(listed)) is not None:
+            return values, None
         parsed = {cell: self._number(cell, flags) for cell in dict.fromkeys(listed)}
         for cell, value in parsed.items():
             if value is None:
@@ -87,6 +91,12 @@ class Sheet:
         return next(iter(readings.values()), None)
 
     @cached_property
+    def _has_only_points(self) -> bool:
+        """Whether no cell could have a decimal comma, or points between its thousands."""
+        texts = ("\n".join(map(str, cells.tolist())) for cells in self.cells.values() if cells.dtype.kind == "O")
+        return self.usual_decimal_mark == "." and not any(map(_OTHER_NOTATION.search, texts))
+
+    @cached_property
     def _decimal_mark(self) -> str | None:
         """The mark of the cells that can be read only one way: 0,25 settles what 1,024 means."""
         marks = set()
@@ -97,6 +107,14 @@ class Sheet:
         if not marks:
             return self.usual_decimal_mark
         return marks.pop() if len(marks) == 1 else None
+
+
+def _plain_numbers(cells: list[Any]) -> np.ndarray | None:
+    """A short cut for a column as programs write it."""
+    with suppress(TypeError, ValueError):
+        if _PLAIN.fullmatch("".join(cells)):
+            return np.array([float(cell) if cell else math.nan for cell in cells])
+    return None
 
 
 def is_number(cell: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from hotlap.errors import InputError
 from hotlap.model.hub import CONFIG, Repository
+from hotlap.plans.confinement import files_named_by
 from hotlap.sources.hub.embedding import Embedding, read_embedding
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ConditionalGeneration|EncoderDecoderModel|ForTextToSpeech)$")
@@ -67,9 +68,8 @@ def read_contents(repository: Repository, allow_pickle: bool, allow_code: bool) 
         raise InputError(f"{address} has no tokenizer or processor. Save that beside the model, with save_pretrained.")
     onnx = None if _is_timm(config) else _own_onnx(repository)
     if onnx:
-        for name in repository.names:
-            if name.startswith(onnx):  # its weights, by the usual names
-                repository.path(name)
+        for name in files_named_by(repository.path(onnx), onnx):
+            repository.path(name)
         return Contents(repository, config, kind, processor, embedding, onnx, [], runs_code=False)
     if (runs_code := "auto_map" in config) and not allow_code:
         raise InputError(

@@ -52,7 +52,7 @@ def convert(
         raise InputError(f"The settings of {model} are not as transformers writes them ({brief(error)}).") from error
     versions = [__version__, *map(installed_version, ("transformers", "tokenizers", "torch", "timm"))]
     digests = {name: file_digest(path) for name, path in repository.used.items()}
-    folder = root / "exports" / json_digest([_VERSION, versions, digests, source and source.digest, allow_code])[:24]
+    folder = root / "exports" / json_digest([_VERSION, versions, digests, contents.onnx, allow_code])[:24]
     if found := _recall(folder):  # before the lock, which a read-only cache cannot give
         return found
     try:
