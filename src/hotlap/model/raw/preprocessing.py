@@ -1,27 +1,19 @@
 """What turns raw samples into a model's inputs, and the files that a plan keeps it in. It is data, and never code."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
-from hotlap.errors import InputError, brief
-from hotlap.model.signature import Feed, Signature
+from hotlap.errors import InputError
+from hotlap.model.raw.encoding import Encoder, unusable
 from hotlap.system.files import folder_digests, json_digest
 
 FOLDER = "preprocessing"
 SETTINGS_FILE, TOKENIZER_FILE = f"{FOLDER}/settings.json", f"{FOLDER}/tokenizer.json"
 KINDS = ("text", "pictures", "sound", "table")
-
-Sample = tuple[str, Any]
-"""Where it is, for messages, and the text, pair of texts, picture or path."""
-
-
-class Encoder(Protocol):
-    def __call__(self, samples: Sequence[Sample], signature: Signature) -> Feed:
-        """One call, with a row for each sample. It may have inputs that the model does not take."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +74,3 @@ class Preprocessing:
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise unusable(error) from error
         return found
-
-
-def unusable(error: Exception) -> InputError:
-    return InputError(f"The model's preprocessing cannot be used ({brief(error)}). Upgrade hotlap, or tune again.")

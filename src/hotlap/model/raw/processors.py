@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, brief, import_extra
-from hotlap.model.raw.preprocessing import Sample, unusable
+from hotlap.model.raw.encoding import Sample, unusable
 from hotlap.model.signature import Feed
 from hotlap.system.runtimes import switch_telemetry_off
 

@@ -13,7 +13,8 @@ import numpy as np
 from hotlap.errors import InputError
 from hotlap.model import sample_files
 from hotlap.model.raw import columns as tables
-from hotlap.model.raw.preprocessing import Preprocessing, Sample
+from hotlap.model.raw.encoding import Sample
+from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.model.samples import MAX_CALLS
 from hotlap.model.signature import Feed, Signature, quoted
 from hotlap.model.tables import formats

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, brief, import_extra
-from hotlap.model.raw.preprocessing import Sample
+from hotlap.model.raw.encoding import Sample
 from hotlap.model.raw.processors import build_processor, process
 from hotlap.model.signature import Feed, Signature
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import InputError, brief, import_extra
-from hotlap.model.raw.preprocessing import Sample, unusable
+from hotlap.model.raw.encoding import Sample, unusable
 from hotlap.model.signature import Feed, Signature
 
 MOST_CHARACTERS = 1_000_000

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from hotlap.errors import HotlapError, InputError, brief, import_extra
+from hotlap.errors import DeviceError, HotlapError, InputError, brief, import_extra
 from hotlap.model.dataflow import all_nodes
 from hotlap.model.hub import Repository, short_name
 from hotlap.model.onnx_file import OnnxFile, read_graph, read_onnx
@@ -97,6 +97,8 @@ def _write(contents: Contents, source: OnnxFile | None, folder: Path, allow_code
             add_embedding(path, contents.embedding)
     except HotlapError:
         raise
+    except ImportError as error:
+        raise DeviceError(f"{address} needs a package that is missing: {brief(error)}") from error
     except Exception as error:  # the libraries raise every kind, and OSError for a damaged file
         if getattr(error, "errno", None):
             raise
