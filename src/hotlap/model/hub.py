@@ -35,7 +35,8 @@ def _fetch(repository: str, file: str, revision: str | None) -> Path:
     try:
         return Path(hub.hf_hub_download(repository, file, revision=revision))
     except Exception as error:  # the hub raises its HTTP client's errors as well as its own
-        raise InputError(f"Could not fetch {file} from {repository}: {brief(error, 200)}") from error
+        cause = brief(error.__cause__ or error, 200)  # it puts a refusal down to the connection
+        raise InputError(f"Could not fetch {file} from {repository}: {cause}") from error
 
 
 def _client() -> Any:
