@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from hotlap.backends.request import DeviceRequest, device_request
+from hotlap.backends.request import device_request
 from hotlap.errors import InputError
 from hotlap.hardware.power import power_mode
 from hotlap.measure.error import Metric
@@ -106,7 +106,7 @@ def tune_to_plan(
     path = Path(samples).expanduser() if isinstance(samples, str | os.PathLike) else None
     if path and is_repository(model) and not path.exists():  # before the download
         raise InputError(f"The samples {path} do not exist. Give a file or a folder, or in Python a list.")
-    source = open_tunable(model, weights, allow_pickle, request.device, progress.stage)
+    source = open_tunable(model, weights, allow_pickle).fetched(request.device, progress.stage)
     inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, columns=columns, labels=labels)
     if labels is None and request.max_drop is not None and path and path.is_dir() and source.takes_as_raw(inputs):
         inputs = replace(inputs, labels=SUBFOLDERS)
@@ -117,14 +117,8 @@ def tune_to_plan(
         return search(staged, calls, request, progress, started).as_private_as(model, weights)
 
 
-def open_tunable(
-    model: Any,
-    weights: StrPath | None,
-    allow_pickle: bool,
-    where: DeviceRequest,
-    say: Callable[[str], None] = lambda _: None,
-) -> Source:
-    source = open_source(model, weights, allow_pickle).fetched(where, say)
+def open_tunable(model: Any, weights: StrPath | None, allow_pickle: bool) -> Source:
+    source = open_source(model, weights, allow_pickle)
     source.require_tunable()
     return source
 

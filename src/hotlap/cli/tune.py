@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hotlap.remote.target import Remote
     from hotlap.search.run import Tuned
     from hotlap.sources.request import Request
-    from hotlap.sources.source import InputRequest
+    from hotlap.sources.source import InputRequest, Source
 
 
 @flags.taking(
@@ -213,7 +213,11 @@ def _tune_fleet(
         for path in (path for paths in places.values() for path in paths if path):
             check_destination(path)
         rows: dict[tuple[int, str], dict[str, Any]] = {}
-        sources = [partial(open_tunable, model, **loading, where=request.device) for model in models]
+
+        def opened(model: str) -> "Source":
+            return open_tunable(model, **loading).fetched(request.device)
+
+        sources = [partial(opened, model) for model in models]
         for result in tune_fleet(cluster, kinds, sources, inputs, request, Progress()):
             index, hardware = result.index, result.kind.name
             if isinstance(result.outcome, HotlapError):

@@ -36,6 +36,9 @@ class RepositorySource(Source):
         source.name, source.preprocessing, source.notes = self.name, converted.preprocessing, converted.notes
         return source
 
+    def require_tunable(self) -> None:
+        pass
+
     def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
         return self.fetched(request).load(inputs, request)
 
