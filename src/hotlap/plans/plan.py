@@ -75,6 +75,10 @@ class Plan:
     attached: Preprocessing | None = field(default=None, compare=False, repr=False)
     """Preprocessing that is not yet among its files, and that a copy gets."""
 
+    def attach(self, preprocessing: Preprocessing | None) -> None:
+        """In place, for a plan that a new model already holds."""
+        object.__setattr__(self, "attached", preprocessing)
+
     @cached_property
     def preprocessing(self) -> Preprocessing | None:
         def content_of(name: str) -> bytes:

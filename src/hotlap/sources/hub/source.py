@@ -54,9 +54,9 @@ class ConvertedSource(OnnxSource):
         if self.takes_as_raw(inputs):
             inputs = InputRequest(self.read_calls(replace(inputs, most=_CALLS_TO_CHECK_A_DEVICE)).feeds)
         model, name = super().load(inputs, request), {"model": short_name(self.name)}
-        plan = model._router.plan
-        model._router.plan = replace(plan, report=plan.report | name, attached=self.preprocessing)
-        model.report |= name
+        model._router.plan.attach(self.preprocessing)
+        model._router.plan.report.update(name)
+        model.report.update(name)
         return model
 
     @contextmanager
