@@ -110,7 +110,7 @@ def test_a_stored_model_may_spell_a_word_with_an_odd_space(small, tmp_path, recw
 def test_compressed_text(read, tmp_path, monkeypatch, name, packer):
     assert read(packer.compress(CLEAN.encode()), name).measured["latency"][:2] == pytest.approx([0.25, 1.125])
     assert len(read_timings(tmp_path)) == 3
-    monkeypatch.setattr("hotlap.kernels.tables.formats._MOST_TEXT_BYTES", 1000)
+    monkeypatch.setattr("hotlap.model.tables.formats._MOST_TEXT_BYTES", 1000)
     with pytest.raises(InputError, match="the limit for text"):
         read(packer.compress(CLEAN.encode() * 100), name)
 

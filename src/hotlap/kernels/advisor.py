@@ -17,7 +17,8 @@ from hotlap.kernels.model import Model, read_object
 from hotlap.kernels.predictor import speeds
 from hotlap.kernels.records import Record, append_record, read_records
 from hotlap.kernels.tables.timings import gather
-from hotlap.kernels.values import Columns, by_column_name, category, dtype_name
+from hotlap.kernels.values import Columns, by_column_name, dtype_name
+from hotlap.model.tables.cells import category
 from hotlap.system.files import replacing_folder
 
 log = logging.getLogger("hotlap")

@@ -14,7 +14,8 @@ from hotlap.kernels.advisor import Advisor
 from hotlap.kernels.consensus import dissenters, kept_arguments
 from hotlap.kernels.predictor import open_model
 from hotlap.kernels.records import Record
-from hotlap.kernels.values import LARGEST_SIZE, TRITON_HINT, column_name, dtype_name
+from hotlap.kernels.values import LARGEST_SIZE, TRITON_HINT, dtype_name
+from hotlap.model.tables.cells import column_name
 from hotlap.system.settings import StrPath, cache_root
 
 try:

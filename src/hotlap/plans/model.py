@@ -134,6 +134,12 @@ class Model:
         """Write the plan as a self-contained folder. Only an earlier plan is ever replaced."""
         return self._router.plan.copy_to(Path(path)).folder
 
+    def preprocess(self, samples: Any) -> Feed:
+        """The feed for `run`, with a row for each text, pair of texts, picture, sound file or row of a table."""
+        from hotlap.model.raw.samples import one_call
+
+        return one_call(samples, self._signature, self._router.plan.preprocessing)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """By value, with the plan's files, so that the pickle outlives the plan's folder and can leave this machine."""
         return pkgutil.resolve_name(_UNPACK), _pack(self)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError, import_extra
+from hotlap.model.hub import is_repository
 from hotlap.model.pytorch import is_module
 from hotlap.plans.model import Model
 from hotlap.plans.plan import is_plan
@@ -38,6 +39,10 @@ def _open(model: Any, weights: StrPath | None, allow_pickle: bool, if_random: "I
         return LoadedSource(model)
     if is_path and is_plan(Path(model).expanduser()):
         return PlanSource(model)
+    if is_repository(model):
+        from hotlap.sources.hub.source import RepositorySource
+
+        return RepositorySource(model, allow_pickle)
     if is_path and Path(model).suffix.lower() == ".pte":
         return ProgramSource(model)
     if is_module(model):

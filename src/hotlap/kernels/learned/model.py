@@ -33,15 +33,14 @@ from hotlap.kernels.values import (
     SIZES,
     Columns,
     by_column_name,
-    category,
     dtype_name,
     gemm_elements,
     gemm_flops,
     known_dtype,
     number,
     numbers,
-    plain,
 )
+from hotlap.model.tables.cells import category, plain
 from hotlap.system.files import write_json
 
 MODEL_FILE = "model.json"
