@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hotlap.demo.text import passages, tokenize
+from hotlap.demo.text import passages
 from hotlap.system.settings import cache_root
 
 FOLDER = cache_root().with_name("hotlap-benchmarks")
@@ -95,6 +95,21 @@ def module(name: str):
         return Detections(model).eval()
     keywords = ("input_ids", "attention_mask", "token_type_ids") if name in ("minilm", "distilbert") else ()
     return FirstOutput(model.encoder if name == "whisper" else model, keywords).eval()
+
+
+def tokenize(tokenizer_file: str, texts: list[str], length: int) -> dict[str, np.ndarray]:
+    """A BERT-style encoder's three inputs, one row a text, padded or cut to `length`."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(tokenizer_file)
+    tokenizer.enable_padding(length=length)
+    tokenizer.enable_truncation(length)
+    rows = tokenizer.encode_batch(texts)
+    return {
+        "input_ids": np.array([row.ids for row in rows], np.int64),
+        "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
+        "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
+    }
 
 
 def _split(arrays: Arrays, tuning: int) -> tuple[Arrays, Arrays]:

@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 import suite_models
 from interleave import calls, check, error, speedups
+from suite_models import tokenize
 from suite_stock import session
 
 import hotlap
-from hotlap.demo.text import passages, tokenize
+from hotlap.demo.text import passages
 
 MODELS = ("minilm", "distilbert", "resnet50", "vit")
 TOLERANCE, SPEEDUP_WITHIN = 0.01, 0.15

@@ -21,6 +21,9 @@ import hotlap
 from hotlap.cli.app import app
 
 NEEDS_MORE_THAN_A_CPU = re.compile(r"--on |--device (?!cpu)|kernels collect|a100|\.pte\b|phone\.lap|triton|cuda")
+NEEDS_A_REAL_MODEL = re.compile(
+    r"hf://|minilm.lap --samples|print\(hotlap.accelerate"
+)  # tests/raw and tests/programs have these
 PLACEHOLDER = re.compile(r"\b[A-Z]{3,}\b")
 OTHER_PROGRAMS_FLAGS = ("--no-deps", "--preload")
 NETS = """
@@ -93,6 +96,8 @@ def follow(tmp_path, monkeypatch):
         names["hotlap"] = hotlap
         for kind, text in steps(page):
             if NEEDS_MORE_THAN_A_CPU.search(text) or (kind == "command" and PLACEHOLDER.search(text)):
+                continue
+            if NEEDS_A_REAL_MODEL.search(text):
                 continue
             if kind == "python":
                 exec(text, names)

@@ -3,8 +3,6 @@
 import random
 from pydoc_data.topics import topics
 
-import numpy as np
-
 
 def passages(count: int, seed: int = 0) -> list[str]:
     """Distinct paragraphs of prose, in a seeded order."""
@@ -17,18 +15,3 @@ def sentences(count: int) -> list[str]:
     """Distinct ones, each the first of a passage."""
     firsts = dict.fromkeys(text.split(". ")[0] for text in passages(2 * count))
     return [text for text in firsts if len(text) < 250][:count]
-
-
-def tokenize(tokenizer_file: str, texts: list[str], length: int) -> dict[str, np.ndarray]:
-    """A BERT-style encoder's three inputs, one row a text, padded or cut to `length`."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(tokenizer_file)
-    tokenizer.enable_padding(length=length)
-    tokenizer.enable_truncation(length)
-    rows = tokenizer.encode_batch(texts)
-    return {
-        "input_ids": np.array([row.ids for row in rows], np.int64),
-        "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
-        "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
-    }
