@@ -1,12 +1,15 @@
 """Programs around PyTorch modules. Their modules sleep, which no export does, so that no test hangs on a timing."""
 
 import copy
+import dataclasses
 import inspect
 import io
 import json
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from manual.pages import quoted, reference_rows
 
@@ -19,17 +22,27 @@ QUICK = {"without": ("native", "openvino", "pytorch", "providers"), "budget": 24
 TEXTS = [" ".join(f"w{(7 * row + at * at) % 40}" for at in range(3 + row % 9)) for row in range(24)]
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float
+
+
 class Encoder(nn.Module):
+    _gain = 1.0
+
     def __init__(self):
         super().__init__()
         self.table, self.head, self.drop = nn.Embedding(50, 16), nn.Linear(16, 3), nn.Dropout(0.5)
-        self.scale = 2.0
+        self.scale, self.spare = 2.0, [nn.Linear(3, 3)]
+        self.settings = {"head": types.SimpleNamespace(on={"bias"}, shift=np.zeros(1), slotted=Slotted(1.0))}
         self.for_training = nn.Parameter(torch.tensor([time.time() % 1]))  # as a weight that a checkpoint lacks
 
     def forward(self, ids, attention_mask, pooled=True):
         time.sleep(0.01)
         states = self.drop(self.table(ids)) * attention_mask[..., None]
-        return {"scores": self.head(states.sum(1) if pooled else states) * self.scale}
+        head, scores = self.settings["head"], self.spare[0](self.head(states.sum(1) if pooled else states))
+        scores = scores * (self.scale * self._gain * head.slotted.gain) + float(len(head.on) + head.shift[0])
+        return {"scores": scores, "mean": scores.detach().mean(-1)}
 
 
 class Wrapper(nn.Module):
@@ -145,6 +158,7 @@ def test_a_second_acceleration_replaces_the_first_unless_it_fails(saved, served)
     app, first = served
     with pytest.raises(ZeroDivisionError):
         hotlap.accelerate(app, lambda: (app.classify(TEXTS), 1 / 0))
+    assert hotlap.accelerate(app, lambda: 1).report["reason"]
     app.classify(TEXTS)
     assert tuned_calls(first) == 1
     second = hotlap.accelerate(app, lambda: app.classify(TEXTS), plans=saved[2])
@@ -163,7 +177,12 @@ CHANGES = {
     "parameter": lambda encoder: setattr(encoder.head, "bias", nn.Parameter(torch.ones(3))),
     "layer": lambda encoder: setattr(encoder, "head", nn.Identity()),
     "attribute": lambda encoder: setattr(encoder, "scale", 5.0),
-    "type": lambda encoder: encoder.double(),
+    "over the class's": lambda encoder: setattr(encoder, "_gain", 3.0),
+    "set": lambda encoder: encoder.settings["head"].on.add("more"),
+    "array": lambda encoder: encoder.settings["head"].shift.fill(2),
+    "slot": lambda encoder: setattr(encoder.settings["head"].slotted, "gain", 4.0),
+    "layer in a list": lambda encoder: encoder.spare[0].bias.detach().add_(1),
+    "type": lambda encoder: [each.double() for each in (encoder, *encoder.spare)],
     "mode": lambda encoder: encoder.drop.train(),
     "inner hook": lambda encoder: encoder.head.register_forward_hook(lambda _, __, result: -result),
     "own hook": lambda encoder: encoder.register_forward_hook(lambda _, __, result: {"scores": -result["scores"]}),
@@ -191,12 +210,26 @@ def test_a_return_to_eval_mode_is_fast_again(served):
     assert tuned_calls(result) == 1
 
 
+def test_plans_wait_for_eval_mode(saved):
+    app = App()
+    app.encoder.train()
+    result = hotlap.accelerate(app, plans=saved[2])
+    assert app.classify(TEXTS) != app.classify(TEXTS) and tuned_calls(result) == 0
+    app.encoder.eval()
+    assert app.classify(TEXTS) == app.classify(TEXTS) and tuned_calls(result) == 2
+
+
 def test_gradients_reach_the_weights(served):
     (app, result), plain = served, App()
-    for each in (app, plain):
+    for each in (app, app, plain, plain):
         each.scores(TEXTS).square().sum().backward()
-    assert tuned_calls(result) == 1
-    for ours, theirs in zip(app.encoder.parameters(), plain.encoder.parameters(), strict=True):
+    assert tuned_calls(result) == 1 and not app.encoder(*app.features(TEXTS).values())["mean"].requires_grad
+    loss = app.scores(TEXTS).sum()
+    app.encoder.train()
+    with pytest.raises(RuntimeError, match="has changed since its forward pass"):
+        loss.backward()
+    weights = ([*each.encoder.parameters(), *each.encoder.spare[0].parameters()] for each in (app, plain))
+    for ours, theirs in zip(*weights, strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-2)
     assert app.encoder.table.weight.grad.any()
 
@@ -219,7 +252,12 @@ def test_copies_and_pickles_have_their_own_forward(served):
     file.seek(0)
     for other in (copy.deepcopy(served[0]), torch.load(file, weights_only=False)):
         other.encoder.scale = 0.0
-        assert not other.scores(TEXTS).any() and served[0].scores(TEXTS).any()
+        assert (other.scores(TEXTS) == 1).all() and untouched(other.encoder)
+    encoder = served[0].encoder
+    for twin in (copy.copy(encoder), encoder._replicate_for_data_parallel()):
+        twin.scale = 0.0
+        assert (twin(*served[0].features(TEXTS).values())["scores"] == 1).all()
+    assert not (served[0].scores(TEXTS) == 1).any()
 
 
 def test_saving_replaces_only_an_earlier_save(served, tmp_path):
@@ -259,6 +297,54 @@ def test_programs_with_nothing_to_gain_say_why():
     left_alone(counting, lambda: [counting(x) for _ in range(50)], "changes its own")
     left_alone(norm, lambda: [norm(x) for _ in range(50)], "eval()")
     left_alone(layer, lambda: [layer(x.clone().requires_grad_()) for _ in range(50)], "no_grad")
+
+
+class Keeping(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.kept = {"maps": {}}
+
+    def forward(self, x):
+        self.kept["maps"]["last"] = super().forward(x)
+        return self.kept["maps"]["last"]
+
+
+class Opaque(torch.Tensor):
+    """As quantised weights are: it has no memory of its own."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+def test_odd_modules_are_left_or_passed_by():
+    x, keeping, holder = torch.randn(4, 8), Keeping(), nn.Linear(2, 2)
+    left_alone(keeping, lambda: [keeping(x) for _ in range(50)], "changes its own")
+    holder.weights = torch.Tensor._make_wrapper_subclass(Opaque, (4096, 4096))
+    left_alone([holder, nn.LazyLinear(3), torch.jit.trace(nn.Linear(8, 2), x)], lambda: x, "called none")
+
+
+class Prompted(nn.Linear):
+    def forward(self, x, prompt):
+        if not OPEN:
+            raise ValueError(f"no open request for {prompt}")
+        return super().forward(x)
+
+
+OPEN = []
+
+
+def test_an_error_does_not_bring_a_text_into_the_report():
+    module = Prompted(8, 8).eval().requires_grad_(False)
+
+    def run():
+        OPEN.append(1)
+        results = [module(torch.ones(1, 8), "Patient 7 has flu") for _ in range(50)]
+        OPEN.clear()
+        return results
+
+    report = hotlap.accelerate(module, run, **QUICK).report
+    assert "no open request" in report["reason"] and "Patient" not in json.dumps(report)
 
 
 def test_bad_usage():
@@ -311,6 +397,8 @@ def test_each_kind_of_call_is_tuned_inside_a_module_that_cannot_be_exported():
 def test_a_program_on_a_gpu_stays_there(tmp_path, monkeypatch):
     monkeypatch.setattr("hotlap.backends.pytorch.proposals._compiled", lambda options, _: options)
     encoders = [App().encoder.cuda() for _ in range(2)]
+    for encoder in encoders:
+        encoder.spare = nn.ModuleList(encoder.spare).cuda().eval()
     batches = [(torch.randint(50, (4, 8), device="cuda"), torch.ones(4, 8, device="cuda")) for _ in range(24)]
     with torch.no_grad():
         expected = encoders[0](*batches[0])

@@ -134,6 +134,18 @@ def test_a_part_that_does_not_help_is_undone(saved):
     assert "no faster" in report["reason"] and "run" not in vars(app.session)
 
 
+def test_a_subclass_with_its_own_run_is_left(saved):
+    class Doubling(onnxruntime.InferenceSession):
+        def run(self, output_names, input_feed):
+            return [2 * output for output in super().run(output_names, input_feed)]
+
+    app = App(None)
+    app._session = Doubling(saved[0].model)
+    assert "a run of its own" in hotlap.accelerate(app, lambda: app.embed(ROWS)).report["reason"]
+    with pytest.raises(hotlap.InputError, match="a run of its own"):
+        hotlap.accelerate(app, plans=saved[2])
+
+
 def test_a_session_whose_file_is_gone_is_left(tmp_path):
     app = App(str(write(tmp_path / "model.onnx")))
     assert app.session

@@ -34,10 +34,13 @@ def test_models_are_found_wherever_they_are_held():
         method=slotted.predict,
         function=lambda: closed,
         partial=functools.partial(print, layers[2]),
+        cached=functools.cache(lambda: nn.ReLU()),
         nested={"a": [(nn.Sequential(layers[3]),)]},
     )
     app.itself, app.again = app, [layers[3]]
-    assert {site.name for site in find_sites(app)} == {
+    cached, sites = app.cached(), find_sites(app)
+    assert any(site.target is cached for site in sites)
+    assert {site.name for site in sites if site.target is not cached} == {
         *("app.method.__self__.model", "app.function.closed", "app.partial.args[0]"),
         *("app.nested['a'][0][0]", "app.again[0]"),
     }
@@ -83,6 +86,11 @@ PICTURE = np.arange(60, 240, dtype=np.uint8).reshape(6, 10, 3)
     [
         ([Answer("cat", 0.501)], [Answer("dog", 0.502)], True),
         ([Answer("cat", 0.9)], [Answer("dog", 0.6)], False),
+        ([Answer("cat", 0.9)], [Answer("dog", 0.9)], False),
+        ([Answer("cat", 0.9) for _ in range(50)], [Answer("dog", 0.901) for _ in range(50)], False),
+        ({"labels": ["a", "b"], "scores": [0.501, 0.499]}, {"labels": ["b", "a"], "scores": [0.502, 0.498]}, True),
+        ({"labels": ["a", "b"], "scores": [0.9, 0.1]}, {"labels": ["b", "a"], "scores": [0.6, 0.4]}, False),
+        ({1: "a"}.values(), {1: "b"}.values(), False),
         ([("cat", 0.9)], [("cat", 0.8)], False),
         (["cat"] * 50, ["cat"] * 49 + ["dog"], False),
         ([1, 2, 3], [1, 2], False),
@@ -103,10 +111,18 @@ def test_results_are_compared_whatever_they_are_made_of(one, other, passes):
     assert off_by(one, one) == 0 and (off_by(one, other) <= 0.01) == passes
 
 
+def test_objects_that_refer_to_each_other_are_read_once():
+    nodes = [types.SimpleNamespace(score=float(at)) for at in range(12)]
+    for node in nodes:
+        node.others = list(nodes)
+    assert len(leaves_of(nodes)) == 12
+
+
 def test_tables_and_tensors_are_compared_by_their_values():
     table, torch = pytest.importorskip("pandas").DataFrame, pytest.importorskip("torch")
     assert off_by(table({"a": [1.0], "b": ["x"]}), table({"a": [1.001], "b": ["x"]})) < 0.01
     assert off_by(table({"a": [1.0], "b": ["x"]}), table({"a": [1.0], "b": ["y"]})) == 1
+    assert off_by(table({"a": [1.0]}, index=["x"])["a"], table({"a": [1.0]}, index=["y"])["a"]) == 1
     buffer = torch.ones(3, dtype=torch.bfloat16)
     before = leaves_of(buffer)
     assert difference(before, leaves_of(buffer.mul_(2)), 0.01).error == 1

@@ -9,10 +9,10 @@ from typing import Any
 from hotlap.backends.request import device_request
 from hotlap.errors import CheckError, InputError
 from hotlap.programs.finding import find_sites
-from hotlap.programs.parts import Part, open_parts, save_parts, swap_in, swap_out
+from hotlap.programs.parts import Part, open_parts, save_parts, swap_in, swap_out, swapped
 from hotlap.programs.results import difference, finished, leaves_of
 from hotlap.programs.site import Override, suspended
-from hotlap.sources.request import DEFAULT_TOLERANCE, Request
+from hotlap.sources.request import Request
 from hotlap.system.settings import StrPath
 
 log = logging.getLogger("hotlap")
@@ -70,37 +70,41 @@ def accelerate(
     ):
         raise InputError(f"With plans= there is no search, so leave out {searching[0]}=.")
     whole_run = run and (lambda: finished(run()))
-    # An earlier acceleration is no baseline, and is replaced unless this one fails.
+    # An earlier acceleration is no baseline. It stays wherever this one has nothing to put in its place.
     with suspended(find_sites(app)):
-        if plans is not None:
-            return _from_plans(app, whole_run, Path(plans), request)
-        from hotlap.programs.search import search_program
-        from hotlap.report.progress import TerminalProgress
-
-        assert whole_run
-        with TerminalProgress(only_live=True) as progress:
-            parts, report = search_program(app, whole_run, request, progress, started)
-        for note in filter(
-            None, [report["reason"] and f"The program is unchanged. {report['reason']}", *report["notes"]]
-        ):
-            log.warning(note)
-        return Acceleration(parts, report)
+        if plans is None:
+            assert whole_run
+            parts, report = _search(app, whole_run, request, started)
+        else:
+            parts, report = _from_plans(app, whole_run, Path(plans), request)
+    return Acceleration(parts, report)
 
 
-def _from_plans(app: Any, run: Callable[[], Any] | None, folder: Path, request: Request) -> Acceleration:
-    reference = run and leaves_of(run())
+def _search(app: Any, run: Callable[[], Any], request: Request, started: float) -> tuple[list[Part], dict[str, Any]]:
+    from hotlap.programs.search import search_program
+    from hotlap.report.progress import TerminalProgress
+
+    with TerminalProgress(only_live=True) as progress:
+        parts, report = search_program(app, run, request, progress, started)
+    if report["reason"]:
+        log.warning("The program is unchanged. %s", report["reason"])
+    for note in report["notes"]:
+        log.warning("%s", note)
+    return parts, report
+
+
+def _from_plans(
+    app: Any, run: Callable[[], Any] | None, folder: Path, request: Request
+) -> tuple[list[Part], dict[str, Any]]:
+    reference = leaves_of(run()) if run else []
     parts, report = open_parts(folder, find_sites(app), request.device)
     pairs = [(saved, part.model.report) for saved, part in zip(report["parts"], parts, strict=True)]
     if any(now.get("tuned_elsewhere") or now["speedup"] != saved["speedup"] for saved, now in pairs):
         report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured otherwise
     report["parts"] = [saved | now for saved, now in pairs]
-    result = Acceleration(parts, report)
-    try:
-        if run and reference and parts:
-            tolerance = report.get("tolerance", DEFAULT_TOLERANCE)
-            if (found := difference(reference, leaves_of(run()), tolerance)).least_tolerance > tolerance:
-                raise CheckError(f"With the plans in {folder}, the program's result {found.explain()}.")
-    except BaseException:
-        result.undo()
-        raise
-    return result
+    if run and reference and parts:
+        with swapped(parts):
+            found = difference(reference, leaves_of(run()), report["tolerance"])
+        if found.least_tolerance > report["tolerance"]:
+            raise CheckError(f"With the plans in {folder}, the program's result {found.explain()}.")
+    return parts, report

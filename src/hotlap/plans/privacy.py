@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,11 @@ def without_samples(parts: dict[str, Any]) -> dict[str, Any]:
     if parts["kind"] == "module":
         secrets = secrets_of(extra["interface"])
         extra = {**extra, "interface": conceal(extra["interface"], stands_alone=bool(extra["stand_ins"]))}
+    return {**parts, "extra": extra, "report": without_secrets(parts["report"], secrets)}
+
+
+def without_secrets(report: dict[str, Any], secrets: Sequence[Any] = ()) -> dict[str, Any]:
+    """Its prose without these constants, or any array, value or local folder."""
     texts = [str(*secret.values()) if isinstance(secret, dict) else str(secret) for secret in secrets]
     # Errors are cut short and escaped, so a constant is known by its start, and the rest of the text goes with it.
     starts = [re.split(r"""[^ -~]|['"\\]|  """, text.strip())[0][:_ENOUGH_TO_TELL] for text in texts]
@@ -34,7 +40,7 @@ def without_samples(parts: dict[str, Any]) -> dict[str, Any]:
         (_VALUE, r"\1…"),
         (re.compile(rf"""(?<![\w/])(?:{folders})(?:[/\\][^\s'"/\\]+)*(?=[/\\])"""), "…"),
     ]
-    return {**parts, "extra": extra, "report": _masked(parts["report"], masks, False)}
+    return _masked(report, masks, False)
 
 
 def _local_folders() -> list[str]:

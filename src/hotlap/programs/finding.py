@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import sys
 import types
@@ -13,6 +14,7 @@ from hotlap.plans.model import Model
 from hotlap.programs.site import Site
 
 _MOST_OBJECTS, _MOST_ITEMS = 200_000, 10_000
+_CACHED_FUNCTION = type(functools.cache(print))
 _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, Model)
 
 
@@ -66,9 +68,13 @@ def _parts(value: Any, members: Callable[[Any], list[tuple[str, Any]]]) -> Itera
     with contextlib.suppress(AttributeError, TypeError):
         attributes = dict(object.__getattribute__(value, "__dict__"))
     if _is(value, "torch.nn", "Module"):
-        if "_orig_mod" in attributes["_modules"]:  # torch.compile's: a change inside would make it compile again
+        layers = attributes.pop("_modules", None)
+        # TorchScript calls its layers without Python, and a change inside torch.compile's would make it compile again.
+        if not isinstance(layers, dict) or "_orig_mod" in layers:
             return
-        attributes = {**dict(attributes.pop("_modules").items()), **attributes}
+        attributes = {**layers, **attributes}
+    elif cls is _CACHED_FUNCTION:
+        yield from ((f"[{at}]", part) for at, part in enumerate(gc.get_referents(value)) if part is not value.__dict__)
     elif cls is types.FunctionType:
         attributes |= _variables(value)
     elif cls is types.MethodType:

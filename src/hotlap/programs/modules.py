@@ -4,7 +4,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,16 +14,17 @@ from torch.nn.modules import module as every_module
 from hotlap.backends.request import DeviceRequest
 from hotlap.model.pytorch.eager import are_equal
 from hotlap.model.pytorch.examples import try_call
-from hotlap.model.pytorch.interface import Arguments, Call, Interface, Tensors, forward_signature
+from hotlap.model.pytorch.interface import Arguments, Call, Tensors, forward_signature
 from hotlap.model.pytorch.isolation import device_of, draws_undone, in_training_mode, private_copy
 from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.tensors import to_array, to_tensor
-from hotlap.model.pytorch.trees import Mismatch, describe, gather, rebuild, tensors_in
+from hotlap.model.pytorch.trees import Mismatch, describe, gather, nodes, rebuild, tensors_in
 from hotlap.model.signature import Feed
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
+from hotlap.plans.module.drop_in import needs_gradients
 from hotlap.plans.plan import Plan
-from hotlap.programs.site import Answer, Override, Site, Untunable
+from hotlap.programs.site import Answer, Site, Untunable, override_of
 from hotlap.programs.snapshot import HOOKS, Snapshot, is_models_own
 from hotlap.sources.source import Source
 
@@ -51,6 +52,7 @@ class ModuleSite(Site):
         super().__init__(name, target)
         self._kinds: list[_Kind] = []
         self._settled: Snapshot | None = None
+        self._differentiable: dict[Any, list[bool]] = {}  # by the model and its learning weights: which outputs are
 
     @property
     def is_on_the_cpu(self) -> bool:  # type: ignore[override]
@@ -63,11 +65,13 @@ class ModuleSite(Site):
     def _bare(self) -> torch.nn.Module:
         """The module as `forward` sees it, with the same layers and weights."""
         module = getattr(self.target, "_orig_mod", self.target)
+        if isinstance(module, torch.jit.ScriptModule):  # it can be neither taken apart nor given hooks
+            return module
         bare = object.__new__(type(module))
         vars(bare).update(vars(module), _compiled_call_impl=None)
-        if isinstance(vars(bare).get("forward"), Override):
-            vars(bare)["forward"] = self.original
-        if getattr(vars(bare).get("forward"), "__self__", None) is module:
+        if override := override_of(self):
+            override.remove_from(vars(bare))
+        if inspect.ismethod(vars(bare).get("forward")) and bare.forward.__self__ is module:
             vars(bare)["forward"] = bare.forward.__func__.__get__(bare)
         vars(bare).update({name: OrderedDict() for name in HOOKS})
         return bare
@@ -88,7 +92,7 @@ class ModuleSite(Site):
             arguments = Arguments.of(self._signature, Call(args, kwargs))
             leaves = arguments.flatten(args, kwargs)
             self._kinds.append(kind := _Kind(arguments, _forms(leaves)))
-        if _needs_gradients(leaves):
+        if needs_gradients(leaves):
             raise Untunable("is given inputs that require gradients. Run the program under torch.no_grad()")
         return kind, dict(zip(kind.arguments.tensor_names(), map(to_array, leaves), strict=False))
 
@@ -133,6 +137,11 @@ class ModuleSite(Site):
                 results.append(tensors_in(module(*args, **kwargs)))
         if not are_equal(results[0], results[1], slack=1e-5):
             raise Untunable("is in training mode, which changes its answers. Call eval() on it")
+        self.may_train = True
+
+    def constants(self, kind: Any) -> list[Any]:
+        every = (node.value for tree in kind.arguments.trees.values() for node in nodes(tree))
+        return [value for value in every if isinstance(value, str | bytes)]
 
     def accepts(self, kind: Any, feed: Feed) -> bool:
         # On a GPU, an input that the module refuses can end the process.
@@ -155,34 +164,56 @@ class ModuleSite(Site):
         return open_plan(plan, request, Opened(self._bare(), type(self.target).__name__, ()))
 
     def answer_with(self, models: Sequence[Any]) -> Answer:
-        original, weights = self.original, list(self.target.parameters())
-        # Taken at the last moment, since a layer inside may be a part too.
-        snapshot = Snapshot(self.target)
+        original, snapshot = self.original, Snapshot(self.target, self.may_train)
 
         def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if _special_mode():
                 return original(*args, **kwargs)
             if not snapshot.holds():
-                self.warn_once("its weights, layers, hooks, mode or attributes have changed since")
+                self.warn_once("its weights, layers, hooks, attributes or training mode are not as they were tuned")
                 return original(*args, **kwargs)
             for model in models:
                 try:
                     leaves = model._interface.arguments.flatten(args, kwargs)
-                    if not all(type(leaf) is torch.Tensor for leaf in leaves) or _needs_gradients(leaves):
+                    if not all(type(leaf) is torch.Tensor for leaf in leaves) or needs_gradients(leaves):
                         raise Mismatch("an input requires a gradient, or is no plain tensor")
                     model._interface.sizes(leaves)
                 except Mismatch as mismatch:
                     reason = str(mismatch)
                     continue
-                if torch.is_grad_enabled() and (learning := [each for each in weights if each.requires_grad]):
-                    fast = partial(model._covered, leaves, args, kwargs)
-                    return _with_gradients(fast, original, model._interface, leaves, learning)
+                if torch.is_grad_enabled():
+                    return self._with_gradients(model, original, snapshot, leaves, Call(args, kwargs))
                 return model._covered(leaves, args, kwargs)
-            if not any(self._told):
-                self.warn_once(f"this holds for calls unlike those that were recorded ({reason})")
-            return original(*args, **kwargs)
+            self.warn_once("some calls are unlike those that were recorded", reason)
+            result = original(*args, **kwargs)
+            snapshot.take_in_growth(in_its_own_call=True)
+            return result
 
         return answer
+
+    def _with_gradients(self, model: Any, original: Any, snapshot: Snapshot, leaves: list[Any], call: Call) -> Any:
+        """Many programs never switch gradients off, and some do use them. `backward` runs the module itself."""
+        interface, weights = model._interface, [each for each in snapshot.tensors if each.requires_grad]
+        key = (id(model), *map(id, weights))
+        if weights and key not in self._differentiable:  # forward may switch them off, or detach a result
+            result = original(*call.args, **call.kwargs)
+            snapshot.take_in_growth(in_its_own_call=True)
+            self._differentiable[key] = [output.requires_grad for output in interface.flatten_result(result)]
+            return result
+        if not (weights and any(self._differentiable[key])):
+            return model._covered(leaves, *call)
+        inputs = [leaf.clone() for leaf in leaves]
+
+        def again() -> Tensors:
+            if not snapshot.holds():
+                raise RuntimeError(f"{self.name} has changed since its forward pass. To train it, call undo().")
+            args, kwargs = interface.arguments.unflatten(inputs)
+            return interface.flatten_result(original(*args, **kwargs))
+
+        def fast() -> Tensors:
+            return interface.flatten_result(model._covered(leaves, *call))
+
+        return rebuild(interface.result, iter(_Recomputed.apply(fast, again, self._differentiable[key], *weights)))
 
 
 def _forms(leaves: list[Any]) -> list[tuple[torch.dtype, int, torch.device]]:
@@ -191,10 +222,6 @@ def _forms(leaves: list[Any]) -> list[tuple[torch.dtype, int, torch.device]]:
     if not all(type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested for leaf in leaves):
         raise Untunable("takes arrays that are no plain tensors")
     return [(leaf.dtype, leaf.ndim, leaf.device) for leaf in leaves]
-
-
-def _needs_gradients(leaves: list[Any]) -> bool:
-    return torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
 
 
 def _special_mode() -> str | None:
@@ -210,33 +237,20 @@ def _special_mode() -> str | None:
     return None
 
 
-def _with_gradients(
-    fast: Callable[[], Any], original: Any, interface: Interface, leaves: list[Any], weights: list[Any]
-) -> Any:
-    """Many programs never switch gradients off, and some do use them. `backward` runs the module itself."""
-    inputs, tree = [leaf.clone() for leaf in leaves], interface.result
-
-    def again() -> Tensors:
-        args, kwargs = interface.arguments.unflatten(inputs)
-        return interface.flatten_result(original(*args, **kwargs))
-
-    outputs = _Recomputed.apply(lambda: interface.flatten_result(fast()), again, *weights)
-    return rebuild(tree, iter(outputs))
-
-
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, fast: Callable[[], Tensors], again: Callable[[], Tensors], *weights: Any) -> Tensors:
-        context.again = again
+    def forward(context: Any, fast: Any, again: Any, differentiable: list[bool], *weights: Any) -> Tensors:
+        context.again, outputs = again, fast()
         context.save_for_backward(*weights)
-        return fast()
+        context.mark_non_differentiable(
+            *(each for each, is_so in zip(outputs, differentiable, strict=True) if not is_so)
+        )
+        return outputs
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
         weights, twice = context.saved_tensors, torch.is_grad_enabled()
         with torch.enable_grad():
             pairs = [pair for pair in zip(context.again(), gradients, strict=True) if pair[0].requires_grad]
-        if not pairs:
-            return (None,) * (2 + len(weights))
         outputs, given = zip(*pairs, strict=True)
-        return None, None, *torch.autograd.grad(outputs, weights, given, create_graph=twice, allow_unused=True)
+        return None, None, None, *torch.autograd.grad(outputs, weights, given, create_graph=twice, allow_unused=True)

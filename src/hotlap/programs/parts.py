@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, brief
 from hotlap.plans.model import Model
 from hotlap.plans.plan import check_destination, is_plan, read_plan
-from hotlap.plans.privacy import without_samples
-from hotlap.programs.site import Override, Site
+from hotlap.plans.privacy import without_secrets
+from hotlap.programs.site import Override, Site, override_of
 from hotlap.system.files import json_digest, replacing_folder, write_json
 from hotlap.system.permissions import ANYONE
 
@@ -37,6 +38,7 @@ def by_site(parts: Sequence[Part]) -> dict[Site, list[Model]]:
 def swap_in(parts: Sequence[Part]) -> list[Override]:
     """All are in place before any notes how its module looks, since one may lie inside another."""
     models = by_site(parts)
+    swap_out(list(filter(None, map(override_of, models))))
     overrides = [Override(site) for site in models]
     try:
         for override in overrides:
@@ -54,6 +56,15 @@ def swap_out(overrides: Sequence[Override]) -> None:
         override.take_out()
 
 
+@contextmanager
+def swapped(parts: Sequence[Part]) -> Iterator[None]:
+    overrides = swap_in(parts)
+    try:
+        yield
+    finally:
+        swap_out(overrides)
+
+
 def save_parts(parts: Sequence[Part], report: dict[str, Any], folder: Path) -> Path:
     folder = _destination(folder)
     readers = ANYONE
@@ -65,11 +76,15 @@ def save_parts(parts: Sequence[Part], report: dict[str, Any], folder: Path) -> P
         document = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "parts": [{"name": each.site.name, "kind": each.site.kind, "digest": each.site.digest()} for each in parts],
-            "report": without_samples({"kind": "program", "extra": {}, "report": report})["report"],
+            "parts": [_entry(part.site) for part in parts],
+            "report": without_secrets(report),
         }
         write_json(scratch / MANIFEST, {**document, "checksum": json_digest(document)})
     return folder
+
+
+def _entry(site: Site) -> dict[str, Any]:
+    return {"name": site.name, "kind": site.kind, "digest": site.digest(), "may_train": site.may_train}
 
 
 def _plan_name(number: int) -> str:
@@ -122,5 +137,6 @@ def open_parts(folder: Path, sites: Sequence[Site], request: DeviceRequest) -> t
             raise InputError(f"{site.name} {reason}.")
         if site.digest() != entry["digest"]:
             raise InputError(f"The weights or layers of {site.name} differ from those that {folder} was made for.")
+        site.may_train = entry["may_train"]
         parts.append(Part(site, site.open(read_plan(folder / _plan_name(number)), request)))
     return parts, document["report"]

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.measure.timing import wait_until_quiet
-from hotlap.programs.parts import swap_in, swap_out
+from hotlap.programs.parts import swapped
 from hotlap.programs.results import Difference, Leaf, difference, leaves_of
-from hotlap.programs.site import Override
 from hotlap.programs.tuning import Job, Tuner
 from hotlap.sources.request import Progress, Request
 
@@ -36,11 +35,8 @@ class Proof:
         self._progress, self._deadline = progress, deadline
 
     def _swapped(self, jobs: Sequence[Job], action: Callable[[], Any]) -> Any:
-        overrides: list[Override] = swap_in([job.part for job in jobs if job.part])
-        try:
+        with swapped([job.part for job in jobs if job.part]):
             return action()
-        finally:
-            swap_out(overrides)
 
     def difference(self, jobs: Sequence[Job]) -> Difference:
         try:

@@ -19,7 +19,7 @@ from hotlap.plans import probes
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
-from hotlap.programs.site import Answer, Site, Untunable
+from hotlap.programs.site import Answer, Site, Untunable, log
 from hotlap.sources.kinds import open_source
 from hotlap.sources.source import Source
 
@@ -51,6 +51,10 @@ class SessionSite(Site):
         return self._facts[0]
 
     def obstacle(self) -> str | None:
+        if not getattr(self.original, "__module__", "").startswith("onnxruntime.") or hasattr(
+            self.original, "__wrapped__"
+        ):
+            return "has a run of its own, which a tuned model would skip"
         try:
             self.digest()
         except HotlapError as error:
@@ -106,6 +110,8 @@ class SessionSite(Site):
             feeds = probes.read_probes(plan) if is_probed else generate_samples(plan.signature, {}, count=2).feeds
         answered = [(feed, outputs) for feed in feeds[:2] if (outputs := self._attempt(feed)) is not None]
         feeds, theirs = [feed for feed, _ in answered], [outputs for _, outputs in answered]
+        if not feeds:
+            log.warning("%s takes no generated input, so only its file was compared with the plan.", self.name)
         ours = [model.run(None, feed) for feed in feeds]
         kinds = dict.fromkeys(plan.report.get("unverifiable", ()), "unverifiable") | plan.probes.get("kinds", {})
         found = measure_accuracy(plan.signature.output_names, theirs, ours, kinds).error

@@ -1,9 +1,9 @@
 """A model inside a program, and the one method through which its calls are seen and answered."""
 
 import logging
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.request import DeviceRequest
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hotlap.sources.source import Source
 
 log = logging.getLogger("hotlap")
+
+_COPIERS = ("__getstate__", "_replicate_for_data_parallel")
 
 Method = Callable[..., Any]
 Answer = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -31,6 +33,8 @@ class Site:
     kind: str
     method: str
     is_on_the_cpu = True
+    may_train = False
+    """It was seen to answer in training mode as it does in eval mode."""
     is_as_its_baseline = True
     """Otherwise even the baseline of its search may be faster than it is."""
 
@@ -66,6 +70,10 @@ class Site:
     def check_call(self, kind: Hashable, feed: Feed) -> None:
         """Raise Untunable if what would be tuned does not answer as the program's own model does."""
 
+    def constants(self, kind: Hashable) -> list[Any]:
+        """Those of a kind of call, which may be the user's text."""
+        return []
+
     def accepts(self, kind: Hashable, feed: Feed) -> bool:
         """Whether the model runs a call that the program never made."""
         raise NotImplementedError
@@ -81,10 +89,12 @@ class Site:
         """A call goes to the first model that covers it, or else to the original."""
         raise NotImplementedError
 
-    def warn_once(self, reason: str) -> None:
+    def warn_once(self, reason: str, example: str = "") -> None:
         if reason not in self._told:
             self._told.add(reason)
-            log.warning("%s runs as it did before hotlap.accelerate: %s.", self.name, reason)
+            log.warning(
+                "%s runs as it did before hotlap.accelerate where %s%s.", self.name, reason, example and f" ({example})"
+            )
 
 
 class Override:
@@ -93,23 +103,34 @@ class Override:
     def __init__(self, site: Site, answer: Answer | None = None) -> None:
         self.site, self.answer, self.__wrapped__ = site, answer, site.original
         self._hidden = vars(site.target).get(site.method)
+        # A copy of the object must not share this, since it would answer for the original.
+        copiers = {name: getattr(type(site.target), name, None) for name in _COPIERS}
+        self._attributes = {name: partial(self._copied, copier) for name, copier in copiers.items() if copier}
+        self._attributes[site.method] = self  # type: ignore[assignment]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         answer = self.answer
         return answer(args, kwargs) if answer else self.__wrapped__(*args, **kwargs)
 
     def put_in(self) -> None:
-        vars(self.site.target)[self.site.method] = self
+        vars(self.site.target).update(self._attributes)
 
     def take_out(self) -> None:
         """Where another library has wrapped it since, it stays, and only passes calls on."""
-        attributes, self.answer = vars(self.site.target), None
-        if attributes.get(self.site.method) is not self:
-            return
-        if self._hidden is None:
-            del attributes[self.site.method]
-        else:
-            attributes[self.site.method] = self._hidden
+        self.answer = None
+        self.remove_from(vars(self.site.target))
+
+    def remove_from(self, attributes: dict[str, Any]) -> None:
+        for name in [name for name, ours in self._attributes.items() if attributes.get(name) is ours]:
+            del attributes[name]
+            if name == self.site.method and self._hidden is not None:
+                attributes[name] = self._hidden
+
+    def _copied(self, copier: Method) -> Any:
+        result = copier(self.site.target)
+        result = dict(result) if isinstance(result, dict) else result
+        self.remove_from(result if isinstance(result, dict) else getattr(result, "__dict__", {}))
+        return result
 
     def __getattr__(self, name: str) -> Any:
         """Libraries look at a method's name, code and owner."""
@@ -117,11 +138,10 @@ class Override:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the program gets its own method back."""
-        if self._hidden is None:
-            return getattr, (self.site.target, self.site.method)
-        return operator.getitem, ([self._hidden], 0)
+
+def override_of(site: Site) -> Override | None:
+    found = vars(site.target).get(site.method)
+    return found if isinstance(found, Override) else None
 
 
 @contextmanager
@@ -138,15 +158,13 @@ def overriding(answers: dict[Site, Answer]) -> Iterator[None]:
 
 @contextmanager
 def suspended(sites: Sequence[Site]) -> Iterator[None]:
-    """Take out the overrides that the sites have, and put them back only if the block fails."""
-    found = (vars(site.target).get(site.method) for site in sites)
-    answers = {override: override.answer for override in found if isinstance(override, Override)}
+    """Without the overrides that the sites have."""
+    answers = {override: override.answer for override in filter(None, map(override_of, sites))}
     try:
         for override in answers:
             override.take_out()
         yield
-    except BaseException:
+    finally:
         for override, answer in answers.items():
             override.answer = answer
             override.put_in()
-        raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from hotlap.errors import HotlapError
 from hotlap.model.samples import byte_size
+from hotlap.plans.privacy import without_secrets
 from hotlap.programs.parts import Part
 from hotlap.programs.recording import Recorded, Recording, Survey
 from hotlap.programs.samples import widened
@@ -123,7 +124,9 @@ class Tuner:
         except HotlapError as error:
             if not request.device.allows_cpu:
                 raise
-            job.part, job.reason = None, f"cannot be tuned. {error}".rstrip(".")
+            constants = job.site.constants(job.recorded.kind) if job.recorded else []
+            cause = without_secrets({"reason": str(error)}, constants)["reason"]
+            job.part, job.reason = None, f"cannot be tuned. {cause}".rstrip(".")
 
     def _search(self, job: Job, request: Request, budget: float, started: float) -> Part:
         site, recorded = job.site, job.recorded

@@ -62,7 +62,7 @@ class Reach:
         self._visit(getattr(function, "__wrapped__", None), owner, (), 0)
         if is_library(function):
             return
-        codes = list(_nested(function.__code__))
+        codes = list(nested_code(function.__code__))
         names = list(dict.fromkeys(name for code in codes for name in code.co_names))
         for code in codes:
             self._code.update(code.co_code)
@@ -77,11 +77,11 @@ class Reach:
                 self._visit(vars(cls).get(name), owner, names, 0)
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _attribute(owner: Any, name: str) -> Any:
