@@ -128,3 +128,27 @@ def test_stereo_at_another_rate_is_the_same_sound(tmp_path, name, rate, kind):
     wave = made.tone(0.5, rate)
     soundfile.write(tmp_path / name, np.stack([1.5 * wave, 0.5 * wave], 1), rate, kind)
     assert read_sound(name, tmp_path / name, 16000) == pytest.approx(made.tone(0.5, 16000), abs=1e-3)
+
+
+def test_a_picture_of_32_bit_integers_is_refused(tmp_path):
+    Image.fromarray(np.full((8, 8), 200, np.int32)).save(tmp_path / "p.tif")
+    with pytest.raises(hotlap.InputError, match="32-bit pixels"):
+        read_picture("p", tmp_path / "p.tif")
+
+
+def test_preprocess_takes_a_pictures_bytes(viewer, tmp_path):
+    made.picture(0).save(path := tmp_path / "p.png")
+    model = hotlap.load(viewer)
+    for given in (path.read_bytes(), [path.read_bytes()]):
+        assert np.array_equal(model.preprocess(given)["pixel_values"], model.preprocess(path)["pixel_values"])
+
+
+def test_sound_that_is_cut_off_is_refused_but_streamed_sound_is_read(tmp_path):
+    soundfile.write(path := tmp_path / "s.wav", made.tone(0.5, 16000), 16000, "PCM_16")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:3000])
+    with pytest.raises(hotlap.InputError, match="is cut off"):
+        read_sound("s", path, 16000)
+    for unset in (0x7FFFF000, 0xFFFFFFFF):
+        path.write_bytes(whole[:40] + unset.to_bytes(4, "little") + whole[44:])
+        assert len(read_sound("s", path, 16000)) == 8000

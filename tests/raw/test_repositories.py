@@ -186,3 +186,26 @@ def test_a_folder_of_onnx_files_is_still_several_models(classifier, folder, tmp_
     shutil.copyfile(exported(classifier), folder / "model.onnx")
     assert _expand(str(folder), tmp_path / "s.npz", tmp_path / "plans") == [str(folder / "model.onnx")]
     assert _expand(str(folder), tmp_path / "s.txt", None) == [str(folder)]
+
+
+def test_weights_that_are_newer_than_the_onnx_file_answer(classifier, folder):
+    shutil.copyfile(exported(classifier), folder / "model.onnx")
+    made.text_model(folder, initializer_range=0.5)
+    model, texts = hotlap.load(folder), made.sentences(3)
+    assert model(**model.preprocess(texts)) == pytest.approx(made.logits_by_transformers(folder, texts), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "address"),
+    [
+        ("owner/repo", "hf://owner/repo"),
+        ("https://huggingface.co/owner/repo/tree/main", "hf://owner/repo"),
+        ("https://huggingface.co/owner/repo/blob/v2/onnx/model.onnx", "hf://owner/repo@v2/onnx/model.onnx"),
+    ],
+)
+def test_a_name_without_its_scheme_is_corrected(name, address):
+    assert made.command("inspect", name, status=2)["failure"].endswith(address)
+
+
+def test_a_file_of_weights_points_to_its_folder(classifier):
+    assert made.command("inspect", classifier / "model.safetensors", status=2)["failure"].endswith(str(classifier))

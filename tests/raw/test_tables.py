@@ -1,5 +1,7 @@
 """Tables for tabular ONNX models."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,8 @@ import toy
 from raw import repositories as made
 
 import hotlap
+from hotlap.backends.onnxruntime import BASELINE
+from hotlap.plans.route import Route
 
 WEIGHTS = np.array([[1], [10], [100]], np.float32)
 CSV = "age,Height (m),score\n30,1.5,0.25\n41,1.75,-2\n52,2,1000.5\n"
@@ -115,3 +119,93 @@ def test_a_plan_keeps_the_order_of_its_columns(run, matrix, tmp_path):
 
     renamed = hotlap.tune(matrix, frame.set_axis(["score", "height_m", "age"], axis=1), budget=1, tolerance=1e-4)
     assert np.array_equal(renamed.preprocess(frame)["x"], frame.to_numpy()[:, ::-1])
+
+
+@pytest.fixture
+def plan(matrix, tmp_path):
+    (tmp_path / "first.csv").write_text(CSV)
+    return hotlap.load(matrix, tmp_path / "first.csv").save(tmp_path / "kept.lap")
+
+
+def test_known_columns_keep_their_places(run, plan, by_column):
+    assert run(plan, CSV, "--column", "score,age,height_m")["y"] == pytest.approx(EXPECTED)
+    moved = run(plan, CSV.replace("score", "s"), "--column", "s,age,height_m", status=2)
+    assert "in that order" in moved["failure"]
+    arrays = run(by_column, "town,age,height_m\nEly,30,2\n", "--column", "age,height_m,town")
+    assert arrays["y"].tolist() == [[28]]
+
+
+def test_a_data_frame_goes_by_name(plan, matrix, tmp_path):
+    frame = pd.read_csv(tmp_path / "first.csv")
+    turned = frame.iloc[:, ::-1]
+    for model in (hotlap.load(plan), hotlap.load(matrix, tmp_path / "first.csv")):
+        for given in (frame.to_numpy(), turned, turned, pd.DataFrame(frame.to_numpy())):
+            assert model(given) == pytest.approx(EXPECTED)
+            assert model.run(None, {"x": given})[0] == pytest.approx(EXPECTED)
+        for given in (turned, turned.to_dict("records")):
+            assert model(**model.preprocess(given)) == pytest.approx(EXPECTED)
+        assert model(**model.preprocess(turned.iloc[1])) == pytest.approx(EXPECTED[1:2])
+        with pytest.raises(hotlap.InputError, match="no column 'score'"):
+            model(frame.rename(columns={"score": "other"}))
+
+
+def test_preprocess_says_once_that_it_took_the_tables_order(matrix, caplog):
+    model = hotlap.load(matrix)
+    for _ in range(2):
+        model.preprocess({"a": [1], "b": [2], "c": [3]})
+    assert caplog.text.count("in the table's order") == 1
+
+
+def test_a_cached_search_tells_how_its_own_samples_were_read(matrix):
+    frame = pd.DataFrame(toy.normal(24, 3, seed=5), columns=["p", "q", "r"])
+    asked = {"tolerance": 1e-4, "without": ["native", "openvino"]}
+    first = hotlap.tune(matrix, frame, **asked).report
+    again = hotlap.tune(matrix, frame, columns=["p", "q", "r"], **asked).report
+    assert again["cached"] and "table's order" in str(first["notes"]) and "table's order" not in str(again["notes"])
+
+
+@pytest.mark.parametrize("header", ["id,a,b", "a,b,target", "id,a,b,town"])
+def test_row_numbers_and_labels_are_never_guessed_to_be_inputs(run, matrix, header):
+    content = f"{header}\n1,2,3{',Ely' * ('town' in header)}\n"
+    failure = run(matrix, content, status=2)["failure"]
+    assert "may be row numbers or labels" in failure and "--labels" not in failure
+    assert run(matrix, content, "--column", header.removesuffix(",town"))["y"].tolist() == [[321]]
+
+
+def test_an_empty_column_is_nan(matrix, tmp_path):
+    (tmp_path / "t.csv").write_text("id,a,b,c\n7,1,,3\n8,4,,6\n")
+    found = hotlap.load(matrix).preprocess(tmp_path / "t.csv")["x"]
+    np.testing.assert_array_equal(found, [[1, np.nan, 3], [4, np.nan, 6]])
+
+
+def test_a_row_of_empty_cells_keeps_its_place(run, matrix):
+    arrays = run(matrix, "a,b,c\n,,\n1,2,3\n,,\n4,5,6\n,,\n")
+    np.testing.assert_array_equal(arrays["y"][:, 0], [np.nan, 321, np.nan, 654])
+    assert "samples/lines" not in arrays
+    assert run(matrix, "a,b,c\n1,2,3\n\n4,5,6\n")["samples/lines"].tolist() == [2, 4]
+
+
+def test_a_first_row_that_could_be_a_sample_is_not_taken_for_names(run, tmp_path):
+    model = toy.write(tmp_path / "s.onnx", "(string[n, 2] x) => (string[n, 2] y) { y = Identity(x) }")
+    assert "--column" in run(model, "Bob Secret,Oslo\np0,c0\np1,c1\n", status=2)["failure"]
+    assert run(model, "who,town\np0,c0\n", "--column", "who,town")["y"].tolist() == [["p0", "c0"]]
+
+
+def test_an_export_has_the_preprocessing(plan, tmp_path):
+    for _ in range(2):  # the second replaces the first
+        made.command("export", plan, "-o", tmp_path / "out")
+    settings = json.loads((tmp_path / "out/settings.json").read_text())
+    assert settings["preprocessing"] == ["preprocessing/settings.json"]
+    kept = json.loads((tmp_path / "out/preprocessing/settings.json").read_text())
+    assert kept["columns"] == ["age", "Height (m)", "score"]
+
+
+def test_outputs_are_not_named_as_another_format(matrix, tmp_path):
+    (tmp_path / "t.csv").write_text(CSV)
+    refused = made.command("run", matrix, "--samples", tmp_path / "t.csv", "-o", tmp_path / "o.csv", status=2)
+    assert "o.npz" in refused["failure"] and not (tmp_path / "o.csv").exists()
+
+
+def test_size_limits_in_words():
+    route = Route(BASELINE, "m", sizes={"a": [[1, 4], None]}, longest={"a": [None, 64], "b": [None, 64]})
+    assert route.size_limits() == ["axis 0 of a is 1 or 4", "axis 1 of a, b is at most 64"]

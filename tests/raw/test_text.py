@@ -52,7 +52,7 @@ def expected_tokens(folder, *texts):
         ("lines", "\r".join(TEXTS).encode("cp1252")),
         ("t.csv", CSV),
         ("t.csv", CSV.encode("utf-16")),
-        ("t.csv", "Reviews, March\n\n" + CSV.replace("\n", "\n,\n")),
+        ("t.csv", "Reviews, March\n\n" + CSV.replace("\n", "\n \n") + ",\n"),
         ("t.csv", "My reviews;\n;\nMeinung;Note\n" + "".join(f"{text};{label}\n" for text, label in ROWS)),
         ("t.csv", ",ID,Review Text\n" + "".join(f'{at},r{at},"{text}"\n' for at, text in enumerate(TEXTS))),
         ("t.csv", "Some reviews\nText\n" + "".join(f'"{text}"\n' for text in TEXTS)),
@@ -81,8 +81,10 @@ def test_a_surveys_question_can_be_a_column(read, classifier):
 
 
 def test_a_guessed_column_is_told_and_not_kept(read, caplog):
-    calls = read("a1,warm film\na2,good film\n")
-    assert "Read the column 'warm film'" in caplog.text
+    with pytest.raises(hotlap.InputError, match="could be a sample"):
+        read("a1,warm film\na2,good film\n")
+    calls = read("stars,feedback\n1,warm film\n2,good film\n")
+    assert "Read the column 'feedback'" in caplog.text
     assert not calls.preprocessing.columns and not calls.notes
 
 
@@ -101,6 +103,7 @@ def test_an_empty_cell_keeps_its_row(read, classifier):
         ("t.csv", "a good film,good\na warm film,good\n", {}, "no header row"),
         ("t.csv", "a good film\na bad film\n", {}, "no header row"),
         ("t.csv", "text\ngood, warm\nbad, dull\nslow, dull\n", {}, "line 2: 2 cells, but the header has 1"),
+        ("t.csv", "text\ngood, question\nbad, dull\nslow, warm\n", {}, "could be line 1 or line 2"),
         ("t.csv", 'text,label\nwarm,1\n"good film,1\nbad,0\n', {}, "line 3 cannot be read as CSV"),
         ("t.csv", "query,passage\nplot,a good plot\n", {}, "text in 'query', 'passage'. Give --column"),
         ("t.csv", CSV, {"columns": "body"}, "no column 'body'. It has 'text', 'label'"),
@@ -203,3 +206,79 @@ def test_each_model_of_a_comparison_uses_its_own_tokenizer(classifier, tmp_path)
     made.edit(tmp_path / "cased/tokenizer_config.json", do_lower_case=False)
     assert hotlap.compare(classifier, tmp_path / "cased", [text.lower() for text in TEXTS]).passed
     assert not hotlap.compare(classifier, tmp_path / "cased", TEXTS).passed
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "lines", "texts"),
+    [
+        (
+            "feedback,kind\ngood film,praise\nis it good,question\nbad,other\n",
+            "feedback",
+            "1 or line 3",
+            ["good film", "is it good", "bad"],
+        ),
+        ("utterance\ngood film\nQuestion\nbad\n", "utterance", "1 or line 3", ["good film", "Question", "bad"]),
+        ("feedback\nlabel\nbad\n", "feedback", "1 or line 2", ["label", "bad"]),
+        ("feedback,,kind\ngood film,a,b\nbad film,c,d\n", "feedback", "1 or line 2", ["good film", "bad film"]),
+        ("Films,March\nreview,stars\ngood film,1\nbad,2\n", "review", "1 or line 2", ["good film", "bad"]),
+    ],
+    ids=range(5),
+)
+def test_a_row_is_not_taken_for_the_header(read, classifier, content, column, lines, texts):
+    with pytest.raises(hotlap.InputError, match=f"could be line {lines}"):
+        read(content)
+    assert tokens(read(content, columns=column)) == expected_tokens(classifier, texts)
+
+
+def test_a_usual_name_below_the_header_is_a_sample(read, classifier):
+    assert tokens(read("review\ngood\nComment\nbad\n")) == expected_tokens(classifier, ["good", "Comment", "bad"])
+
+
+def test_a_title_is_told_of(read):
+    assert read("My reviews\n\nreview\ngood\nbad\n").notes == ["1 line(s) above the header were passed over."]
+
+
+def test_a_quoted_empty_text_keeps_its_row(read, classifier):
+    calls = read('review\ngood\n""\n\nbad\n')
+    assert (tokens(calls), calls.lines) == (expected_tokens(classifier, ["good", "", "bad"]), [2, 3, 5])
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "cause"),
+    [
+        ("l.txt", "1\n0\n\n1\n", r"Line 2 is blank in \S+t\.txt, but not in \S+l\.txt"),
+        ("l.txt", "1\n0\n1\n0\n1\n", "3 samples, and 5 labels"),
+        ("l.txt", "label\n1\n\n0\n1\n", "looks like a header"),
+        ("l.csv", "file,label\na,1\nb,0\nc,1\n", "file,label, to --samples"),
+    ],
+    ids=range(4),
+)
+def test_labels_that_do_not_pair_with_the_lines_are_refused(read, tmp_path, name, labels, cause):
+    (tmp_path / name).write_text(labels)
+    with pytest.raises(hotlap.InputError, match=cause):
+        read("good\n\nbad\nwarm\n", "t.txt", labels=str(tmp_path / name))
+
+
+@pytest.mark.parametrize("labels", ["1\n\n0\n1\n", "1\n0\n1\n"])
+def test_labels_pair_across_a_blank_line(read, tmp_path, labels):
+    (tmp_path / "l.txt").write_text(labels)
+    calls = read("good\n\nbad\nwarm\n", "t.txt", labels=str(tmp_path / "l.txt"))
+    assert (calls.labels.by_call, calls.lines) == ([["1"], ["0"], ["1"]], [1, 3, 4])
+
+
+def test_tabs_in_a_txt_file_are_a_table(read, classifier):
+    content = "review\tlabel\ngood film\t1\nbad\t0\n"
+    with pytest.raises(hotlap.InputError, match="looks like a table"):
+        read(content, "t.txt")
+    assert tokens(read(content, "t.txt", columns="review")) == expected_tokens(classifier, ["good film", "bad"])
+
+
+def test_a_plan_tells_of_its_samples(classifier, tmp_path, caplog):
+    frame = pd.DataFrame({"review": TEXTS, "label": LABELS})
+    model = hotlap.load(classifier, frame)
+    assert model.preprocess(frame.iloc[0])["input_ids"].tolist() == expected_tokens(classifier, TEXTS[:1])
+    model.preprocess({"title": ["good"]})
+    assert "has no column 'review', so 'title' was read" in caplog.text
+    report = made.command("inspect", model.save(tmp_path / "m.lap"))
+    assert report["shapes"]["input_ids"] == [1, 48] and report["flops"]
+    assert (report["preprocessing"]["columns"], report["preprocessing"]["classes"]) == (["review"], ["Bad", "Good"])

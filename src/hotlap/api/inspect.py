@@ -79,6 +79,10 @@ def inspect(
     report |= {"inputs": [], "outputs": [], "opset": None, "parameters": None, "operators": {}, "flops": None}
     if named.signature:
         report |= {part: named.signature.to_json()[part] for part in ("inputs", "outputs")}
+    if kept := named.preprocessing:
+        report["preprocessing"] = {
+            key: getattr(kept, key) for key in ("kind", "pairs", "columns", "classes", "most_tokens")
+        }
     if named.graph:
         report |= _graph_facts(named.graph, feed, report["notes"])
         report |= _native_facts(named.graph, feed, report["file_bytes"], profile)
@@ -177,7 +181,7 @@ def _in_profiler(label: str, signature: Signature, feed: Feed, method: str, *arg
 
 
 def _plan_facts(plan: Plan) -> dict[str, Any]:
-    recipe = plan.routes[0].recipe
+    recipe, evidence = plan.routes[0].recipe, {key: value for key, value in plan.report.items() if key != "machine"}
     return {
         "recipe": recipe.name,
         "backend": recipe.backend,
@@ -188,7 +192,7 @@ def _plan_facts(plan: Plan) -> dict[str, Any]:
             {"recipe": route.recipe.name, "device": route.recipe.device, "shapes": route.buckets}
             for route in plan.routes
         ],
-        "evidence": {key: value for key, value in plan.report.items() if key != "machine"},
+        "evidence": {"fast_route_sizes": plan.routes[0].size_limits(), **evidence},
         "machine": plan.machine,
     }
 

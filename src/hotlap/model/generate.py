@@ -42,10 +42,14 @@ def generate_samples(
     batch: int | None = None,
     count: int = 8,
     integer_range: tuple[int, int] | None = None,
+    longest: int | None = None,
 ) -> Samples:
-    """`count` calls of one shape. `integer_range`, both ends included, replaces the choice of integer values."""
+    """`count` calls of one shape. `integer_range`, both ends included, replaces the choice of integer values.
+
+    No size that has to be guessed is over `longest`.
+    """
     specs = [spec for spec in signature.inputs if not spec.optional or spec.name in (shapes or {})]
-    chosen, guessed = _choose_shapes(specs, parse_shapes(shapes, signature), batch)
+    chosen, guessed = _choose_shapes(specs, parse_shapes(shapes, signature), batch, longest)
     size = sum(math.prod(chosen[spec.name]) * spec.dtype.itemsize for spec in specs)
     if size > MAX_CALL_BYTES:
         raise InputError(f"One call at these shapes needs {size / 2**30:,.0f} GiB, and the limit is 2 GiB.")
@@ -61,7 +65,9 @@ def generate_samples(
     return Samples(feeds, "generated", [f"Guessed the shapes {guesses}; set yours with --shape."] if guessed else [])
 
 
-def _choose_shapes(specs: list[ValueSpec], given: Shapes, batch: int | None) -> tuple[Shapes, list[str]]:
+def _choose_shapes(
+    specs: list[ValueSpec], given: Shapes, batch: int | None, longest: int | None
+) -> tuple[Shapes, list[str]]:
     named = {
         axis: size
         for spec in specs
@@ -90,6 +96,7 @@ def _choose_shapes(specs: list[ValueSpec], given: Shapes, batch: int | None) -> 
             if not is_batch and axis not in named and spec.name not in guessed:
                 guessed.append(spec.name)
             size = batch or 1 if is_batch else _usual_size(spec, position, named)
+            size = min(size, longest) if longest and not is_batch else size
             sizes.append(named.setdefault(axis, size) if axis else size)
         shapes[spec.name] = tuple(sizes)
     return shapes, guessed

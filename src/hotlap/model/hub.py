@@ -15,6 +15,10 @@ log = logging.getLogger("hotlap")
 SCHEME = "hf://"
 CONFIG = "config.json"
 _REPOSITORY = re.compile(r"hf://(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/?")
+_PAGE = re.compile(
+    r"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<name>[^/]+/[^/?#]+)"
+    r"(/(tree|blob|resolve)/(?P<revision>[^/?#]+)(?P<file>/[^?#]+\.onnx)?)?([/?#].*)?"
+)
 _BESIDE_A_CONFIG = ("*.safetensors", "pytorch_model*.bin", "tokenizer*.json", "preprocessor_config.json")
 
 
@@ -52,6 +56,15 @@ def is_repository(model: object) -> bool:
         return True
     folder = Path(model).expanduser()
     return (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in _BESIDE_A_CONFIG)
+
+
+def meant_address(model: str) -> str | None:
+    """The hf:// address for a page of the hub, or for an owner/repo that is no path here."""
+    if found := _PAGE.fullmatch(model):
+        revision = f"@{found['revision']}" if found["revision"] not in (None, "main") else ""
+        return f"{SCHEME}{found['name']}{revision}{found['file'] or ''}"
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not model.lower().endswith((".onnx", ".lap"))
+    return SCHEME + model if is_name and not Path(model).parent.exists() else None
 
 
 def short_name(model: str) -> str:

@@ -81,6 +81,8 @@ def _digest(files: list[Path]) -> str:
 def read_onnx(model: StrPath, fetch: Callable[[str], Path] | None = None) -> OnnxFile:
     """Read an ONNX path or an hf:// address. `fetch` puts a weights file of the given name beside it."""
     text = os.fspath(model)
+    if (address := hub.meant_address(text)) and not Path(text).exists():
+        raise InputError(f"The model {text} does not exist as a file. For the one on Hugging Face, write {address}")
     path = hub.download(text) if text.startswith(hub.SCHEME) else Path(text).expanduser().absolute()
     proto = read_graph(path)
     weights = _weight_files(proto, path)
@@ -115,6 +117,8 @@ def read_graph(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} is a folder, and neither an ONNX file nor a plan.")
     if not path.exists():
         raise InputError(f"The model {path} does not exist.")
+    if path.suffix.lower() == ".safetensors":
+        raise InputError(f"{path} holds only weights. Name the folder that also has its config.json: {path.parent}")
     with path.open("rb") as file:
         start = file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for mark, kind in _IMPOSTORS.items():

@@ -10,8 +10,12 @@ from hotlap.errors import InputError
 from hotlap.model.raw.samples import RawSamples
 from hotlap.model.samples import Samples
 from hotlap.model.signature import format_shape, is_native
+from hotlap.model.tables.formats import SUFFIXES
 from hotlap.system.files import replacing_file
 from hotlap.system.permissions import ANYONE
+
+_OTHER_FORMATS = {*SUFFIXES, ".txt", ".html", ".xml", ".yaml", ".yml", ".feather", ".arrow", ".h5", ".hdf5", ".mat"}
+_OTHER_FORMATS |= {".pkl", ".pickle", ".pt", ".pth", ".safetensors", ".onnx", ".png", ".jpg", ".jpeg", ".wav", ".gz"}
 
 
 def check_results_path(path: Path, samples: Path) -> None:
@@ -19,6 +23,8 @@ def check_results_path(path: Path, samples: Path) -> None:
         raise InputError(f"{path} is in the samples' folder, where it would be read as one. Choose another place.")
     if path.exists() and (path.is_dir() or path.resolve() == samples.resolve() or not _holds_arrays(path)):
         raise InputError(f"{path} exists and is not an earlier output, so it was left alone. Choose another name.")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"The outputs are NumPy arrays, and not {path.suffix}. Write to {path.with_suffix('.npz')}.")
     if not path.absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist.")
 
@@ -58,6 +64,8 @@ def join_results(names: list[str], samples: Samples, outputs: list[list[Any]]) -
             arrays.update({f"{name}/{call}": value for call, value in enumerate(values)})
     if isinstance(samples, RawSamples) and samples.files:
         arrays["samples/files"] = np.array(samples.files)
+    if isinstance(samples, RawSamples) and samples.lines:
+        arrays["samples/lines"] = np.array(samples.lines)
     return {name: _storable(array) for name, array in arrays.items()}
 
 

@@ -78,7 +78,7 @@ class Model(SessionMembers):
         try:
             if isinstance(output_names, str) or not set(names) <= set(self._output_names):
                 raise InputError(f"Ask for a list of the outputs {quoted(self._output_names)}, not {output_names!r}.")
-            feed = self._signature.coerce(input_feed)
+            feed = self._signature.coerce(self._by_column_names(input_feed))
         except InputError as error:
             raise runtime_error("InvalidArgument", str(error)) from error.__cause__
         # Only the source still has its initializers to override, which an adapter hidden in the options may do.
@@ -92,6 +92,13 @@ class Model(SessionMembers):
         if not adapts:
             self._remember(input_feed, feed, run)
         return outputs
+
+    def _by_column_names(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not (isinstance(feed, Mapping) and any(hasattr(value, "columns") for value in feed.values())):
+            return feed
+        from hotlap.model.raw.samples import by_column_names
+
+        return by_column_names(feed, self._signature, self._router.plan.preprocessing)
 
     def _remember(self, given: Mapping[str, Any], feed: Feed, run: Run) -> None:
         # Strings are never remembered: an object array can hold bytes, which must be decoded.
@@ -157,7 +164,7 @@ class Model(SessionMembers):
         """The feed for `run`, with a row for each text, pair of texts, picture, sound file or row of a table."""
         from hotlap.model.raw.samples import one_call
 
-        return one_call(samples, self._signature, self._router.plan.preprocessing)
+        return one_call(samples, self._signature, self._router.plan.preprocessing, self._router.warn_once)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By value, with the plan's files, so that the pickle outlives the plan's folder and can leave this machine."""

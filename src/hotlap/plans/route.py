@@ -1,6 +1,7 @@
 """A route: a recipe, and the inputs on which it was shown to be right."""
 
 import hashlib
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -60,6 +61,17 @@ class Route:
             for name, limits in part.items()
             for size, limit in zip(shapes.get(name, ()), limits, strict=False)
         )
+
+    def size_limits(self) -> list[str]:
+        """In words, with inputs that share a limit named together."""
+        inputs: dict[str, list[str]] = {}
+        for name in dict.fromkeys([*self.sizes, *self.shortest, *self.longest]):
+            parts = self.sizes.get(name, []), self.shortest.get(name, []), self.longest.get(name, [])
+            for axis, (only, least, most) in enumerate(itertools.zip_longest(*parts)):
+                ends = [f"{word} {size}" for word, size in (("at least", least), ("at most", most)) if size]
+                if limit := " or ".join(map(str, only)) if only else " and ".join(ends):
+                    inputs.setdefault(f"axis {axis} of {{}} is {limit}", []).append(name)
+        return [limit.format(", ".join(names)) for limit, names in inputs.items()]
 
     def bucket(self, shapes: Shapes) -> int | None:
         listed = {name: list(shape) for name, shape in shapes.items()}

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.table import Table
 
-from hotlap.model.signature import ValueSpec
+from hotlap.model.signature import ValueSpec, quoted
 from hotlap.report import text
 from hotlap.report.benchmark import place
 from hotlap.report.machine import machine_facts
@@ -58,6 +58,10 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows = []
     for part in ("inputs", "outputs"):
         rows += _listed(part.title(), [f"{spec['name']}: {ValueSpec(**spec).describe()}" for spec in report[part]])
+    if kept := report.get("preprocessing"):
+        limit = f", cut to {kept['most_tokens']} tokens" if kept["most_tokens"] else ""
+        rows.append(("Samples", ("pairs of texts" if kept["pairs"] else kept["kind"]) + limit))
+        rows += [(part.title(), quoted(kept[part])) for part in ("columns", "classes") if kept[part]]
     if "opsets" in report:
         others = [f"{domain} {version}" for domain, version in report["opsets"].items() if domain != "ai.onnx"]
         rows.append(("Opset", ", ".join(filter(None, [str(report["opset"] or ""), *others]))))

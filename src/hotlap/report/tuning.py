@@ -107,6 +107,8 @@ def details(report: dict[str, Any]) -> list[str]:
     lines = [_accuracy(report)] if "accuracy" in report else []
     if (share := report.get("fast_route_share", 1)) < 1:
         lines.append(f"{share:.0%} of the held-out calls take the fast route. The speed-up includes the others.")
+    if sizes := report.get("fast_route_sizes"):
+        lines.append(f"A call takes the fast route only if {'; and '.join(sizes)}.")
     if load := report.get("throughput"):
         lines.append(
             f"Call it in batches of {load['batch']} from {load['callers']} thread(s) for {load['samples_per_s']:,.0f} "

@@ -11,6 +11,7 @@ from hotlap.backends.providers.backend import fingerprint
 from hotlap.backends.recipe import Recipe
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
+from hotlap.model.raw.rows import is_about_reading
 from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.stored import source_readers
 from hotlap.plans.model import Model
@@ -66,10 +67,10 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
     cache = TrialCache(source, digests + _label_digests(samples, request), generated, request)
     # Before the lock, which a read-only cache cannot give.
     if (plan := cache.finished_plan(tolerance)) and (cache.setbacks(tolerance) == set() or not cache.is_writable):
-        return Tuned(plan, True, source.open_tuned)
+        return Tuned(_with_notes_on(samples, plan), True, source.open_tuned)
     with cache.locked(lambda: progress.stage("Waiting for another tune of this model")):
         if (plan := cache.finished_plan(tolerance)) and cache.setbacks(tolerance) == set():
-            return Tuned(plan, True, source.open_tuned)
+            return Tuned(_with_notes_on(samples, plan), True, source.open_tuned)
         cache.drop_scratch()
         try:
             notes = source.put_in(cache.folder)
@@ -78,7 +79,8 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
                 split = _split(source, samples, digests, cache, request, worker, max(1, _REFERENCE_SHARE * left))
                 if split.objective and request.max_drop:
                     split.objective.limit(request.max_drop, tolerance, instead=request.only_drop_counts)
-                sizes = Sizes(source.signature, split)
+                most_tokens = source.preprocessing.most_tokens if source.preprocessing else None
+                sizes = Sizes(source.signature, split, most_tokens)
                 sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(split.latency)))
             state = SearchState(source, cache, split, sizes, request, tolerance, started, progress)
             state.notes += notes
@@ -91,6 +93,13 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
         finally:
             cache.drop_scratch()
             cache.drop_if_empty()
+
+
+def _with_notes_on(samples: Samples, plan: Plan) -> Plan:
+    """The earlier search had the same calls, but may have read them from another file or with other flags."""
+    kept = [note for note in plan.report.get("notes", []) if not is_about_reading(note)]
+    notes = [*filter(is_about_reading, samples.notes), *kept]
+    return replace(plan, report={**plan.report, "notes": notes})
 
 
 def _label_digests(samples: Samples, request: Request) -> list[str]:

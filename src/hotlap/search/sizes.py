@@ -28,8 +28,8 @@ class Resized:
 class Sizes:
     """The samples resized along each dynamic axis, with the source's outputs for them."""
 
-    def __init__(self, signature: Signature, split: SampleSplit) -> None:
-        self._signature, self._split = signature, split
+    def __init__(self, signature: Signature, split: SampleSplit, most_tokens: int | None = None) -> None:
+        self._signature, self._split, self._most_tokens = signature, split, most_tokens
         self._feeds = split.searchable.feeds
         self._axes = linked_axes(signature, self._feeds[0])
         self.resized: list[Resized] = []
@@ -50,6 +50,8 @@ class Sizes:
         # Neighbours show what depends on a size being even, or a multiple of something.
         near = [high + 1, low - 1, high + high // 4, low - low // 4, (low + high) // 2 | 1]
         others = [*near, 2 * high + 1, low // 2, 1, 2 * high]
+        if self._most_tokens and not batch:  # every long text is cut to this size
+            others.insert(2, self._most_tokens)
         longest = _LARGEST_BATCH if batch else max(_LONGEST, 4 * high)
         larger = [2**power for power in range((2 * high + 1).bit_length(), longest.bit_length())]
         found = False

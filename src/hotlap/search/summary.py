@@ -60,6 +60,7 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
         "unlike_error": finite(max(verdict.unlike_errors.values(), default=None)),
         "unlike_errors": {kind: finite(error) for kind, error in verdict.unlike_errors.items()},
         "fast_route_share": verdict.fast_share,
+        "fast_route_sizes": verdict.plan.routes[0].size_limits(),
         "device": winner.recipe.device,
         "baseline_won": not won,
         "winner": winner_row,

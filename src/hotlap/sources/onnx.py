@@ -1,6 +1,7 @@
 """An ONNX file, or an hf:// address of one, as a source."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError
 from hotlap.executors.opening import open_unoptimized
 from hotlap.model.generate import generate_samples
+from hotlap.model.raw.rows import is_about_reading
 from hotlap.model.samples import MAX_EXAMPLES, Samples
 from hotlap.model.signature import Feed, Signature
 from hotlap.model.stored import is_self_contained
@@ -25,6 +27,10 @@ from hotlap.system.settings import StrPath
 
 if TYPE_CHECKING:
     from hotlap.model.onnx_file import OnnxFile
+
+log = logging.getLogger("hotlap")
+
+_CALLS_TO_CHECK_A_DEVICE = 16
 
 
 class OnnxSource(Source):
@@ -57,7 +63,15 @@ class OnnxSource(Source):
     def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
         from hotlap.plans.untuned import open_untuned
 
-        return open_untuned(self.graph, request, inputs.samples)
+        samples, preprocessing = inputs.samples, self.preprocessing
+        if self.takes_as_raw(inputs):
+            calls = self.read_calls(replace(inputs, most=_CALLS_TO_CHECK_A_DEVICE))
+            samples, preprocessing = calls.feeds, self.preprocessing_for(calls)
+            for note in filter(is_about_reading, calls.notes):
+                log.warning("%s", note)
+        model = open_untuned(self.graph, request, samples)
+        model._router.plan.attach(preprocessing)
+        return model
 
     def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
         if as_reference and request.choice.is_plain_cpu:
@@ -76,7 +90,9 @@ class OnnxSource(Source):
 
     def calls_to_tune_on(self, inputs: InputRequest) -> Samples:
         if inputs.samples is None:
-            return generate_samples(self.signature, self.table_sizes, shapes=inputs.shapes, batch=inputs.batch)
+            return generate_samples(
+                self.signature, self.table_sizes, shapes=inputs.shapes, batch=inputs.batch, longest=self.most_tokens
+            )
         calls = self.read_calls(replace(inputs, most=MAX_EXAMPLES))
         if overridden := {spec.name for spec in self.signature.defaults} & {
             name for feed in calls.feeds for name in feed

@@ -91,6 +91,10 @@ class Source:
     def preprocessing(self) -> Preprocessing | None:
         return self.plan.preprocessing if self.plan else None
 
+    @property
+    def most_tokens(self) -> int | None:
+        return self.preprocessing.most_tokens if self.preprocessing else None
+
     def fetched(self, request: DeviceRequest, say: Callable[[str], None] = lambda _: None) -> "Source":
         """Ready to be asked about. Only a repository has work to do first."""
         return self
@@ -192,7 +196,13 @@ class Source:
         shapes |= {name: (inputs.batch, *shapes[name][1:]) for name in batched if inputs.batch}
         tables = self.table_sizes | inputs.table_sizes
         return generate_samples(
-            signature, tables, shapes=shapes, batch=inputs.batch, count=inputs.count, integer_range=inputs.integer_range
+            signature,
+            tables,
+            shapes=shapes,
+            batch=inputs.batch,
+            count=inputs.count,
+            integer_range=inputs.integer_range,
+            longest=self.most_tokens,
         )
 
     def adopt_calls(self, calls: Samples) -> Samples:

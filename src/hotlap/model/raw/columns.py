@@ -14,7 +14,7 @@ from hotlap.model.samples import MAX_CALLS
 from hotlap.model.signature import Feed, Signature, ValueSpec, is_float, quoted
 from hotlap.model.tables import formats
 from hotlap.model.tables.cells import FLAG_WORDS, column_name, plain, tidy
-from hotlap.model.tables.sheet import Sheet, is_number
+from hotlap.model.tables.sheet import MISSING, Sheet, is_number
 
 _OF_TEXT = {
     *("text", "sentence", "sentence1", "sentence2", "review", "content", "message", "comment", "body", "title"),
@@ -26,6 +26,7 @@ _LABEL = re.compile(r"(labels?|targets?|class|category|y)(_name|_text)?")
 _WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]")
 _FILE = re.compile(r"\.[A-Za-z]\w{1,3}$")
 _LOOKED_AT = 1000
+_MOST_WORDS_BESIDE_A_USUAL_NAME = 3
 _EXACT_INTEGERS = 2**53
 
 
@@ -34,22 +35,28 @@ def is_frame(samples: Any) -> bool:
     return hasattr(samples, "columns") and hasattr(samples, "to_numpy")
 
 
-def read_table(samples: Any, names: Collection[str], has_prose: bool) -> Sheet:
-    """From a file, a data frame or a dict of columns. Its header may be known by one of the `names`."""
+def read_table(samples: Any, named: Collection[str], known: Collection[str], has_prose: bool) -> Sheet:
+    """From a file, a data frame or a dict of columns. The user `named` some columns, and the model has `known` ones."""
     if not isinstance(samples, Path):
         columns = {str(key): _column(samples[key]) for key in (samples.columns if is_frame(samples) else samples)}
         if len({len(cells) for cells in columns.values()}) > 1:
             raise InputError("The table's columns differ in length.")
         sheet = formats.from_columns("The table", columns.items())
         return formats.with_rows(Path(sheet.path), [sheet])[0]
-    parts = {column_name(part) for name in names for part in (name, *name.split(","))}
-    telling = parts | {"label", "target"} | (_OF_TEXT | _OF_FILES if has_prose else set())
-    header = "that names its columns. Add one" + ", or save one sample a line as a .txt file" * has_prose
+    asked = {column_name(part) for name in named for part in (name, *name.split(","))}
+    usual = {"label", "target"} | (_OF_TEXT | _OF_FILES if has_prose else set())
+    certain = asked | ({column_name(name) for name in known} - usual)
+    header = "that names its columns. Add one"
+    if has_prose and formats.suffix_of(samples) == ".txt":
+        header += ", or for one sample a line, name no column"
+    elif has_prose:
+        header += ", or save one sample a line as a .txt file"
 
     def is_comment(row: formats.Row, width: int) -> bool:
         return not has_prose and len(row) < width and tidy(row[0]).startswith("#")
 
-    expected = formats.Expected(partial(find_header, telling), header, is_comment, "tables", MAX_CALLS, has_prose)
+    find = partial(find_header, certain, certain | usual)
+    expected = formats.Expected(find, header, is_comment, "tables", MAX_CALLS, has_prose, keeps_empty_rows=True)
     return formats.only_sheet(samples, formats.read_tables(samples, expected))
 
 
@@ -75,13 +82,43 @@ def is_usual_name(column: str) -> bool:
     return column in _OF_TEXT | _OF_FILES
 
 
+def has_clear_header(sheet: Sheet) -> bool:
+    """Whether a file's first row differs enough from the others not to be a sample itself."""
+    names = sheet.spelling
+    cells = {name: [text for text in map(tidy, sheet.cells[name][:_LOOKED_AT]) if text] for name in names}
+    for name, texts in cells.items():
+        if texts and all(map(is_number, texts)) and not (_is_value(names[name]) or _is_empty(names[name])):
+            return True
+    is_usual = any(is_usual_name(name) or _is_not_a_feature(name) for name in names)
+    if is_usual and all(len(spelt.split()) <= _MOST_WORDS_BESIDE_A_USUAL_NAME for spelt in names.values()):
+        return True
+    # Single words, of which one is over sentences and another over classes that do not include it.
+    has_sentences = any(2 * sum(" " in text for text in texts) > len(texts) for texts in cells.values())
+    has_classes = any(texts and 2 * len({text.lower() for text in texts}) <= len(texts) for texts in cells.values())
+    return has_sentences and has_classes and all(spelt.isidentifier() for spelt in names.values())
+
+
+def in_known_order(columns: list[str], known: Sequence[str]) -> list[str]:
+    """A column that the model knows by name has only one place."""
+    order = [column_name(name) for name in known]
+    if sorted(columns) == sorted(order):
+        return order
+    if len(columns) == len(order) and any(a != b and a in order for a, b in zip(columns, order, strict=True)):
+        raise InputError(f"The model's columns are {quoted(list(known))}. Give --column in that order.")
+    return columns
+
+
+def _is_not_a_feature(name: str) -> bool:
+    return bool(_ROW_NUMBER.fullmatch(name) or _LABEL.fullmatch(name))
+
+
 def only_candidate(sheet: Sheet, besides: Collection[str], of_files: bool) -> str:
     """The one column that holds texts, or paths."""
     known, pattern = (_OF_FILES, _FILE) if of_files else (_OF_TEXT, _WORDS)
     texts = {
         name: words
         for name, cells in sheet.cells.items()
-        if name not in besides and not (_ROW_NUMBER.fullmatch(name) or _LABEL.fullmatch(name))
+        if name not in besides and not _is_not_a_feature(name)
         if (
             words := [
                 cell for cell in cells[:_LOOKED_AT] if isinstance(cell, str) and tidy(cell) and not is_number(cell)
@@ -145,7 +182,7 @@ def model_columns(sheet: Sheet, signature: Signature, named: Sequence[str], besi
     if isinstance(count := len(inputs) if width == 0 else width, int) and len(columns) != count:
         raise InputError(
             f"The model takes {count} column(s), and {sheet.path} gives {len(columns)}: {_listed(sheet, columns)}. "
-            "Name the model's with --column, in its order, or a column of labels with --labels."
+            "Name the model's with --column, in its order."
         )
     return columns
 
@@ -153,13 +190,24 @@ def model_columns(sheet: Sheet, signature: Signature, named: Sequence[str], besi
 def _features(sheet: Sheet, width: int | str, besides: Collection[str], takes_text: bool) -> list[str]:
     """Every column or, if that is too many, those that are not words, the rows' numbers or labels."""
     columns = [name for name in sheet.cells if name not in besides]
-    if len(columns) == width:
-        return columns
-    columns = [name for name in columns if takes_text or any(map(_is_value, sheet.cells[name][:_LOOKED_AT]))]
-    if len(columns) == width:
-        return columns
-    rest = [name for name in columns if not (_ROW_NUMBER.fullmatch(name) or _LABEL.fullmatch(name))]
+    if len(columns) != width and not takes_text:
+        columns = [name for name in columns if not _holds_words(sheet.cells[name][:_LOOKED_AT])]
+    rest = [name for name in columns if not _is_not_a_feature(name)]
+    if len(columns) == width and rest != columns:
+        raise InputError(
+            f"The model takes {width} column(s), and {sheet.path} has that many only with "
+            f"{_listed(sheet, [name for name in columns if name not in rest])}, which may be row numbers or labels. "
+            "Name the model's with --column, in its order."
+        )
     return rest if len(rest) == width or not isinstance(width, int) else columns
+
+
+def _holds_words(cells: np.ndarray) -> bool:
+    return not any(map(_is_value, cells)) and not all(map(_is_empty, cells))
+
+
+def _is_empty(cell: Any) -> bool:
+    return cell is None or bool(MISSING.fullmatch(tidy(cell).lower()))
 
 
 def _is_value(cell: Any) -> bool:
@@ -173,7 +221,8 @@ def table_inputs(sheet: Sheet, signature: Signature, columns: Sequence[str], tri
         {specs[0].name: columns} if len(specs) == 1 else {s.name: [c] for s, c in zip(specs, columns, strict=True)}
     )
     first = [sheet.cells[name][0] for name in columns]
-    if sheet.lines and len(columns) > 1 and not any(map(_is_value, first)) and all(is_float(s.dtype) for s in specs):
+    is_words = not any(map(_is_value, first)) and any(isinstance(cell, str) and tidy(cell) for cell in first)
+    if sheet.lines and len(columns) > 1 and is_words and all(is_float(s.dtype) for s in specs):
         raise InputError(f"{sheet.place(0)} holds no number. If it gives the units, remove it.")
     feed = {}
     for spec in specs:

@@ -1,5 +1,6 @@
 """Pictures as a viewer shows them, and then as a model takes them."""
 
+import io
 import math
 import os
 import warnings
@@ -39,12 +40,15 @@ def read_picture(where: str, value: Any, mode: str = "RGB") -> Any:
     """Upright, in 8 bits, and on white where it is transparent."""
     from PIL import Image, UnidentifiedImageError
 
-    if not isinstance(value, str | os.PathLike | Image.Image):
-        raise InputError(f"{where} is a {type(value).__name__}, and the model takes a picture's path or a PIL image.")
+    if not isinstance(value, str | os.PathLike | bytes | bytearray | Image.Image):
+        raise InputError(
+            f"{where} is a {type(value).__name__}, and the model takes a picture's path, its bytes or a PIL image."
+        )
     try:
         if isinstance(value, Image.Image):
             return _as_shown(where, value).convert(mode)
         Image.init()
+        value = io.BytesIO(value) if isinstance(value, bytes | bytearray) else value
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             opened = Image.open(value, formats=[name for name in _FORMATS if name in Image.OPEN])
         with opened:
@@ -65,10 +69,12 @@ def _as_shown(where: str, picture: Any) -> Any:
     width, height = picture.size
     if max(width, height) > MOST_ASPECT * min(width, height):
         raise InputError(f"{where} is {width}×{height}, and one side may be at most {MOST_ASPECT} times the other.")
+    # Pillow also widens the 16 bits of these two formats to its mode I.
+    has_32_bits = picture.mode == "F" or (picture.mode == "I" and picture.format not in ("PNG", "PPM"))
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):  # Pillow would clip these to 255
         values = np.asarray(picture)
-        if picture.mode == "F" or values.min() < 0 or values.max() > _WHITE_IN_16_BITS:
+        if has_32_bits or values.min() < 0 or values.max() > _WHITE_IN_16_BITS:
             raise InputError(f"{where} has 32-bit pixels, which have no set brightness. Save it in 8 or 16 bits.")
         return Image.fromarray(np.round(values * (255 / _WHITE_IN_16_BITS)).astype(np.uint8))
     if picture.has_transparency_data:

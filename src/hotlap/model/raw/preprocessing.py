@@ -46,6 +46,11 @@ class Preprocessing:
         return make(self.settings)
 
     @property
+    def most_tokens(self) -> int | None:
+        longest = self.settings.get("longest") if self.kind == "text" else None
+        return longest if isinstance(longest, int) and longest > 0 else None
+
+    @property
     def digest(self) -> str:
         return json_digest(self.__getstate__())
 

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ MOST_FILES = 1_000_000
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _BESIDE_SAMPLES = {".md", ".txt", ".xml", ".yaml", ".yml", *formats.SUFFIXES}
 _ABOUT_THE_FOLDER = {"readme", "license", "licence"}
+_PASSED_OVER, _IN_TABLE_ORDER = "were passed over.", "The model does not name its columns"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Rows:
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """They go into reports, so they hold no text or file name."""
+    lines: list[int] = field(default_factory=list)
+    """The line of each row, if blank ones were passed over."""
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values()), self.samples))
@@ -67,6 +71,7 @@ def read_rows(
     if is_path and not (given.is_dir() or given.is_file()):
         raise InputError(f"The samples {given} are a pipe or a device. Save them as a file.")
     names_a_column = isinstance(labels, str) and not _names_a_file(labels)
+    is_lines = False
     if _is_table(given, signature, preprocessing, bool(columns) or names_a_column):
         rows = _of_table(given, signature, preprocessing, columns, labels)
     elif columns:
@@ -75,6 +80,7 @@ def read_rows(
         rows = _of_folder(given, preprocessing, labels == SUBFOLDERS if names_a_column else False)
     elif is_path:
         rows = _of_file(given, preprocessing)
+        is_lines = not _is_one_file(given, preprocessing)
     else:
         values = itertools.islice(given, MAX_CALLS + 1)
         rows = Rows(preprocessing, [(_place(at, value, preprocessing), value) for at, value in enumerate(values)])
@@ -85,7 +91,14 @@ def read_rows(
         rows = _singly_or_in_pairs(rows, bool(columns))
     elif preprocessing.kind == "table" and not rows.arrays:
         rows = _as_one_column(rows, signature)
-    return rows if labels is None or rows.labels else replace(rows, labels=_labels_apart(labels, len(rows)))
+    if labels is None or rows.labels:
+        return rows
+    return replace(rows, labels=_labels_apart(labels, len(rows), given if is_lines else None))
+
+
+def is_about_reading(note: str) -> bool:
+    """Whether it tells of how the samples were saved or named, and not of their values."""
+    return note.endswith(_PASSED_OVER) or note.startswith(_IN_TABLE_ORDER)
 
 
 def _names_a_file(labels: str) -> bool:
@@ -132,7 +145,7 @@ def _of_table(
     has_prose = not is_tabular or any(spec.dtype.kind == "O" for spec in signature.inputs)
     label = [labels] if isinstance(labels, str) else []
     by_input = signature.input_names if is_tabular and tables.matrix_width(signature) == 0 else []
-    sheet = tables.read_table(given, [*named, *recorded, *label, *by_input], has_prose)
+    sheet = tables.read_table(given, [*named, *label], [*recorded, *by_input], has_prose)
     if label and column_name(labels) not in sheet.cells and _names_a_file(labels):
         label = []
     label = tables.find_columns(sheet, label)
@@ -143,18 +156,31 @@ def _of_table(
         columns = tables.find_columns(sheet, named or recorded)
     else:
         columns = [tables.only_candidate(sheet, label, of_files=preprocessing.kind != "text")]
+    if named:
+        columns = tables.in_known_order(columns, recorded or by_input)
     if set(label) & set(columns):
         raise InputError(f"The column '{labels}' is an input of the model, so it cannot be the labels too.")
-    spelt, notes = [sheet.spelling[name] for name in columns], _about_blank_rows(sheet.blank_rows)
-    by_name = {column_name(name) for name in (*recorded, *by_input)}
-    if is_tabular and not named and len(columns) > 1 and not by_name >= set(columns):
-        notes.append(f"The model does not name its columns, so they were taken in the table's order: {quoted(spelt)}.")
-    # A name that hotlap only guessed at could be a sample, in a table that has no header.
-    is_sure = named or tables.is_usual_name(columns[0]) or by_name >= set(columns) or (is_tabular and not has_prose)
-    if not is_sure:
+    spelt, notes = [sheet.spelling[name] for name in columns], _about_rows_passed_over(sheet)
+    is_named = bool(named) or {column_name(name) for name in (*recorded, *by_input)} >= set(columns)
+    has_keys = not isinstance(given, Path) or not (trimmed or formats.suffix_of(given) in formats.WORKBOOKS)
+    if has_prose and not (is_named or label or has_keys or tables.has_clear_header(sheet)):
+        raise InputError(
+            f"The first row of {sheet.path} could be a sample as well as a header. "
+            "If it is the header, name the model's columns with --column. If not, add a header."
+        )
+    if len(columns) > 1 and not is_named:
+        notes.append(f"{_IN_TABLE_ORDER}, so they were taken in the table's order: {quoted(spelt)}.")
+    # A name that hotlap only guessed at is not kept, in case it is a sample after all.
+    is_sure = is_named or len(columns) > 1 or tables.is_usual_name(columns[0]) or not has_prose
+    if recorded and not is_named:
+        log.warning(
+            "%s has no column %s, so %s was read. --column names another.", sheet.path, quoted(recorded), quoted(spelt)
+        )
+    elif not is_sure:
         log.warning("Read the column %s of %s. --column names another.", quoted(spelt), sheet.path)
-    kept = spelt if is_sure or len(columns) > 1 else recorded
-    rows = Rows(replace(preprocessing, columns=kept) if kept != recorded else preprocessing, notes=notes)
+    kept = spelt if is_sure else recorded
+    lines = sheet.lines if sheet.lines and sheet.blank_rows else []
+    rows = Rows(replace(preprocessing, columns=kept) if kept != recorded else preprocessing, notes=notes, lines=lines)
     rows = replace(rows, labels=tables.labels_in(sheet, label[0]) if label else None)
     if is_tabular:
         return replace(rows, arrays=tables.table_inputs(sheet, signature, columns, trimmed))
@@ -175,22 +201,41 @@ def _as_paths(samples: list[Sample], folder: Path) -> list[Sample]:
     return [(f"{folder / name} ({where})", folder / name) for where, name in samples]
 
 
+def _is_one_file(path: Path, preprocessing: Preprocessing) -> bool:
+    return preprocessing.kind in ("pictures", "sound") and formats.suffix_of(path) != ".txt"
+
+
 def _of_file(path: Path, preprocessing: Preprocessing) -> Rows:
     """One sample a line, or one picture or clip."""
     are_files = preprocessing.kind in ("pictures", "sound")
-    if are_files and formats.suffix_of(path) != ".txt":
+    if _is_one_file(path, preprocessing):
         return Rows(preprocessing, [(str(path), path)])
     lines = formats.read_lines(path)
     if len(lines) > 2 * MAX_CALLS:
         raise InputError(f"{path} has {len(lines):,} lines, and the limit is {MAX_CALLS:,} samples.")
     filled = {number: line.strip() for number, line in enumerate(lines, 1) if tidy(line)}
-    notes = _about_blank_rows(max(filled) - min(filled) + 1 - len(filled) if filled else 0)
+    has_cells = len(filled) > 1 and any("\t" in line for line in filled.values())
+    if has_cells and len({lines[number - 1].count("\t") for number in filled}) == 1:
+        raise InputError(
+            f"{path} looks like a table, as every line has the same number of tabs. "
+            "Give --column, or name it .tsv. If each line is one sample, replace the tabs."
+        )
+    blank = max(filled, default=0) - len(filled)
     samples: list[Sample] = [(f"{path}, line {number}", line) for number, line in filled.items()]
-    return Rows(preprocessing, _as_paths(samples, path.parent) if are_files else samples, notes=notes)
+    samples = _as_paths(samples, path.parent) if are_files else samples
+    return Rows(preprocessing, samples, notes=_about(blank, "blank line(s)"), lines=list(filled) if blank else [])
 
 
-def _about_blank_rows(count: int) -> list[str]:
-    return [f"{count:,} blank line(s) between the samples were passed over."] if count else []
+def _about_rows_passed_over(sheet: Sheet) -> list[str]:
+    return [
+        *_about(sheet.title_rows, "line(s) above the header"),
+        *_about(sheet.blank_rows, "blank line(s)"),
+        *_about(sheet.empty_last_rows, "empty row(s) at the end"),
+    ]
+
+
+def _about(count: int, what: str) -> list[str]:
+    return [f"{count:,} {what} {_PASSED_OVER}"] if count else []
 
 
 def _of_folder(folder: Path, preprocessing: Preprocessing, subfolders_are_labels: bool) -> Rows:
@@ -241,7 +286,39 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: [(sample_files.natural_order(Path(part)), part) for part in file.parts])
 
 
-def _labels_apart(labels: Any, count: int) -> list[Any]:
+def _labels_by_line(path: Path, count: int, samples: Path | None) -> list[str]:
+    """`samples` is their file, if that too has one a line."""
+    lines = formats.read_lines(path)
+    filled = {number: line.strip() for number, line in enumerate(lines, 1) if tidy(line)}
+    if samples:
+        theirs = formats.read_lines(samples)
+        wanted = {number for number, line in enumerate(theirs, 1) if tidy(line)}
+        is_as_long = len(lines) == len(theirs) or max(filled, default=0) == max(wanted)
+        if is_as_long and (unpaired := min(wanted ^ filled.keys(), default=0)):
+            blank, other = (path, samples) if unpaired in wanted else (samples, path)
+            raise InputError(
+                f"Line {unpaired} is blank in {blank}, but not in {other}. Fill it in, or remove it from both."
+            )
+    labels = list(filled.values())
+    if (
+        len(labels) > 1
+        and formats.suffix_of(path) in (".csv", ".tsv")
+        and all(re.search("[,;\t]", x) for x in labels[:2])
+        and len(labels) != count
+    ):
+        raise InputError(
+            f"{path} looks like a table, and a file of labels has only one a line. Give a table of samples or their "
+            "paths, such as file,label, to --samples, and the name of its column of labels to --labels."
+        )
+    if len(labels) == count + 1 and labels[0] not in labels[1:]:
+        raise InputError(
+            f"There are {count:,} samples, and {len(labels):,} labels. The first line of {path} looks like a header. "
+            "If it is one, remove it."
+        )
+    return labels
+
+
+def _labels_apart(labels: Any, count: int, samples: Path | None) -> list[Any]:
     """From a list, a file with one a line, or an array's file."""
     if isinstance(labels, str | os.PathLike):
         path = Path(labels).expanduser()
@@ -255,11 +332,13 @@ def _labels_apart(labels: Any, count: int) -> list[Any]:
             if others:
                 raise InputError(f"{path} holds several arrays. Save the labels by themselves.")
         else:
-            labels = [line.strip() for line in formats.read_lines(path) if tidy(line)]
+            labels = _labels_by_line(path, count, samples)
     if not isinstance(labels, Iterable) or isinstance(labels, Mapping):
         raise InputError(f"The labels must be a list, a file or a column's name, not a {type(labels).__name__}.")
     listed = labels.tolist() if hasattr(labels, "tolist") else list(itertools.islice(labels, count + 1))
     if len(listed) != count:
-        found = "more" if len(listed) > count else f"{len(listed):,}"
+        found = (
+            f"{len(labels):,}" if isinstance(labels, Sized) else "more" if len(listed) > count else f"{len(listed):,}"
+        )
         raise InputError(f"There are {count:,} samples, and {found} labels. Give one for each.")
     return listed

@@ -3,20 +3,21 @@
 import itertools
 import os
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 from hotlap.errors import InputError
 from hotlap.model import sample_files
-from hotlap.model.raw.columns import is_frame, takes_one_text
+from hotlap.model.raw.columns import is_frame, is_usual_name, takes_one_text
 from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.model.raw.rows import Rows, read_rows
 from hotlap.model.raw.sound import is_clip
 from hotlap.model.samples import MAX_EXAMPLES, Labels, Samples, byte_size, has_batch_axis
 from hotlap.model.signature import Feed, Signature
 from hotlap.model.tables import formats
+from hotlap.model.tables.cells import column_name
 
 _ENOUGH_BYTES = 1 << 30
 """Of inputs, to search or time with."""
@@ -31,6 +32,8 @@ class RawSamples(Samples):
     """For a folder: the file of each row."""
     places: list[str] = field(default_factory=list)
     """Where each call starts, for messages. A table has none."""
+    lines: list[int] = field(default_factory=list)
+    """The line of each row, if blank ones were passed over."""
 
     def place(self, call: int) -> str:
         return self.places[call] if self.places else f"Sample {call}"
@@ -97,18 +100,54 @@ def read_raw(
         found = Labels([[rows.labels[row] for row in calls[at]] for at in read], rows.preprocessing.classes)
     places = [rows.samples[calls[at].start][0] for at in read] if rows.samples else []
     details: dict[str, Any] = {"preprocessing": rows.preprocessing, "files": rows.files, "places": places}
-    return RawSamples([feeds[at] for at in read], "rows", notes, found, **details)
+    return RawSamples([feeds[at] for at in read], "rows", notes, found, lines=rows.lines, **details)
 
 
-def one_call(samples: Any, signature: Signature, preprocessing: Preprocessing | None) -> Feed:
+def one_call(
+    samples: Any, signature: Signature, preprocessing: Preprocessing | None, say: Callable[[str], None]
+) -> Feed:
     """For `Model.preprocess`, where a string is a sample and never the name of a file of them."""
     preprocessing = preprocessing or Preprocessing("table")
     if isinstance(samples, str | os.PathLike) and preprocessing.kind == "table" and not takes_one_text(signature):
         samples = Path(samples).expanduser()
-    elif _is_one(samples) or not isinstance(samples, Iterable):
+    elif _is_one(samples) or isinstance(samples, bytes | bytearray) or not isinstance(samples, Iterable):
         samples = [samples]
+    elif _is_row_of_a_frame(samples, signature, preprocessing):
+        samples = {name: [cell] for name, cell in cast(Any, samples).items()}
+    elif (
+        isinstance(samples, list | tuple)
+        and samples
+        and all(isinstance(row, Mapping) and not is_clip(row) for row in samples)
+    ):
+        if any(row.keys() != samples[0].keys() for row in samples):
+            raise InputError("The rows differ in their columns. Give each the same keys, with None for an empty cell.")
+        samples = {name: [row[name] for row in samples] for name in samples[0]}
     rows = read_rows(samples, signature, preprocessing)
+    for note in rows.notes:
+        say(note)
     return rows.feed(range(len(rows)), signature)
+
+
+def _is_row_of_a_frame(samples: Any, signature: Signature, preprocessing: Preprocessing) -> bool:
+    """A pandas series is a row or a column, as its index tells."""
+    if not (hasattr(samples, "to_frame") and hasattr(samples, "keys")):
+        return False
+    if preprocessing.kind == "table" and not takes_one_text(signature):
+        return all(isinstance(name, str) for name in samples.index)
+    known = set(map(column_name, preprocessing.columns))
+    return any(name in known or is_usual_name(name) for name in map(column_name, samples.index))
+
+
+def by_column_names(feed: Any, signature: Signature, preprocessing: Preprocessing | None) -> Any:
+    """The feed with a data frame for the model's one input put in the order of the columns that it was tuned on."""
+    if not (preprocessing and preprocessing.kind == "table" and preprocessing.columns and len(signature.inputs) == 1):
+        return feed
+    if not is_frame(frame := feed.get(signature.input_names[0])):
+        return feed
+    has_no_names = list(frame.columns) == list(range(len(frame.columns)))
+    if not len(frame) or (has_no_names and not preprocessing.columns[0].isdigit()):
+        return feed
+    return {**feed, **read_rows(frame, signature, preprocessing).arrays}
 
 
 def _rows_per_call(signature: Signature, batch: int | None, count: int) -> int:

@@ -1,6 +1,7 @@
 """Sound files as one channel at a model's rate, and then as the model takes them."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,9 @@ from hotlap.model.signature import Feed, Signature
 
 MOST_SECONDS = 120
 """Attention's memory grows with the square of the length."""
+_WRONG_LENGTH = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNSET_LENGTH = 0x7F000000
+"""A program that streams sound cannot know the length, and writes one of about 2 or 4 GiB."""
 
 
 class SoundEncoder:
@@ -64,6 +68,11 @@ def _read_file(where: str, path: Path) -> tuple[np.ndarray, Any]:
     soundfile = import_extra("soundfile", "hub")
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+            for stated, found in _WRONG_LENGTH.findall(sound.extra_info):  # libsndfile tells only its log
+                if int(found) + 1 < int(stated) < _UNSET_LENGTH:  # the last byte may be padding
+                    raise InputError(
+                        f"{where} is cut off: it has {int(found):,} of its {int(stated):,} bytes of sound."
+                    )
             _check_length(where, sound.frames / sound.samplerate)
             return sound.read(dtype="float32", always_2d=True).mean(axis=1), sound.samplerate
     except (soundfile.SoundFileError, OSError, TypeError) as error:  # the last for a .raw file, which has no header

@@ -48,6 +48,12 @@ class Expected:
     most_rows: int
     has_prose: bool = False
     """A cell may then span lines, and say anything."""
+    keeps_empty_rows: bool = False
+    """Where each row gets an answer, one of empty cells must hold its place."""
+
+
+class TwoHeaders(Exception):
+    """From `find_header`: the delimiter, and the places of two rows that could each be the header."""
 
 
 def read_tables(path: Path, expected: Expected) -> list[Sheet]:
@@ -175,7 +181,7 @@ def _json_lines(path: Path) -> Sheet:
             raise InputError(f"{path}, line {number} is not JSON: {brief(error)}") from error
         if not isinstance(rows[number], dict):
             raise InputError(f"{path}, line {number} is not a row. JSON Lines has one object on each line.")
-    return from_rows(path, list(rows.values()), lines=list(rows))
+    return from_rows(path, list(rows.values()), lines=list(rows), blank_rows=max(rows, default=0) - len(rows))
 
 
 def _workbook(path: Path, expected: Expected) -> list[Sheet]:
@@ -190,9 +196,14 @@ def _workbook(path: Path, expected: Expected) -> list[Sheet]:
     sheets = []
     for name, cells in pages.items():
         rows = [[cell if isinstance(cell, int | float) else str(cell) for cell in map(plain, row)] for row in cells]
-        if found := expected.find_header({"": rows[:_FIRST_ROWS]}):
-            numbered = enumerate(rows[found[1] :], found[1] + 1)
-            sheets.append(_below_header(f"{path} (sheet {name})", numbered, None, expected))
+        where = f"{path} (sheet {name})"
+        try:
+            found = expected.find_header({"": rows[:_FIRST_ROWS]})
+        except TwoHeaders as doubt:
+            raise _two_headers(where, *doubt.args[1:]) from None
+        if found:
+            sheets.append(_below_header(where, enumerate(rows[found[1] :], found[1] + 1), None, expected))
+            sheets[-1].title_rows = sum(any(map(tidy, row)) for row in rows[: found[1]])
     if not sheets:
         raise _no_header(path, expected)
     return sheets
@@ -204,11 +215,20 @@ def _delimited(path: Path, expected: Expected) -> Sheet:
         starts = {mark: _first_rows(lines, mark, expected.has_prose) for mark in ",;\t|"}
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as CSV: {brief(error)}.") from error
-    if not (found := expected.find_header({mark: list(rows.values()) for mark, rows in starts.items()})):
+    try:
+        found = expected.find_header({mark: list(rows.values()) for mark, rows in starts.items()})
+    except TwoHeaders as doubt:
+        mark, *places = doubt.args
+        raise _two_headers(str(path), *(list(starts[mark])[at] for at in places)) from None
+    if not found:
         raise _no_header(path, expected)
     delimiter, first = found[0], list(starts[found[0]])[found[1]]
     rows = _numbered_rows(path, lines, first, delimiter, expected.has_prose)
-    return _below_header(str(path), rows, "." if delimiter == "," else None, expected)
+    # The reader gives one empty cell for a line of spaces, as it does for a pair of quotes.
+    rows = ((at, row if len(row) > 1 or tidy(lines[at - 1]) else []) for at, row in rows)
+    sheet = _below_header(str(path), rows, "." if delimiter == "," else None, expected)
+    sheet.title_rows = sum(bool(tidy(line)) for line in lines[:first])
+    return sheet
 
 
 def _first_rows(lines: list[str], delimiter: str, may_span_lines: bool) -> dict[int, Row]:
@@ -248,6 +268,13 @@ def _between_tabs(line: str) -> Row:
         return line.removesuffix("\n").split("\t")
 
 
+def _two_headers(where: str, first: int, second: int) -> InputError:
+    return InputError(
+        f"The header of {where} could be line {first + 1} or line {second + 1}. "
+        "Name its columns with --column, or remove what is above it."
+    )
+
+
 def _no_header(path: Path, expected: Expected) -> InputError:
     return InputError(f"{path} has no header row {expected.header}.")
 
@@ -261,16 +288,24 @@ def _below_header(
     width = max(at for at, cell in enumerate(header) if tidy(cell)) + 1
     rows: list[Row] = []
     numbers, blank, between = [], 0, 0
+    empty: list[int] = []
     for number, row in remaining:
         if not any(map(tidy, row)):
-            blank += bool(rows)
+            if row and expected.keeps_empty_rows:
+                empty.append(number)
+            else:
+                blank += 1
             continue
         if expected.is_comment(row, width) or (row == header and (width > 1 or not expected.has_prose)):
             continue
         if len(row) < width or any(map(tidy, row[len(header) :])):
             raise InputError(f"{where}, line {number}: {len(row)} cells, but the header has {width}.")
-        if len(rows) == expected.most_rows:
+        if len(rows) + len(empty) >= expected.most_rows:
             raise InputError(f"{where} has over {expected.most_rows:,} rows, which is the limit. Use a part of it.")
+        if empty:
+            rows += [[""] * width] * len(empty)
+            numbers += empty
+            empty = []
         rows.append(row[:width])
         numbers.append(number)
         between = blank
@@ -278,4 +313,5 @@ def _below_header(
     if rows and not expected.has_prose and _TOTAL.fullmatch(column_name(next(filter(tidy, rows[-1]), ""))):
         raise InputError(f"{where}, line {numbers[-1]} is a row of totals. Remove it.")
     columns = zip(map(str, header), (np.array(cells, dtype=object) for cells in zip(*rows, strict=True)), strict=False)
-    return from_columns(where, columns, lines=numbers, usual_decimal_mark=decimal_mark, blank_rows=between)
+    passed_over = {"blank_rows": between, "empty_last_rows": len(empty)}
+    return from_columns(where, columns, lines=numbers, usual_decimal_mark=decimal_mark, **passed_over)

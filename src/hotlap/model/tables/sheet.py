@@ -30,6 +30,8 @@ class Sheet:
     problem: list[str] | None = None  # if the file itself says
     missing: re.Pattern[str] = MISSING  # how a cell says that it has no number
     blank_rows: int = 0  # passed over, between the others
+    title_rows: int = 0  # passed over, above the header
+    empty_last_rows: int = 0  # of delimiters alone, as spreadsheets leave them
 
     def __len__(self) -> int:
         return len(next(iter(self.cells.values()), ()))

@@ -62,6 +62,7 @@ def write_folder(
     """`write` fills a scratch folder, and returns the settings that are its own."""
     with replacing_folder(folder.resolve(), plan.readers) as scratch:
         settings = write(scratch)
+        settings["preprocessing"] = sorted(plan.preprocessing.write(scratch)) if plan.preprocessing else []
         files = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file())
         settings |= {"files": files}
         if sources := {name: file_digest(scratch / name) for name in files if name.endswith((".c", ".h"))}:

@@ -1,16 +1,20 @@
 """What a repository holds, judged from its small files, before any weights are fetched."""
 
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from hotlap.errors import InputError
-from hotlap.model.hub import CONFIG, Repository
+from hotlap.model.hub import CONFIG, SCHEME, Repository
 from hotlap.plans.confinement import files_named_by
 from hotlap.sources.hub.embedding import Embedding, read_embedding
 
+log = logging.getLogger("hotlap")
+
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ConditionalGeneration|EncoderDecoderModel|ForTextToSpeech)$")
 _OWN_ONNX = ("onnx/model.onnx", "model.onnx")
+_WEIGHTS = re.compile(r"model(-[^/]+)?\.safetensors|pytorch_model(-[^/]+)?\.bin")
 _LOWER_PRECISION = re.compile(r"quant|int\d|fp\d?[468]|bf16|bnb|_q\d|_o4|half", re.IGNORECASE)
 _OF_A_TOKENIZER = re.compile(r"(tokenizer|vocab|merges|special_tokens|added_tokens)[^/]*\.(json|txt)|[^/]+\.model")
 
@@ -67,6 +71,9 @@ def read_contents(repository: Repository, allow_pickle: bool, allow_code: bool) 
     if kind == "text" and not [repository.path(name) for name in repository.names if _OF_A_TOKENIZER.fullmatch(name)]:
         raise InputError(f"{address} has no tokenizer or processor. Save that beside the model, with save_pretrained.")
     onnx = None if _is_timm(config) else _own_onnx(repository)
+    if onnx and _has_newer_weights(repository, onnx):
+        log.warning("The weights in %s are newer than its %s, so they are used instead.", address, onnx)
+        onnx = None
     if onnx:
         for name in files_named_by(repository.path(onnx), onnx):
             repository.path(name)
@@ -100,6 +107,15 @@ def _own_onnx(repository: Repository) -> str | None:
     # Beside weights, a file of another name could be any part of the model, or any version.
     has_weights = any(name.endswith(".safetensors") for name in repository.names)
     return files[0] if len(files) == 1 and not has_weights else None
+
+
+def _has_newer_weights(repository: Repository, onnx: str) -> bool:
+    """save_pretrained leaves an earlier export in place. On the hub, a file's time is only that of its download."""
+    if repository.address.startswith(SCHEME):
+        return False
+    exported = (repository.folder / onnx).stat().st_mtime
+    weights = filter(_WEIGHTS.fullmatch, repository.names)
+    return any((repository.folder / name).stat().st_mtime > exported for name in weights)
 
 
 def _weights(repository: Repository, allow_pickle: bool) -> list[str]:

@@ -16,8 +16,6 @@ from hotlap.sources.staged import StagedSource
 from hotlap.system.runtimes import import_runtime
 from hotlap.system.settings import StrPath
 
-_CALLS_TO_CHECK_A_DEVICE = 16
-
 
 class RepositorySource(Source):
     """Only a name, until `fetched` makes an ONNX source of it."""
@@ -51,10 +49,7 @@ class ConvertedSource(OnnxSource):
         return replace(calls, notes=[*self.notes, *calls.notes])
 
     def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
-        if self.takes_as_raw(inputs):
-            inputs = InputRequest(self.read_calls(replace(inputs, most=_CALLS_TO_CHECK_A_DEVICE)).feeds)
         model, name = super().load(inputs, request), {"model": short_name(self.name)}
-        model._router.plan.attach(self.preprocessing)
         model._router.plan.report.update(name)
         model.report.update(name)
         return model
