@@ -290,6 +290,13 @@ def _labels_by_line(path: Path, count: int, samples: Path | None) -> list[str]:
     """`samples` is their file, if that too has one a line."""
     lines = formats.read_lines(path)
     filled = {number: line.strip() for number, line in enumerate(lines, 1) if tidy(line)}
+    labels = list(filled.values())
+    has_cells = formats.suffix_of(path) in (".csv", ".tsv") and all(re.search("[,;\t]", line) for line in labels[:2])
+    if has_cells and len(labels) not in (0, count):
+        raise InputError(
+            f"{path} looks like a table, and a file of labels has only one a line. Give a table of samples or their "
+            "paths, such as file,label, to --samples, and the name of its column of labels to --labels."
+        )
     if samples:
         theirs = formats.read_lines(samples)
         wanted = {number for number, line in enumerate(theirs, 1) if tidy(line)}
@@ -299,17 +306,6 @@ def _labels_by_line(path: Path, count: int, samples: Path | None) -> list[str]:
             raise InputError(
                 f"Line {unpaired} is blank in {blank}, but not in {other}. Fill it in, or remove it from both."
             )
-    labels = list(filled.values())
-    if (
-        len(labels) > 1
-        and formats.suffix_of(path) in (".csv", ".tsv")
-        and all(re.search("[,;\t]", x) for x in labels[:2])
-        and len(labels) != count
-    ):
-        raise InputError(
-            f"{path} looks like a table, and a file of labels has only one a line. Give a table of samples or their "
-            "paths, such as file,label, to --samples, and the name of its column of labels to --labels."
-        )
     if len(labels) == count + 1 and labels[0] not in labels[1:]:
         raise InputError(
             f"There are {count:,} samples, and {len(labels):,} labels. The first line of {path} looks like a header. "
