@@ -36,7 +36,7 @@ def check_the_main_job() -> None:
     report = command("tune model.onnx --samples samples.npz --tolerance 0.05 -o model.lap --html report.html")
     broken = [trial for trial in report["trials"] if trial["status"] in ("failed", "unavailable")]
     assert not broken, broken
-    assert {"native", "openvino"} <= {trial["recipe"].split()[0] for trial in report["trials"]}
+    assert {"native", "openvino", "ort"} <= {trial["recipe"].split()[0] for trial in report["trials"]}
     assert "prefers-color-scheme" in Path("report.html").read_text(encoding="utf-8")
 
     command("run model.lap --samples samples.npz -o outputs.npz")
