@@ -253,3 +253,28 @@ def test_written_folder_is_plain_lightgbm_in_ck_scale(ck_model, ck_table):
     assert tflops == pytest.approx(Predictor(ck_model).predict_tflops(PROBLEM, NAME))
     assert tflops == pytest.approx(2e-9 * 256 * 1024 * 1024 / (0.01 + 256 * 1024e-6 / 8), rel=0.3)
     assert kernels.evaluate(ck_table, ck_model)["validation"]["first_pick"]["mean"] > 0.97
+
+
+def test_candidates_come_from_the_data_folder_beside_the_models(ck_model, ck_table, tmp_path, cli, monkeypatch):
+    import pandas
+
+    folder = shutil.copytree(ck_model, tmp_path / "models" / "gemm_universal_fp16_gfx950")
+    (folder / "candidates.json").unlink()
+    monkeypatch.chdir(tmp_path)
+    line = ["rank", "--m", 128, "--n", 1536, "--k", 1024, "--layout", "rcr", "--model_dir"]
+    assert "has no .parquet file with kernels for it" in cli(*line, folder, status=2)
+
+    rows = pandas.read_csv(ck_table).rename(columns={"kernel": "kernel_name"}).rename(columns=str.lower)
+    rows = rows.join(pandas.DataFrame(map(parse_kernel_name, rows.kernel_name)).drop(columns="kernel_name"))
+    (data := tmp_path / "data").mkdir()
+    for name, (old, new) in {"fp8": ("fp16", "fp8"), "batched": ("gemm_universal", "batched_gemm")}.items():
+        rows.assign(kernel_name=rows.kernel_name.str.replace(old, new)).to_parquet(data / f"{name}.parquet")
+    assert "has no .parquet file with kernels for it" in cli(*line, folder, status=2)
+
+    rows[rows.tile_m <= 64].to_parquet(data / "small.parquet")
+    rows[rows.tile_m >= 64].to_parquet(data / "large.parquet")
+    expected = cli(*line, ck_model, "--json")["ranking"]
+    assert len(expected) == 6
+    assert cli(*line, folder.relative_to(tmp_path), "--json")["ranking"] == expected
+    monkeypatch.chdir(folder)
+    assert cli(*line, ".", "--json")["ranking"] == expected

@@ -1,5 +1,6 @@
 """Predicting and ranking kernel configurations from a model folder."""
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,10 @@ import numpy as np
 from hotlap.errors import InputError
 from hotlap.kernels.candidates import Candidates, Config
 from hotlap.kernels.ck.model import SPEC_FILE, CkModel
-from hotlap.kernels.ck.names import is_built_for
+from hotlap.kernels.ck.names import is_built_for, is_kernel_name
 from hotlap.kernels.learned.model import MODEL_FILE, LearnedModel
 from hotlap.kernels.model import CANDIDATES_FILE, Configs, FeatureEngine, Model, Problem, damaged, read_object
-from hotlap.kernels.values import ExtrapolationWarning
+from hotlap.kernels.values import ExtrapolationWarning, dtype_name
 from hotlap.system.settings import StrPath
 
 Ranking = list[tuple[str, float]]
@@ -190,7 +191,33 @@ def folder_candidates(folder: Path) -> Candidates:
         from hotlap.kernels.tables.candidates import read_candidates
 
         return read_candidates(rows)
-    raise InputError(f"{folder} lists no candidates. Give kernel names, or a table with --candidates.")
+    if beside := _beside_ck_models(folder):
+        return beside
+    raise InputError(
+        f"{folder} lists no candidates, and {_ck_data(folder)} has no .parquet file with kernels for it. "
+        "Give kernel names, or a table with --candidates."
+    )
+
+
+def _ck_data(folder: Path) -> Path:
+    """CK keeps models/NAME beside data/. A link to a model is not followed, as CK does not."""
+    return Path(os.path.abspath(folder)).parent.parent / "data"  # noqa: PTH100
+
+
+def _beside_ck_models(folder: Path) -> Candidates | None:
+    """The kernels in CK's tables that have the model's operation and dtype. One folder holds those of every model."""
+    if not (folder / SPEC_FILE).exists():
+        return None
+    from hotlap.kernels.tables.candidates import read_candidates
+
+    spec, found = read_object(folder / SPEC_FILE), dict[str, Config]()
+    dtype, is_batched = spec.get("dtype") and dtype_name(spec["dtype"]), spec.get("op_type") == "batched_gemm"
+    for table in sorted(_ck_data(folder).glob("[!.]*.parquet")):
+        for config in read_candidates(table):
+            name = config["kernel_name"].partition(" ")[0]  # values follow a name that a table gives to two
+            if is_kernel_name(name) and name.startswith("batched") == is_batched and is_built_for(name, dtype, None):
+                found.setdefault(name, {**config, "kernel_name": name})
+    return Candidates(found.values())
 
 
 def _doubt(problem: Problem, configs: Configs) -> str:
