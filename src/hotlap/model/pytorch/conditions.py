@@ -78,7 +78,7 @@ class _Flow(ThreadMode):
             read = tensors_among((args, kwargs))
             if name == "_local_scalar_dense":
                 self.holds_value |= self.is_derived(read[0])
-                if torch._C._get_tracing_state():  # an operator that is being recorded pauses the trace
+                if torch.jit.is_tracing():  # an operator that is being recorded pauses the trace
                     self.reads.append((read[0], _uses(read[0])))
             result = func(*args, **kwargs)
             shaping = read[:1] if name in _SHAPED_AS_FIRST else [] if name.startswith("new_") else read

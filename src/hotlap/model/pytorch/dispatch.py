@@ -33,7 +33,7 @@ class ThreadMode(TorchDispatchMode):
         # A constant of TorchScript's arrives as a number, which only arithmetic takes back.
         if args and type(args[0]) in NUMBER_DTYPES and _wants_tensor_first(func):
             args = (torch.tensor(args[0], dtype=NUMBER_DTYPES[type(args[0])]), *args[1:])
-        if not torch._C._get_tracing_state():
+        if not torch.jit.is_tracing():
             return self.run(func, args, kwargs or {})
         # The tracer records some operators, convolution among them, only by what they call in turn.
         with torch._C._SetExcludeDispatchKeyGuard(_TRACER, False):

@@ -53,7 +53,7 @@ def _uncopyable_attributes(module: torch.nn.Module) -> dict[int, Any]:
     memo: dict[int, Any] = {}
     parts = {id(part): part for part in module.modules()}
     for part in parts.values():
-        for name, value in [*vars(part).items(), *part._buffers.items()]:
+        for name, value in [*vars(part).items(), *part.named_buffers(recurse=False, remove_duplicate=False)]:
             if isinstance(value, torch.Tensor):
                 memo[id(value)] = value.detach().clone()
             elif name not in ("_parameters", "_buffers", "_modules"):

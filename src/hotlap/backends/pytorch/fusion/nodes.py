@@ -44,7 +44,7 @@ def weights(module: GraphModule, *nodes: Node | None) -> list[Any] | None:
 
 
 def add_weight(module: GraphModule, tensor: torch.Tensor) -> Node:
-    name = f"fused_{len(module._buffers)}"
+    name = f"fused_{len(dict(module.named_buffers(recurse=False, remove_duplicate=False)))}"
     module.register_buffer(name, tensor)
     node = module.graph.get_attr(name)
     node.meta["val"] = tensor
