@@ -12,6 +12,7 @@ import numpy as np
 from flatbuffers.table import Table
 
 from hotlap.errors import InputError
+from hotlap.model.executorch import IDENTIFIER
 from hotlap.model.signature import Feed, Signature, ValueSpec, numpy_dtype
 
 NAMES_METHOD = "hotlap_names"
@@ -19,7 +20,6 @@ NAMES_METHOD = "hotlap_names"
 NAMES_VERSION = 1
 
 # Codes, and below the fields' positions, from ExecuTorch's schema/program.fbs, which only ever appends.
-_IDENTIFIER = b"ET12"
 _ELEMENTS = {
     **{0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float", 7: "double"},
     **{11: "bool", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"},
@@ -122,7 +122,7 @@ def read_program(path: Path) -> Program:
         start = file.read(40)
         if start.startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer, not the program. Fetch it with `git lfs pull`.")
-        if start[4:8] != _IDENTIFIER:
+        if start[4:8] != IDENTIFIER:
             raise InputError(f"{path} is {'not an ExecuTorch program' if start else 'empty'}.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             try:
