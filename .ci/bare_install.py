@@ -36,7 +36,8 @@ def check_the_main_job() -> None:
     report = command("tune model.onnx --samples samples.npz --tolerance 0.05 -o model.lap --html report.html")
     broken = [trial for trial in report["trials"] if trial["status"] in ("failed", "unavailable")]
     assert not broken, broken
-    assert {"native", "openvino", "ort"} <= {trial["recipe"].split()[0] for trial in report["trials"]}
+    timed = {trial["recipe"].split()[0] for trial in report["trials"] if trial["latency_ms"]}
+    assert {"native", "openvino", "ort"} <= timed, report["trials"]
     assert "prefers-color-scheme" in Path("report.html").read_text(encoding="utf-8")
 
     command("run model.lap --samples samples.npz -o outputs.npz")

@@ -27,7 +27,7 @@ def check_the_versions() -> None:
 def check_the_other_commands() -> None:
     assert all(each["latency_ms"]["mean"] > 0 for each in command("bench model.lap model.onnx")["results"])
     assert command("compare model.onnx model.lap --samples samples.npz --tolerance 0.05")["passed"]
-    assert command("inspect model.onnx")["inputs"][0]["name"] == "x"
+    assert command("inspect model.onnx")["native"]["whole"]
     assert any(device.kind == "cpu" for device in hotlap.devices())
 
     feed = dict(np.load("samples.npz"))

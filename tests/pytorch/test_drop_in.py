@@ -99,9 +99,9 @@ def test_numpy_in_numpy_out():
     fast = hotlap.load(net, x[:1])
     expected = net(torch.tensor(x).float()).scores.detach().numpy()
     for given in (x, x.astype(np.float32), np.asfortranarray(x, np.float32)):
-        np.testing.assert_allclose(fast(given).scores, expected, atol=1e-6, strict=True)
-    np.testing.assert_allclose(fast(x, scale=2.0).scores, expected * 2, atol=1e-6, strict=True)
-    np.testing.assert_allclose(fast.run(["scores"], {"x": x})[0], expected, atol=1e-6, strict=True)
+        torch.testing.assert_close(fast(given).scores, expected, rtol=1e-7, atol=1e-6)
+    torch.testing.assert_close(fast(x, scale=2.0).scores, expected * 2, rtol=1e-7, atol=1e-6)
+    torch.testing.assert_close(fast.run(["scores"], {"x": x})[0], expected, rtol=1e-7, atol=1e-6)
 
 
 def test_it_sits_inside_a_larger_module_and_serves_many_threads():

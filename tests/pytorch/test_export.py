@@ -40,7 +40,7 @@ def run(path, **feed):
 def assert_matches(module, path, **feed):
     with torch.no_grad():
         expected = module(**feed)
-    np.testing.assert_allclose(run(path, **feed)[0], expected.numpy(), rtol=1e-4, atol=1e-5, strict=True)
+    torch.testing.assert_close(run(path, **feed)[0], expected.numpy(), rtol=1e-4, atol=1e-5)
 
 
 def test_the_batch_axis_is_dynamic_and_names_come_from_forward(path):
