@@ -28,7 +28,7 @@ FLAGS = [
 ]
 CALLS = dict(quoted(call)[0][:-1].split("(", 1) for call, _ in reference_rows("Functions"))
 CLASSES = [(quoted(name)[0], quoted(members)) for name, members, _ in reference_rows("Classes")]
-NOT_IN_LOAD = {"batch", "pmode", "on", "runner", "runner_kind", "remote_dir", "remote_python", "remote_timeout"}
+NOT_IN_LOAD = {"batch", "pmode"}
 
 
 def keys(heading, conditional=True):

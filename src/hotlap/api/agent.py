@@ -140,4 +140,5 @@ def _devices(trials: bool) -> dict[str, Any]:
 
 _TASKS: dict[str, Callable[..., dict[str, Any]]] = {
     "bench": _bench, "compare": _compare, "devices": _devices, "machine": _machine, "run": _run, "tune": _tune,
+    "load": _compare,  # each call of a loaded model
 }  # fmt: skip

@@ -123,10 +123,10 @@ def bench(
     if remote:
         from hotlap.remote.benching import bench_remotely
         from hotlap.remote.runner_bench import bench_with_runner
+        from hotlap.remote.runner_lookup import with_runner
 
-        measured = (bench_with_runner if remote.runner else bench_remotely)(
-            open_sources(models, weights, allow_pickle), inputs, asked, remote
-        )
+        remote = with_runner(remote, sent := open_sources(models, weights, allow_pickle))
+        measured = (bench_with_runner if remote.runner else bench_remotely)(sent, inputs, asked, remote)
         return _written(Benchmark(*measured), pages)
     requests, notes = _requests(where, devices, pmode, vai_config)
     machine = describe_machine()

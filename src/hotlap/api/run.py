@@ -14,6 +14,7 @@ from hotlap.hardware.power import power_mode
 from hotlap.model.results import join_results
 from hotlap.model.samples import read_samples
 from hotlap.remote.job import RESULTS, Job, perform
+from hotlap.remote.runner_lookup import with_runner
 from hotlap.remote.shipping import add_model, add_samples
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
@@ -30,6 +31,7 @@ class Ran:
 def run(source: Source, samples: Path, batch: int | None, request: DeviceRequest, remote: Remote | None) -> Ran:
     if remote is None:
         return run_here(source, samples, batch, request)
+    remote = with_runner(remote, [source])
     return (_with_runner if remote.runner else _with_python)(source, samples, batch, request, remote)
 
 

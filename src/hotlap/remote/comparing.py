@@ -8,16 +8,12 @@ from hotlap.executors.candidate import Candidate
 from hotlap.model.onnx_file import OnnxFile
 from hotlap.model.samples import Samples
 from hotlap.model.signature import Feed, Signature
-from hotlap.remote.job import FEEDS, OUTPUTS, Job, perform
 from hotlap.remote.programs import Programs
-from hotlap.remote.runner import DeviceRunner, device_of
-from hotlap.remote.shipping import add_model
+from hotlap.remote.runner_lookup import with_runner
 from hotlap.remote.target import Remote
-from hotlap.remote.wire import read_values, write_values
+from hotlap.remote.visits import Answered, PythonVisit, RunnerVisit
 from hotlap.remote.workspace import open_workspace
 from hotlap.sources.source import InputRequest, Opener, Source
-
-Answered = tuple[list[list[Any]], dict[str, Any]]
 
 
 class OnTarget(Source):
@@ -26,7 +22,7 @@ class OnTarget(Source):
     in_process = True
 
     def __init__(self, model: Source, remote: Remote) -> None:
-        self._model, self._remote = model, remote
+        self._model, self._remote = model, with_runner(remote, [model])
         self.name, self.kind, self.plan = model.name, model.kind, model.plan
 
     @property
@@ -57,23 +53,11 @@ class OnTarget(Source):
 
     def _with_runner(self, request: DeviceRequest, feeds: list[Feed]) -> Answered:
         programs = Programs.of(self._model, request)
-        program = programs.fastest
         with open_workspace(self._remote) as workspace:
-            outputs = programs.outputs(DeviceRunner(workspace, self._remote), feeds)
-        details = {"device": device_of(program), "output_names": program.signature.output_names}
-        facts = {"provider": "executorch", "target": workspace.address}
-        return outputs, {**details, "recipe": f"executorch on {workspace.address}", "device_facts": facts}
+            return RunnerVisit(programs, workspace, self._remote).answer(feeds)
 
     def _with_python(self, request: DeviceRequest, feeds: list[Feed]) -> Answered:
-        job = Job("compare")
         sent, notes = self._model.portable_for(feeds, request)
-        job.arguments["model"] = add_model(job, sent, self.name)
-        job.add_device(request)
         with open_workspace(self._remote) as workspace:
-            job.files[FEEDS] = workspace.scratch / FEEDS
-            write_values(job.files[FEEDS], feeds)
-            answer = perform(job, workspace, self._remote)
-            outputs, details = read_values(answer.folder / OUTPUTS), answer.document
-        details["device_facts"]["target"] = workspace.address
-        details["recipe"] += f" on {workspace.address}"
+            outputs, details = PythonVisit("compare", sent, self.name, request, workspace, self._remote).answer(feeds)
         return outputs, {**details, "notes": [*details["notes"], *notes]}

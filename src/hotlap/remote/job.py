@@ -75,11 +75,19 @@ class Answer:
 
 def perform(job: Job, workspace: Workspace, remote: Remote, progress: Any = None) -> Answer:
     """`progress` is a search's `Progress`."""
+    return start(send(job, workspace, remote), job, workspace, remote, progress)
+
+
+def send(job: Job, workspace: Workspace, remote: Remote) -> str:
+    """Upload a job. Returns the script that starts it."""
     python = _find_python(job, workspace, remote)
     files = job.packed(workspace.scratch)
     workspace.put(files, keep=[CODE, *job.models])
     store = workspace.store
-    script = f"exec {quote(python)} {CODE} {store}/code-{file_digest(files[CODE])[:24]} {store}/searches"
+    return f"exec {quote(python)} {CODE} {store}/code-{file_digest(files[CODE])[:24]} {store}/searches"
+
+
+def start(script: str, job: Job, workspace: Workspace, remote: Remote, progress: Any = None) -> Answer:
     reply = workspace.run(
         script, doing=f"hotlap {job.task}", timeout=remote.timeout or job.seconds, on_line=lambda x: relay(x, progress)
     )

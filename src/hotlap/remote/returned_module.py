@@ -15,10 +15,11 @@ from hotlap.plans.plan import Plan
 from hotlap.remote.returned import ReturnedModel
 
 
-class ReturnedModule(DropIn, ReturnedModel):
-    def __init__(self, plan: Plan, request: DeviceRequest, profile: ModuleProfile) -> None:
+class CalledThroughRun(DropIn):
+    """A module's calls, answered by the `run` of a model of its export."""
+
+    def __init__(self, profile: ModuleProfile) -> None:
         DropIn.__init__(self, profile.interface, profile.writes_inputs, profile.finite_inputs)
-        ReturnedModel.__init__(self, plan, request)
         self._eager = profile.portable
 
     def _module(self) -> torch.nn.Module:
@@ -38,5 +39,11 @@ class ReturnedModule(DropIn, ReturnedModel):
 
     def _in_eager_mode(self, mismatch: Mismatch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return call_eagerly(self._eager.module, self._eager.device, args, kwargs)
+
+
+class ReturnedModule(CalledThroughRun, ReturnedModel):
+    def __init__(self, plan: Plan, request: DeviceRequest, profile: ModuleProfile) -> None:
+        CalledThroughRun.__init__(self, profile)
+        ReturnedModel.__init__(self, plan, request)
 
     __repr__ = ReturnedModel.__repr__

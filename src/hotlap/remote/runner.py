@@ -92,14 +92,18 @@ class DeviceRunner:
             )
         return found
 
-    def _stage(self, program: Program, feeds: Sequence[Feed]) -> str:
-        """Upload the program, if it is new, and these calls' inputs. Returns their fresh folder."""
+    def send(self, program: Program) -> None:
+        """Upload the program, if it is new."""
         self.check(program)
-        workspace, batch = self._workspace, f"calls{next(self._numbers)}"
         if program.path not in self._programs:
             name = f"model{len(self._programs) or ''}.pte"
-            workspace.put({name: program.path}, keep=[name])
+            self._workspace.put({name: program.path}, keep=[name])
             self._programs[program.path] = name
+
+    def _stage(self, program: Program, feeds: Sequence[Feed]) -> str:
+        """Upload the program and these calls' inputs. Returns their fresh folder."""
+        self.send(program)
+        workspace, batch = self._workspace, f"calls{next(self._numbers)}"
         folder, files = workspace.scratch / batch, {}
         folder.mkdir()
         for call, feed in enumerate(feeds):

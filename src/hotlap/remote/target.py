@@ -66,7 +66,7 @@ class Remote:
         return cls(
             scheme,
             place.removesuffix("/"),
-            *_runner(runner, runner_kind),
+            *checked_runner(runner, runner_kind),
             str(folder) if folder else None,
             str(python) if python else None,
             _seconds(setting("remote_timeout") if remote_timeout is None else remote_timeout),
@@ -92,7 +92,7 @@ def tell(message: str) -> None:
     logging.getLogger(PROGRESS_LOG).info("%s", "".join(filter(str.isprintable, message)))
 
 
-def _runner(runner: StrPath | None, kind: str | None) -> tuple[Path | None, str | None]:
+def checked_runner(runner: StrPath | None, kind: str | None) -> tuple[Path | None, str | None]:
     if kind is not None and (runner is None or kind not in RUNNER_KINDS):
         raise InputError(f"--runner-kind is {' or '.join(RUNNER_KINDS)}, and goes with --runner.")
     if runner is None:

@@ -61,7 +61,8 @@ def _as_operator(
     if block.mask:
         if block.mask not in masks:
             # ONNX Runtime zeroes a row that holds only the lowest float, where Softmax spreads it evenly.
-            masks[block.mask] = editor.add("Where", editor.add("Equal", block.mask, _LOWEST), _LOWEST / 2, block.mask)
+            lowest = editor.add("Equal", block.mask, _LOWEST)
+            masks[block.mask] = editor.add("Where", lowest, _LOWEST / np.float32(2), block.mask)
         # It also broadcasts a mask over batch and heads only.
         lengths = [editor.add("Gather", editor.add("Shape", rows), np.array([1])) for rows in inputs[:2]]
         inputs.append(editor.add("Expand", masks[block.mask], editor.add("Concat", np.array([1, 1]), *lengths, axis=0)))

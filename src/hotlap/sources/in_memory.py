@@ -1,4 +1,4 @@
-"""An ONNX model that is given as bytes or a ModelProto. Backends and workers read files, so it gets a private one."""
+"""An ONNX model or an ExecuTorch program in memory. Backends and workers read files, so it gets a private one."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +15,13 @@ from hotlap.backends import onnxruntime
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, brief
 from hotlap.model.samples import Samples
+from hotlap.model.signature import Feed
 from hotlap.plans.model import Model
 from hotlap.sources.onnx import OnnxSource
 from hotlap.sources.request import Progress, Request
-from hotlap.sources.source import InputRequest
+from hotlap.sources.source import InputRequest, Opener, open_file
 from hotlap.sources.staged import StagedSource
+from hotlap.sources.stored import ProgramSource
 from hotlap.system.files import remove, replacing_file
 from hotlap.system.permissions import OWNER
 from hotlap.system.runtimes import import_runtime
@@ -93,6 +95,30 @@ class MemorySource(OnnxSource):
                 yield staged
         finally:
             self._discard()  # a failed trial's traceback can keep this object for long
+
+
+class MemoryProgram(ProgramSource):
+    """Its file is removed with it, or with the model that is loaded from it."""
+
+    def __init__(self, program: Any) -> None:
+        content, folder = getattr(program, "buffer", program), Path(tempfile.mkdtemp(prefix="hotlap-"))
+        self._discard = weakref.finalize(self, _remove_if_ours, folder, os.getpid())
+        (path := folder / f"in-memory-{zlib.crc32(content):08x}.pte").write_bytes(content)
+        try:
+            super().__init__(path)
+        except InputError as error:
+            self._discard()
+            raise InputError(str(error).replace(str(path), "The program in memory")) from error.__cause__
+        self.name = path.name
+
+    def load(self, inputs: InputRequest, request: DeviceRequest) -> Model:
+        model = super().load(inputs, request)
+        if self._discard.detach():
+            weakref.finalize(model._router.plan.held, _remove_if_ours, self.path.parent, os.getpid())
+        return model
+
+    def opener(self, request: DeviceRequest, feeds: list[Feed], *, as_reference: bool = False) -> Opener:
+        return partial(open_file, ProgramSource, self.path, feeds[:1] or None, request)
 
 
 def _serialized(model: Any) -> Any:

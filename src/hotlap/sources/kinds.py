@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import InputError, import_extra
+from hotlap.model.executorch import is_program_in_memory
 from hotlap.model.pytorch import is_module
 from hotlap.model.stored import is_in_memory
 from hotlap.plans.model import Model
@@ -46,6 +47,10 @@ def _open(model: Any, weights: StrPath | None, allow_pickle: bool, if_random: "I
         from hotlap.sources.module.source import ModuleSource
 
         return ModuleSource(model, weights, allow_pickle, if_random)
+    if is_program_in_memory(model):
+        from hotlap.sources.in_memory import MemoryProgram
+
+        return MemoryProgram(model)
     if is_in_memory(model):
         from hotlap.sources.in_memory import MemorySource
 

@@ -14,7 +14,7 @@ from hotlap.model.dataflow import LAYERS as ONNX_LAYERS
 from hotlap.model.dataflow import random_values, values_before_trees
 from hotlap.model.signature import Feed
 from hotlap.native.frontend.fusion import fuse
-from hotlap.native.frontend.graph import FOREIGN, Graph, Part
+from hotlap.native.frontend.graph import FOREIGN, Graph, Part, as_array
 from hotlap.native.frontend.importing import import_graph, inputs_of
 from hotlap.native.frontend.partition import Stretch, partition
 from hotlap.native.frontend.precisions import assign_precisions, round_tables, work_by_place
@@ -57,7 +57,7 @@ def apply(
     segments = [writer.segment(stretch) for stretch in stretches]
     writer.add_examples(segments)
     segments += graph.labelling
-    write_program(job.folder, segments, {name: np.asarray(tensor) for name, tensor in writer.tensors.items()})
+    write_program(job.folder, segments, {name: as_array(tensor) for name, tensor in writer.tensors.items()})
     job.remarks["left_to_onnxruntime"] = division.left()
 
 

@@ -12,6 +12,11 @@ FOREIGN = "Foreign"
 """The op of a node that is left to ONNX Runtime."""
 
 
+def as_array(constant: Any) -> np.ndarray:
+    """Not np.asarray, which under NumPy 1 turns onnx_ir's tensors of every type into float64."""
+    return constant if isinstance(constant, np.ndarray) else constant.numpy()
+
+
 @dataclass(eq=False)
 class Part:
     """A node, and where it came from. Until fusion, an elementwise step is a node of its own."""
@@ -57,7 +62,7 @@ class Graph:
 
     def scalar(self, name: str) -> np.ndarray | None:
         constant = self.constants.get(name)
-        return np.asarray(constant) if constant is not None and constant.size == 1 else None
+        return as_array(constant) if constant is not None and constant.size == 1 else None
 
     def holds_one_number(self, name: str) -> bool:
         return self.scalar(name) is not None or set(self.shapes.get(name, [None])) <= {1}

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hotlap.native.expressions import EXACT, REDUCTIONS
-from hotlap.native.frontend.graph import Graph, Part
+from hotlap.native.frontend.graph import Graph, Part, as_array
 from hotlap.native.kernels.elementwise import IN_REGISTERS, OPERATIONS
 from hotlap.native.movement import MOVEMENTS
 from hotlap.native.views import Unsupported
@@ -62,7 +62,7 @@ class Importer:
 
     def array(self, name: str) -> np.ndarray:
         self.require(name in self.graph.constants, "a weight or a setting is computed")
-        return np.asarray(self.graph.constants[name])
+        return as_array(self.graph.constants[name])
 
     def rank(self) -> int:
         self.require(self.inputs[0] in self.graph.shapes, "its rank is not known")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from hotlap.native.frontend.graph import Graph, Part
+from hotlap.native.frontend.graph import Graph, Part, as_array
 from hotlap.native.frontend.methods import fastest_method
 from hotlap.native.frontend.partition import LAYERS
 from hotlap.native.kernels.rounding import LARGEST_CODE, LONGEST_LENGTH, WIDEST_INT8
@@ -101,7 +101,7 @@ def round_tables(job: Job, graph: Graph) -> None:
             not is_plain
             or part.outputs[0] in protected
             or len(readers[part.inputs[0]]) > 1
-            or not np.isfinite(steps := np.abs(rows := np.asarray(table)).max(1, keepdims=True) / LARGEST_CODE).all()
+            or not np.isfinite(steps := np.abs(rows := as_array(table)).max(1, keepdims=True) / LARGEST_CODE).all()
         ):
             parts.append(part)
         else:
