@@ -19,14 +19,14 @@ def test_importing_loads_no_runtime():
 
 
 def test_the_public_names():
-    verbs = {"bench", "compare", "devices", "export", "inspect", "load", "tune"}
-    results = {"Benchmark", "Comparison", "Device", "ExportResult", "Model"}
+    verbs = {"accelerate", "bench", "compare", "devices", "export", "inspect", "load", "tune"}
+    results = {"Acceleration", "Benchmark", "Comparison", "Device", "ExportResult", "Model"}
     assert set(hotlap.__all__) == verbs | results | {"CheckError", "DeviceError", "HotlapError", "InputError"}
     assert all(callable(getattr(hotlap, name)) for name in hotlap.__all__)
 
 
 def test_a_missing_extra_is_installed_by_its_own_packages():
-    with pytest.raises(hotlap.HotlapError, match=r'hotlap\[hub\] with: .* -m pip install "huggingface-hub>=[\d.]+"$'):
+    with pytest.raises(hotlap.HotlapError, match=r'hotlap\[hub\] with: .* -m pip install "huggingface-hub>=[\d.]+" "'):
         import_extra("no_such_module", "hub")
 
 

@@ -18,6 +18,7 @@ from hotlap.model.results import join_results
 from hotlap.model.samples import Samples, read_samples
 from hotlap.plans.model import Model
 from hotlap.remote.job import RESULTS, Job, perform
+from hotlap.remote.runner_lookup import with_runner
 from hotlap.remote.shipping import add_model, add_samples
 from hotlap.remote.target import Remote
 from hotlap.remote.workspace import open_workspace
@@ -48,6 +49,7 @@ def run(
         raise InputError("--column is for samples that are a table.")
     if remote is None:
         return run_here(source, samples, batch, request)
+    remote = with_runner(remote, [source])
     return (_with_runner if remote.runner else _with_python)(source, samples, batch, request, remote)
 
 
