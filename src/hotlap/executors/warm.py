@@ -2,7 +2,7 @@
 
 One spends seconds on importing torch and the module's library, and for a GPU on starting CUDA. A search needs some
 twenty. On a GPU the cores are idle meanwhile, so several start ahead. On the CPU that would disturb the timings, so
-only the first does, and those that have run nothing but the module itself are used again.
+only the first does, and each is used again while it lives. Those that run the module itself run nothing else.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,11 +31,19 @@ _START_SECONDS = 300
 class _Reused(Worker):
     def __init__(self, idle: "deque[tuple[Worker, threading.Thread | None]]") -> None:
         super().__init__()
-        self._idle = idle
+        self._idle, self._is_new = idle, True
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        result = super().call(method, *arguments, timeout=timeout)
+        return (None, result[1]) if method == "facts" and not self._is_new else result  # the peak may be another's
 
     def close(self) -> None:
+        if any(worker is self for worker, _ in self._idle):
+            return
         with contextlib.suppress(WorkerError):
-            self._idle.append((self.host(gc.collect), None))
+            self._idle.append((self.host(gc.collect, timeout=_START_SECONDS), None))
+            self._is_new = False
+            self.pause()
 
 
 class WarmExecutor(Executor):
@@ -70,8 +79,8 @@ class WarmExecutor(Executor):
         return time.monotonic() < self._deadline
 
     def new_process(self, for_the_source: bool = False) -> Worker:
-        reuses = for_the_source and self._reuse
-        if queue := self._idle if reuses else self._waiting:
+        queue = self._idle if for_the_source and self._reuse else self._waiting
+        if queue:
             worker, starting = queue[0]
             if starting:
                 starting.join()
@@ -80,7 +89,7 @@ class WarmExecutor(Executor):
             if worker.alive:
                 return worker
             worker.kill()
-        return _Reused(self._idle) if reuses else Worker()
+        return _Reused(queue) if self._reuse else Worker()
 
     def _fill(self) -> None:
         while len(self._waiting) < self._count:

@@ -91,7 +91,8 @@ class Proof:
             for side in (0, 1)[:: 1 if number % 2 else -1]:
                 times[side].append(self._swapped((before, after)[side], self._turn))
             ratio, rounds = paired_ratio(*times), number + 1
-            is_decided = ratio.low > _CLEAR_GAIN or ratio.high < 1 or (races_left > 1 and ratio.low > 1)
+            is_decided = ratio.low > _CLEAR_GAIN or ratio.high < LEAST_GAIN or (races_left > 1 and ratio.low > 1)
+            is_decided |= rounds >= 2 * ROUNDS and (ratio.low > 1 or ratio.value < LEAST_GAIN)
             is_late = time.monotonic() + (time.monotonic() - now) / rounds > ends
             if (is_decided and rounds >= (ROUNDS if races_left == 1 else 3)) or (is_late and rounds >= _LEAST_ROUNDS):
                 break

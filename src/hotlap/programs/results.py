@@ -67,7 +67,7 @@ class _Walk:
         elif (parts := _parts(value)) is not None:
             if not isinstance(value, tuple):  # objects may refer to each other
                 self._seen[id(value)] = value
-            record, columns = next(self._records), {} if isinstance(value, list) else _scored_columns(parts)
+            record, columns = next(self._records), _scored_columns([] if isinstance(value, list) else parts)
             for row in zip(*columns.values(), strict=True):
                 own = next(self._records)
                 for key, cell in zip(columns, row, strict=True):
@@ -80,7 +80,7 @@ class _Walk:
 
 def _scored_columns(parts: list[tuple[Any, Any]]) -> dict[Any, list[Any]]:
     """Lists of labels and of their scores that stand side by side, if there are such."""
-    columns = {}
+    columns: dict[Any, list[Any]] = {}
     for key, part in parts:
         is_row = isinstance(part, list) or len(getattr(part, "shape", ())) == 1
         if key is not None and is_row and 0 < len(part) <= _MOST_ROWS:

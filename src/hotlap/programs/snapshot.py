@@ -18,6 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from hotlap.model.pytorch.fingerprint import packages_of
 from hotlap.model.pytorch.reach import is_library, nested_code
+from hotlap.programs.site import Override
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LAYERS_OWN = {"_modules", "_parameters", "_buffers", *HOOKS}
@@ -26,6 +27,7 @@ _MOST_ITEMS = 256  # a larger table is a vocabulary or the like, and would take 
 _DEEPEST = 6
 _PEEKED_BYTES = 32
 _MISSING = object()
+_NO_STATE = (str, int, float, types.NoneType, Override)
 _version, _address = operator.attrgetter("_version"), torch.Tensor.data_ptr
 
 
@@ -50,7 +52,8 @@ class Snapshot:
         self._slots: list[tuple[Any, str]] = []
         self._peeks: list[Any] = []
         self.tensors: list[torch.Tensor] = []
-        self._names_read = frozenset().union(*(_names_read(type(layer)) for layer in module.modules()))
+        classes: set[Any] = {type(layer) for layer in module.modules()}
+        self._names_read = frozenset().union(*map(_names_read, classes))
         self._visit(module, 0)
         self._copies = _copies(self._tables)
         self._follow_eval = {id(vars(layer)) for layer in module.modules()}
@@ -64,7 +67,7 @@ class Snapshot:
         self._marks, self._peeked, self._slotted = self._read_marks(), b"".join(self._peeks), self._read_slots()
 
     def _visit(self, value: Any, depth: int) -> None:
-        if id(value) in self._seen or depth > _DEEPEST or isinstance(value, str | int | float | types.NoneType):
+        if id(value) in self._seen or depth > _DEEPEST or isinstance(value, _NO_STATE):
             return
         self._seen[id(value)] = value
         parts: Any = ()

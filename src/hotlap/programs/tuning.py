@@ -21,7 +21,7 @@ from hotlap.system.files import DiskFull
 LEAST_SHARE = 0.05
 """Of the run. Even at twice the speed, less could not be told from noise."""
 _LEAST_SECONDS, _USEFUL_SECONDS = 3.0, 45.0
-_SEARCH_SECONDS, _SEARCH_CALLS, _LONGEST = 75.0, 600, 3600.0
+_SEARCH_SECONDS, _SEARCH_CALLS, _LONGEST = 90.0, 600, 3600.0
 
 
 @dataclass(eq=False)

@@ -214,6 +214,12 @@ class SearchState:
 
     def reference(self, feeds: list[Feed]) -> SampleSet:
         with self.blaming():
+            if self.source.baseline_is_reference and self._pace_setter and self._pace_setter.alive:
+                try:
+                    return valid_part(self._pace_setter, feeds, self.time_left())
+                finally:
+                    with contextlib.suppress(WorkerError):
+                        quieten(self._pace_setter)
             if not (self._reference and self._reference.alive):
                 self._reference = self.eager(self.source.open_reference, self.cache.folder)
             return valid_part(self._reference, feeds, self.time_left())

@@ -25,6 +25,8 @@ _MOST_FROM_PRECISION, _MOST_FROM_FORM = 3.5, 1.5
 """What a runtime has been seen to gain over its own full precision: with a lower one, and with another graph."""
 _INT8_ERROR = 30
 """Against int16's, with most layers in int8. It has been 20 to 150 times as much with all of them."""
+_MOST_FROM_SOME_INT8 = 1.2
+"""Over full precision, with only the few layers in int8 that so small a tolerance then allows."""
 _BATCHES = (4, 16, 64, 256)
 _LONGEST_CALL = 2.0
 
@@ -120,7 +122,7 @@ def _cannot_catch_up(state: SearchState, recipe: Recipe) -> str | None:
         is_known = backend_of(recipe).takes == "onnx" and any(each.recipe.rewrites and each.speed for each in siblings)
         return f"{recipe.backend} is too far behind" if is_known and gap and gap > _MOST_FROM_FORM else None
     is_too_wrong = "int16" in leader.recipe.name and _INT8_ERROR * leader.needed_tolerance > state.tolerance
-    if "int8" in recipe.name and state.is_strict and is_too_wrong and (not gap or gap > _MOST_FROM_FORM):
+    if "int8" in recipe.name and state.is_strict and is_too_wrong and (not gap or gap > _MOST_FROM_SOME_INT8):
         return "the error of int16 shows that int8 needs a larger tolerance"
     # In so short a call the time goes to the call itself, which no precision shortens. AMX has no such limit.
     reach = 1.5 if state.latency < 1e-4 else math.inf if "amx_bf16" in cpu_info().features else _MOST_FROM_PRECISION

@@ -56,6 +56,8 @@ class StagedSource:
     most_samples = 3000
     low_precision = False
     """Even its correct runs differ by more than the strict default tolerance."""
+    baseline_is_reference = False
+    """The baseline's process can then give the reference's answers too."""
     is_late = False
     """The budget left no time to start a worker, so only the baseline runs."""
     _preprocessing: Preprocessing | None = None

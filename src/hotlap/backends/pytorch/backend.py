@@ -22,6 +22,9 @@ option_types = {
 }
 
 
+_LONG_CALL, _MOST_FROM_COMPILING = 5e-3, 2.0
+
+
 def build(target: Target, recipe: Recipe) -> Runner:
     from hotlap.backends.pytorch import build as building
 
@@ -70,7 +73,12 @@ def vary(recipe: Recipe, scene: Scene) -> list[Recipe]:
 
 
 def refusal(recipe: Recipe, scene: Scene) -> str | None:
-    if scene.goal != "latency" or recipe.device == "cpu":
+    if scene.goal != "latency":
         return None
+    if recipe.device == "cpu":
+        # Its compiler calls the same matrix kernels as eager mode does, and takes a minute.
+        is_bound_by_those = scene.survey.has_matrix_work and scene.latency > _LONG_CALL and not recipe.lossy
+        is_far_behind = is_bound_by_those and any(speed > _MOST_FROM_COMPILING for _, speed in scene.passed)
+        return "PyTorch is too far behind at full precision" if is_far_behind else None
     passed = [pruning.Passed(options, speed) for each, speed in scene.passed if (options := options_if_torch(each))]
     return pruning.needless(Options.of(recipe), passed, scene.module[-1].has_recurrence)

@@ -145,6 +145,7 @@ class StagedModule(StagedSource):
         self.threads, self.memory = torch.get_num_threads(), request.device.choice.memory
         self.baseline = Options(exported.device).recipe()
         self.last_resort = Options(exported.device, "fp32").recipe(promise=0)
+        self.baseline_is_reference = self.home == exported.device == "cpu" and not self.stateful
         self.module_traits = _traits(exported, request)
         # A compiled or recorded call would run it more often than the caller does, and on copies.
         only_eager = self.stateful or exported.profile.writes_inputs
@@ -184,7 +185,8 @@ class StagedModule(StagedSource):
                 "with no time limit on a trial and no shelter from a crash."
             )
         self._workers.close()
-        self.in_process, self.executor = True, InProcessExecutor()
+        # Here torch's switches are the caller's, and may let eager mode round.
+        self.in_process, self.executor, self.baseline_is_reference = True, InProcessExecutor(), False
         return notes
 
     def propose(self, scene: Scene) -> list[Recipe]:
