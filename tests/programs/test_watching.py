@@ -61,7 +61,8 @@ def test_recording_keeps_a_fair_sample_within_its_limit():
 def test_one_batch_gives_many_samples_of_many_lengths():
     mask = (np.arange(12) < np.arange(40)[:, None] % 10 + 3).astype(np.int64)
     feed = {"ids": mask * np.arange(1, 41)[:, None], "attention_mask": mask, "table": np.ones((3, 12))}
-    samples = widened([feed], lambda _: True, True)
+    *samples, long, longer = widened([feed], lambda _: True, True)
+    assert (long["ids"].shape, longer["attention_mask"].shape, longer["table"].shape) == ((1, 256), (1, 512), (3, 12))
     assert sorted(row[0] for each in samples for row in each["ids"]) == list(range(1, 41))
     assert {len(each["ids"]) for each in samples} == {1, 2, 4} and len({each["ids"].shape[1] for each in samples}) > 3
     assert all(each["table"].shape == (3, 12) and each["attention_mask"][:, -1].any() for each in samples)

@@ -10,6 +10,7 @@ from hotlap.model.signature import Feed
 
 _WANTED = 64
 _ENOUGH_ON_A_GPU = 8  # its best recipes are made for the very shapes that they will get
+_USUAL_LIMITS = (256, 512)  # of tokens. A search vouches only for sizes near its samples
 _ROWS = (1, 2, 1, 4)
 
 
@@ -70,11 +71,20 @@ def _cut(feed: Feed, mask: str, length: int) -> Feed:
     return {name: each[:, :length] if each.shape[:2] == feed[mask].shape else each for name, each in feed.items()}
 
 
+def _stretched(feed: Feed, mask: str, length: int) -> Feed:
+    """Its first row, repeated to that length."""
+    (rows, _), places = feed[mask].shape, np.resize(np.flatnonzero(feed[mask][0]), length)
+    first = {name: each[:1] if each.shape[:1] == (rows,) else each for name, each in feed.items()}
+    return {name: each[:, places] if each.shape[:2] == first[mask].shape else each for name, each in first.items()}
+
+
 def _sequence_variants(feeds: list[Feed], mask: str) -> Iterator[Feed]:
     """The next texts will have other lengths and be padded, even if these all had one length or came singly."""
     lengths = {feed[mask].shape[1] for feed in feeds}
     if len(lengths) == 1 and (length := min(lengths)) > 2:
         yield _cut(feeds[0], mask, length // 2 + 1)
+    longest = max(feeds, key=lambda feed: feed[mask][0].sum())
+    yield from (_stretched(longest, mask, length) for length in _USUAL_LIMITS if length > max(lengths))
     if all(feed[mask].all() for feed in feeds):
         for feed in feeds[::8]:
             padded = feed[mask].copy()
