@@ -11,7 +11,7 @@ from hotlap.errors import CheckError, InputError
 from hotlap.programs.finding import find_sites
 from hotlap.programs.parts import Part, open_parts, save_parts, swap_in, swap_out, swapped
 from hotlap.programs.results import difference, finished, leaves_of
-from hotlap.programs.site import Override, suspended
+from hotlap.programs.site import Override, Site, suspended
 from hotlap.sources.request import Request
 from hotlap.system.settings import StrPath
 
@@ -71,12 +71,12 @@ def accelerate(
         raise InputError(f"With plans= there is no search, so leave out {searching[0]}=.")
     whole_run = run and (lambda: finished(run()))
     # An earlier acceleration is no baseline. It stays wherever this one has nothing to put in its place.
-    with suspended(find_sites(app)):
+    with suspended(sites := find_sites(app)):
         if plans is None:
             assert whole_run
             parts, report = _search(app, whole_run, request, started)
         else:
-            parts, report = _from_plans(app, whole_run, Path(plans), request)
+            parts, report = _from_plans(app, sites, whole_run, Path(plans), request)
     return Acceleration(parts, report)
 
 
@@ -94,10 +94,10 @@ def _search(app: Any, run: Callable[[], Any], request: Request, started: float) 
 
 
 def _from_plans(
-    app: Any, run: Callable[[], Any] | None, folder: Path, request: Request
+    app: Any, sites: list[Site], run: Callable[[], Any] | None, folder: Path, request: Request
 ) -> tuple[list[Part], dict[str, Any]]:
     reference = leaves_of(run()) if run else []
-    parts, report = open_parts(folder, find_sites(app), request.device)
+    parts, report = open_parts(folder, find_sites(app) if run else sites, request.device)
     pairs = [(saved, part.model.report) for saved, part in zip(report["parts"], parts, strict=True)]
     if any(now.get("tuned_elsewhere") or now["speedup"] != saved["speedup"] for saved, now in pairs):
         report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured otherwise

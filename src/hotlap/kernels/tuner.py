@@ -2,8 +2,8 @@
 
 import hashlib
 import inspect
-import itertools
 import math
+import operator
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ except ImportError as error:
 
 _CANNOT_LAUNCH = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 _COMPARED = 3
-_DTYPE, _NONE = itertools.repeat("dtype"), itertools.repeat(None)
+_DTYPE = operator.attrgetter("dtype")
 _UNSEEN: Any = (None, None, None)
 
 
@@ -77,7 +77,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
         self._stopwatch = (getattr(options["do_bench"], "__qualname__", None), bool(options.get("use_cuda_graph")))
         self._advisors: dict[str, Advisor] = {}
         self._lock = threading.RLock()
-        self._key_places = [at for at, name in enumerate(self.arg_names) if name in self.keys]
+        self._forms: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._repeats: dict[tuple[Any, ...], tuple[Any, Any, dict[str, Any]]] = {}
 
     @property
@@ -89,13 +89,10 @@ class LearningAutotuner(triton.runtime.Autotuner):
         if len(self.configs) == 1:
             return self._launch(self.configs[0], dict(zip(self.arg_names, args, strict=False)) | kwargs, args, kwargs)
         # The hot path: a call that is spelt as an earlier one was needs no names put to its arguments.
-        count = len(args)
-        spelling = (
-            *kwargs,
-            *[args[at] for at in self._key_places if at < count],
-            *map(kwargs.get, self.keys),
-            *map(getattr, (*args, *kwargs.values()), _DTYPE, _NONE),
-        )
+        values = (*args, *kwargs.values())
+        form = (*kwargs, *map(type, values))
+        pick_keys, pick_tensors = self._forms.get(form) or self._read_form(form, values, kwargs)
+        spelling = (pick_keys, pick_keys(values), *map(_DTYPE, pick_tensors(values)))
         key, config, settings = self._repeats.get(spelling, _UNSEEN)
         if config and self.cache.get(key) is config:
             self.best_config = config
@@ -111,6 +108,16 @@ class LearningAutotuner(triton.runtime.Autotuner):
         if config.pre_hook is None:
             self._repeats[spelling] = (key, config, config.all_kwargs())
         return self._launch(config, named, args, kwargs)
+
+    def _read_form(self, form: tuple[Any, ...], values: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Functions that pick the key's values and the tensors from a call that is spelt like this one."""
+        names = [*self.arg_names[: len(values) - len(kwargs)], *kwargs]
+        keys = [at for at, name in enumerate(names) if name in self.keys]
+        tensors = [at for at, value in enumerate(values) if hasattr(value, "dtype")]
+        # With one place, itemgetter would give no tuple.
+        pickers = (operator.itemgetter(*at, at[0]) if at else lambda _: () for at in (keys, tensors))
+        self._forms[form] = picked = (next(pickers), next(pickers))
+        return picked
 
     def _launch(self, config: Any, named: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.best_config = config

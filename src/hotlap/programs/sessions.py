@@ -14,7 +14,7 @@ from hotlap.backends.threads import thread_count
 from hotlap.errors import HotlapError, InputError
 from hotlap.measure.error import GUARD, measure_accuracy
 from hotlap.model.generate import generate_samples
-from hotlap.model.signature import Feed, Signature
+from hotlap.model.signature import Feed
 from hotlap.plans import probes
 from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
@@ -22,6 +22,7 @@ from hotlap.plans.plan import Plan
 from hotlap.programs.site import Answer, Site, Untunable, log
 from hotlap.sources.kinds import open_source
 from hotlap.sources.source import Source
+from hotlap.system.files import file_digest, json_digest
 
 _ROUNDING = 1e-3
 
@@ -42,13 +43,16 @@ class SessionSite(Site):
         return open_source(self.target._model_path or self.target._model_bytes)
 
     @cached_property
-    def _facts(self) -> tuple[str, Signature]:
-        source = self._source()
-        assert source.graph
-        return source.graph.digest, source.graph.signature
+    def _signature(self) -> Any:
+        return self._source().signature
+
+    @cached_property
+    def _digest(self) -> str:
+        source = self._source()  # it may own the file
+        return json_digest([file_digest(file) for file in source.files().values()])
 
     def digest(self) -> str:
-        return self._facts[0]
+        return self._digest
 
     def obstacle(self) -> str | None:
         if not getattr(self.original, "__module__", "").startswith("onnxruntime.") or hasattr(
@@ -69,9 +73,9 @@ class SessionSite(Site):
         if feed.keys() - self._input_names:
             raise Untunable("is given other weights with each call")
         try:
-            return None, self._facts[1].coerce(feed)
+            return None, self._signature.coerce(feed)
         except HotlapError:
-            raise Untunable(self.obstacle() or "is given values that are no arrays") from None
+            raise Untunable(self.obstacle() or "has a model or inputs that hotlap cannot read") from None
 
     @cached_property
     def _input_names(self) -> set[str]:
