@@ -22,5 +22,5 @@ print(result)
 question, *answers = model.encode(["How do I leave a loop?", "Use the break statement.", "Strings are immutable."])
 print("Similarities:", model.similarity(question, answers))
 
-# In production, hotlap.accelerate(model, plans="text-plans") takes a second and searches nothing.
+# In production, hotlap.accelerate(model, plans="text-plans") searches nothing.
 result.save("text-plans")
