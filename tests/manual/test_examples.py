@@ -20,10 +20,10 @@ from typer.testing import CliRunner
 import hotlap
 from hotlap.cli.app import app
 
-NEEDS_MORE_THAN_A_CPU = re.compile(r"--on |--device (?!cpu)|kernels collect|a100|\.pte\b|phone\.lap|triton|cuda")
+NEEDS_MORE_THAN_A_CPU = re.compile(r"--on |\bon=|--device (?!cpu)|kernels collect|a100|\.pte\b|phone\.lap|triton|cuda")
 NEEDS_A_REAL_MODEL = re.compile(
-    r"hf://|minilm.lap --samples|print\(hotlap.accelerate"
-)  # tests/raw and tests/programs have these
+    r"hf://|_gfx950|minilm.lap --samples|print\(hotlap.accelerate"
+)  # tests/raw, tests/programs and tests/kernels have these
 PLACEHOLDER = re.compile(r"\b[A-Z]{3,}\b")
 OTHER_PROGRAMS_FLAGS = ("--no-deps", "--preload")
 NETS = """
@@ -120,7 +120,8 @@ def follow(tmp_path, monkeypatch):
 
 def test_every_page_with_examples_is_followed():
     followed = {"README.md", "tuning.md", "benchmarking.md", "pytorch.md", "kernels.md", "hardware.md", "plans.md"}
-    runnable = {page.name for page in PAGES for _, text in steps(page) if not NEEDS_MORE_THAN_A_CPU.search(text)}
+    lacks = (NEEDS_MORE_THAN_A_CPU, NEEDS_A_REAL_MODEL)
+    runnable = {page.name for page in PAGES for _, text in steps(page) if not any(each.search(text) for each in lacks)}
     assert runnable == followed | {"architecture.md", "programs.md"}
 
 

@@ -175,7 +175,7 @@ CHANGES = {
     "other data": lambda encoder: setattr(encoder.head.weight, "data", torch.ones(3, 16)),
     "state dict": lambda encoder: encoder.load_state_dict(App(seed=1).encoder.state_dict()),
     "parameter": lambda encoder: setattr(encoder.head, "bias", nn.Parameter(torch.ones(3))),
-    "layer": lambda encoder: setattr(encoder, "head", nn.Identity()),
+    "layer": lambda encoder: setattr(encoder, "head", App(seed=1).encoder.head),
     "attribute": lambda encoder: setattr(encoder, "scale", 5.0),
     "over the class's": lambda encoder: setattr(encoder, "_gain", 3.0),
     "set": lambda encoder: encoder.settings["head"].on.add("more"),
