@@ -1,4 +1,4 @@
-"""Speed up a speech recogniser.
+"""Speed up a speech recogniser. It takes several minutes.
 
 pip install ".[torch]" transformers soundfile soxr
 python examples/sound.py [FOLDER]  # of short WAV or FLAC clips; by default, sentences that espeak-ng reads aloud
@@ -24,7 +24,7 @@ def read(file):
 
 
 def spoken(text):
-    words = " ".join(text.split()[:6]).encode()
+    words = " ".join(text.split()[:4]).encode()
     return io.BytesIO(subprocess.run(["espeak-ng", "--stdout"], input=words, capture_output=True, check=True).stdout)
 
 

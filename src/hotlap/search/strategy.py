@@ -122,7 +122,10 @@ def _cannot_catch_up(state: SearchState, recipe: Recipe) -> str | None:
         is_known = backend_of(recipe).takes == "onnx" and any(each.recipe.rewrites and each.speed for each in siblings)
         return f"{recipe.backend} is too far behind" if is_known and gap and gap > _MOST_FROM_FORM else None
     is_too_wrong = "int16" in leader.recipe.name and _INT8_ERROR * leader.needed_tolerance > state.tolerance
-    if "int8" in recipe.name and state.is_strict and is_too_wrong and (not gap or gap > _MOST_FROM_SOME_INT8):
+    is_too_wrong &= not gap or gap > _MOST_FROM_SOME_INT8
+    finer = (trial for trial in state.trials.values() if "int16" in trial.recipe.name and not trial.fault)
+    is_too_wrong |= any(state.tolerance < trial.needed_tolerance < math.inf for trial in finer)
+    if "int8" in recipe.name and state.is_strict and is_too_wrong:
         return "the error of int16 shows that int8 needs a larger tolerance"
     # In so short a call the time goes to the call itself, which no precision shortens. AMX has no such limit.
     reach = 1.5 if state.latency < 1e-4 else math.inf if "amx_bf16" in cpu_info().features else _MOST_FROM_PRECISION
