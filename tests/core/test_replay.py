@@ -114,7 +114,7 @@ def test_int8_is_left_out_where_int16_shows_it_to_be_too_wrong(replay, monkeypat
     )
     script = {"lossy int16": 4, "lossy int8": 2}
     assert replay(script, tolerance=0.01)["rows"]["lossy int8"]["status"] == "skipped"
-    monkeypatch.setattr(Trial, "explain", lambda trial, tolerance: None if trial.passes(tolerance) else trial.reason)
+    monkeypatch.setattr(Trial, "explain_unlike", lambda trial: "the error that this test gave it")
     assert replay(script, tolerance=1e-4)["rows"]["lossy int8"]["status"] == "skipped"  # int16 fails too
     assert replay(script, tolerance=0.05)["won"] == "lossy int8"
 
