@@ -1,6 +1,6 @@
 """What a model takes and returns, and making a caller's values fit it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -166,6 +166,10 @@ class Signature:
         self.check_names([name for name, value in feed.items() if value is not None])
         given = [spec for spec in self.inputs + self.defaults if feed.get(spec.name) is not None]
         return {spec.name: spec.coerce(feed[spec.name]) for spec in given}
+
+    def check_output_names(self, names: Sequence[str] | None) -> None:
+        if isinstance(names, str) or not set(names or ()) <= set(self.output_names):
+            raise InputError(f"Ask for a list of the outputs {quoted(self.output_names)}, not {names!r}.")
 
     def check_names(self, names: list[str]) -> None:
         known = {spec.name for spec in self.inputs + self.defaults}

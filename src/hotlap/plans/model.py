@@ -17,7 +17,7 @@ from hotlap.backends.onnxruntime_session import plain_message, runtime_error
 from hotlap.backends.providers.provider import CPU_PROVIDER
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError
-from hotlap.model.signature import Feed, quoted, shapes_of
+from hotlap.model.signature import Feed, shapes_of
 from hotlap.plans.plan import DamagedPlan, Plan
 from hotlap.plans.router import Router
 from hotlap.plans.session import SessionMembers, require_running
@@ -76,8 +76,7 @@ class Model(SessionMembers):
     ) -> list[Any]:
         names = list(output_names or self._output_names)
         try:
-            if isinstance(output_names, str) or not set(names) <= set(self._output_names):
-                raise InputError(f"Ask for a list of the outputs {quoted(self._output_names)}, not {output_names!r}.")
+            self._signature.check_output_names(output_names)
             feed = self._signature.coerce(self._by_column_names(input_feed))
         except InputError as error:
             raise runtime_error("InvalidArgument", str(error)) from error.__cause__

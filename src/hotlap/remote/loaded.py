@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, InputError
-from hotlap.model.signature import Feed, Signature, ValueSpec, quoted
+from hotlap.model.signature import Feed, Signature, ValueSpec
 from hotlap.plans.model import Model
 from hotlap.plans.session import require_running
 from hotlap.remote.programs import Programs
@@ -47,9 +47,8 @@ class RemoteModel(Model):
     ) -> list[Any]:
         if run_options is not None:
             require_running(run_options)
+        self._signature.check_output_names(output_names)
         every = self._signature.output_names
-        if isinstance(output_names, str) or not set(output_names or ()) <= set(every):
-            raise InputError(f"Ask for a list of the outputs {quoted(every)}, not {output_names!r}.")
         feed = self._valid(input_feed)
         if os.getpid() != self._process:
             raise InputError(f"A fork cannot share the connection to {self.report['target']}. Load the model again.")

@@ -21,7 +21,7 @@ from hotlap.model.pytorch.interface import Arguments, Call, Interface
 from hotlap.model.pytorch.isolation import tf32
 from hotlap.model.pytorch.tensors import dtype_name, to_array, to_tensor, written_back
 from hotlap.model.pytorch.trees import Mismatch, rebuild
-from hotlap.model.signature import Feed, Shapes, quoted
+from hotlap.model.signature import Feed, Shapes
 from hotlap.plans.model import Model
 from hotlap.plans.module.drop_in import CPU, DropIn, call_eagerly, callers_device
 from hotlap.plans.module.eager import ONNX_FILE, EagerModule, Live, eager_options, stand_in, without_module
@@ -258,9 +258,8 @@ class TunedModule(DropIn, Model):
         """As `InferenceSession.run`, with the flat names that `get_inputs` and `get_outputs` give."""
         if run_options is not None:
             require_running(run_options)
+        self._signature.check_output_names(output_names)
         known = self._signature.output_names
-        if isinstance(output_names, str) or not set(output_names or ()) <= set(known):
-            raise InputError(f"Ask for a list of the outputs {quoted(known)}, not {output_names!r}.")
         feed = self._signature.coerce(input_feed)
         # A session never writes into its feed, so here a module that does needs no eager mode.
         leaves = [array.copy() if self._may_write else array for array in feed.values()]
