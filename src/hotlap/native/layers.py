@@ -9,6 +9,7 @@ import numpy as np
 
 from hotlap.native.convolutions import convolution_node, pooling_node
 from hotlap.native.expressions import fold, of_two
+from hotlap.native.key_values import cached_attention_node, remember_node
 from hotlap.native.kernels.attention import WIDEST_HEAD, Attention
 from hotlap.native.kernels.recurrent import GATES, WIDEST_STATE, Recurrence
 from hotlap.native.lowering import ZERO, Loader, Traced, finished, floats, multiply, stored_expression
@@ -149,6 +150,8 @@ LAYERS: dict[str, Callable[..., Traced]] = {
     "Pooling": pooling_node,
     "Resize": resize_node,
     "Attention": attention_node,
+    "Remember": remember_node,
+    "CachedAttention": cached_attention_node,
     "Recurrent": recurrent_node,
     "Trees": trees_node,
 }

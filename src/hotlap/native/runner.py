@@ -58,11 +58,13 @@ class NativeSegment:
         """The trace, the views of the inputs that it reads as it runs, and its results."""
         trace, inputs, values = Trace(self._views), list[View](), dict[str, Any](self._constants)
         values[""] = None
-        for name, array, is_known in zip(self.segment.inputs, arrays, self._by_value, strict=True):
+        for array in arrays:
             if array.dtype.name not in ITEM_SIZES or not array.dtype.isnative:
                 raise Unsupported(f"no kernel takes {array.dtype}")
             inputs.append(View.new(array.dtype.name, array.shape))
-            values[name] = array.copy() if is_known else inputs[-1]
+        views = dict(zip(self.segment.inputs, inputs, strict=True))
+        for name, array, is_known in zip(self.segment.inputs, arrays, self._by_value, strict=True):
+            values[name] = array.copy() if is_known else self.as_given(name, views)
         with np.errstate(all="ignore"):
             for function, sources, targets in self._nodes:
                 result = function(trace, *[values[name] for name in sources])
@@ -71,6 +73,10 @@ class NativeSegment:
                 else:
                     values[targets[0]] = result
         return trace, inputs, [values[name] for name in self.segment.outputs]
+
+    def as_given(self, name: str, views: dict[str, View]) -> Any:
+        """An input as the nodes get it."""
+        return views[name]
 
     def schedule_for(self, arrays: Sequence[np.ndarray]) -> Schedule | None:
         key: tuple[Any, ...] = ()
@@ -93,8 +99,9 @@ class NativeSegment:
 
     def __call__(self, arrays: list[Any]) -> list[Any] | None:
         arrays = [plain_array(array) for array in arrays]
-        if (chosen := self.schedule_for(arrays)) is None:
-            return None
+        return (chosen := self.schedule_for(arrays)) and self.run(chosen, arrays)
+
+    def run(self, chosen: Schedule, arrays: list[np.ndarray]) -> list[Any] | None:
         outputs = [np.empty(shape, dtype) for shape, dtype in chosen.outputs]
         try:
             workspace = self._spare.pop()
@@ -150,14 +157,14 @@ def plain_array(value: Any) -> np.ndarray:
 
 def _prepared(node: Node, load: Loader) -> Traced:
     if node.op == "Fold":  # an operator on shapes that only ONNX Runtime computes
-        run = _session(load.tensor(node.settings["model"]), 1)
+        run = session_for(load.tensor(node.settings["model"]), 1)
         return lambda trace, *inputs: run(node.inputs, node.outputs, [np.array(each, order="C") for each in inputs])
     if node.op in MOVEMENTS:
         return partial(MOVEMENTS[node.op], **node.settings)
     return LAYERS[node.op](load, **node.settings)
 
 
-def _session(
+def session_for(
     model: np.ndarray, thread_count: int, fields: Mapping[str, Any] | None = None
 ) -> Callable[[list[str], list[str], list[Any]], list[Any]]:
     ort = import_runtime("onnxruntime")
@@ -185,7 +192,7 @@ class NativeModel:
         pool_size = min(thread_count, max(_LEAST_POOL, _MOST_SESSION_THREADS // max(pools, 1)))
         for segment in program.segments:
             if segment.model:
-                run = _session(program.tensor(segment.model), pool_size if segment.has_layers else 1, fields)
+                run = session_for(program.tensor(segment.model), pool_size if segment.has_layers else 1, fields)
                 self.segments.append((segment, partial(run, segment.inputs, segment.outputs)))
             elif is_labelling(segment):
                 self.segments.append((segment, LabellingSegment(segment)))

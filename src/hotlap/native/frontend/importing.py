@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from hotlap.native.frontend import tabular
+from hotlap.native.frontend import cached, tabular
 from hotlap.native.frontend.graph import FOREIGN, Graph, Part
 from hotlap.native.frontend.importer import Importer
 from hotlap.native.frontend.operators import GeneralImporter
@@ -46,6 +46,8 @@ def import_graph(model: ir.Model, varying: set[str], exact: set[str]) -> Graph:
 
 
 def _importer_for(node: ir.Node) -> type[Importer]:
+    if node.domain == cached.DOMAIN:
+        return cached.DecoderImporter
     if node.domain == tabular.DOMAIN:
         return tabular.TabularImporter
     return PictureImporter if PictureImporter.takes(node.op_type) else GeneralImporter

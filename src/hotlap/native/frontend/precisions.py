@@ -65,22 +65,24 @@ def assign_precisions(
                     else "int16"
                 )
             if mode != "fp32":
-                mode = "fp32" if is_uneven or not _gains(graph, part) else "int8" if layer in fitted else "int16"
+                mode = "fp32" if is_uneven or not gains(graph, part) else "int8" if layer in fitted else "int16"
             if part.settings.get("groups") == 1 and (size := pictures.get(nodes[part.origins[0]])):
                 mode, patch = fastest_method(graph.constants[part.settings["weights"]].shape, size, mode)
                 part.settings |= {"patch": patch} if patch else {}
             if mode == "int8" and layer:
                 unit, at = fitted[layer]
                 part.settings |= _stored_fit(graph, unit, fits[unit.name], at)
-            part.settings["precision"] = mode
-            if mode != "fp32":
-                part.settings["steps"] = [
-                    s._replace(op="RoughErf") if s.op == "Erf" else s for s in part.settings["steps"]
-                ]
+            set_precision(part, mode)
         if layer:
             named[mode].append(layer.name)
     if named:
         job.remarks["layers"] = dict(named)
+
+
+def set_precision(part: Part, precision: str) -> None:
+    part.settings["precision"] = precision
+    if precision != "fp32":
+        part.settings["steps"] = [s._replace(op="RoughErf") if s.op == "Erf" else s for s in part.settings["steps"]]
 
 
 def work_by_place(job: Job, model: ir.Model) -> dict[int, float]:
@@ -136,7 +138,7 @@ def _weighs_unevenly(layer: Layer) -> bool:
     return bool(peaks.max() > _MOST_UNEVEN * peaks[peaks > 0].min(initial=np.inf))
 
 
-def _gains(graph: Graph, part: Part) -> bool:
+def gains(graph: Graph, part: Part) -> bool:
     """Each tap of a convolution is a matrix, unless it cuts patches."""
     first, second, *window = graph.constants[part.settings["weights"]].shape
     if window and part.settings["strides"] == window and not any(part.settings["pads"]):

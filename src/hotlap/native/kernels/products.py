@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hotlap.native.codegen.builder import F32, I32, I64, PTR, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
+from hotlap.native.kernels.groups import GROUP, GROUP_STEPS, Grouping, expand, grouped_tile
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
 from hotlap.native.kernels.rounding import HEADER, Scaling
 from hotlap.native.kernels.rows import Epilogue, overwritable, pieces, row_address, row_arguments, row_stride, runs
@@ -26,6 +27,10 @@ _LEAST_OWN_ROWS = 48
 """With fewer to each thread, fetching all the weights costs more than fetching the others' rows."""
 _PANEL_BYTES = 96 << 10
 """Of a panel's weights, the most that a block's rows are taken through at a time."""
+_MOST_UNEXPANDED = 6
+"""With more rows, weights in groups are expanded once for all of them."""
+_EXPANDED = 128 << 10
+"""Where they then lie in scratch memory, after the sums and addresses."""
 _LISTED = 8
 """The addresses that are written at once."""
 
@@ -38,6 +43,8 @@ class Form(NamedTuple):
     is_tall: bool
     """There may be more than one row."""
     taps: Taps
+    grouping: Grouping | None
+    expands: bool
 
 
 @dataclass(eq=False)
@@ -56,6 +63,8 @@ class Product(Operation):
         matrix, (*outer, columns) = self.matrix, self.result.shape
         steps = steps_for(matrix.width, matrix.precision)
         units, unit_steps = (matrix.taps, steps) if self.offsets else (steps, 1)
+        if matrix.grouping:
+            units, unit_steps = -(-matrix.width // GROUP), GROUP_STEPS
         stretches = -(-units * unit_steps * 4 * matrix.panel // _PANEL_BYTES)
         arguments = row_arguments([*self.inputs, self.result])
         arguments |= {"columns": columns, "units": units, "unit_steps": unit_steps, "stretch": -(-units // stretches)}
@@ -64,17 +73,19 @@ class Product(Operation):
         arguments |= {"tokens": self.tokens.rows} if self.tokens else {}
         rows = self.tokens.batch * self.tokens.longest if self.tokens else math.prod(outer)
         taps: Taps = "none" if not self.offsets else "steps" if (steps, matrix.precision) == (1, "fp32") else "rows"
-        form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1, taps)
+        expands = bool(matrix.grouping) and rows > _MOST_UNEXPANDED
+        form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1, taps, matrix.grouping, expands)
         kernel = (product_kernel, form, Epilogue.of(self.expression, self.inputs[1:], self.result))
         work, panels = rows * matrix.taps * matrix.width * columns, -(-columns // matrix.panel)
         cycles = max(rows, 2) * (units * unit_steps + 4) * panels * matrix.panel / target.lanes / 2
         parts = parts_for(cycles, panels * -(-rows // target.tile_rows(matrix.precision, matrix.panel)))
-        label = f"{matrix.precision} {'convolution' if self.offsets else 'product'}"
+        precision = f"{matrix.grouping.bits}-bit" if matrix.grouping else matrix.precision
+        label = f"{precision} {'convolution' if self.offsets else 'product'}"
         return [Launch(label, kernel, arguments, parts, multiply_adds=work, overwrites=overwritable(self))]
 
 
 def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
-    f, (precision, width, _, tall, taps) = k.f, form
+    f, (precision, width, _, tall, taps, grouping, expands) = k.f, form
     tile_rows = k.target.tile_rows(precision, width) if tall else 1
     columns, units, unit_steps, stretch = k.integers("columns", "units", "unit_steps", "stretch")
     count, panels = k.rows()[0], columns.in_parts_of(width)
@@ -95,11 +106,19 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
         with f.loop(0, units, stretch) as done:
             taken = (units - done).at_most(stretch)
             weights = k.pointer("panels") + (panel * units + done) * unit_steps * (4 * width)
+            following = weights + taken * unit_steps * (4 * width)
+            if grouping:
+                stored = k.pointer("panels") + panel * grouping.panel_bytes(units)
+                multipliers = stored + done * grouping.multiplier_bytes
+                codes = stored + grouping.codes_start(units) + done * grouping.code_bytes
+                weights, following = k.scratch + _EXPANDED, codes + taken * grouping.code_bytes
+                if expands:
+                    f.call((expand, grouping), multipliers, codes, taken, weights)
             with f.loop(0, rows, tile_rows) as top:
                 height, tile = (rows - top).at_most(tile_rows), sums + (stretch < units).select(top * (4 * width), 0)
                 # The first few tiles each fetch a part of the weights that come next.
-                share, following = top // tile_rows, taken * unit_steps
-                ahead = (share < max(width // 16, 1)).select(weights + following * (4 * width + share * 64), weights)
+                share, shares = top // tile_rows, width * (grouping.bits if grouping else 16) // 256
+                ahead = (share < max(shares, 1)).select(following + taken * unit_steps * share * 64, weights)
                 is_last = (done + taken).equals(units)
                 if epilogue.prefetches:
                     with f.when(is_last), f.loop(top, top + height) as row:
@@ -113,9 +132,16 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
                     part = part._replace(
                         offsets=k.pointer("offsets") + done * 8, totals=factors + (done + 2) * 4 * width
                     )
-                multiply_up_to(
-                    f, precision, tile_rows, height, width, part._replace(ahead=ahead if tall else None), taps
-                )
+                elif grouping:
+                    part = part._replace(offset=done * (2 * GROUP) + start, steps=taken * GROUP_STEPS)
+                if grouping and not expands:
+                    for exactly in range(1, tile_rows + 1):
+                        with f.when(height.equals(exactly)):
+                            given = (part.starts, part.offset, multipliers, codes, taken, tile, part.resumes)
+                            f.call((grouped_tile, grouping, exactly), *given)
+                else:
+                    part = part._replace(ahead=ahead if tall else None)
+                    multiply_up_to(f, precision, tile_rows, height, width, part, taps)
                 with f.when(is_last):
                     _finish(
                         k, form, epilogue, [table + top * 8 for table in tables.values()], height, tile, factors, panel

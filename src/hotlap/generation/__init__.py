@@ -1,0 +1,1 @@
+"""Speeding up `generate` of a transformers model."""
