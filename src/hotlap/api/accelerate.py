@@ -1,6 +1,7 @@
 """`hotlap.accelerate`."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 from hotlap.backends.request import device_request
 from hotlap.errors import CheckError, InputError
 from hotlap.programs.finding import find_sites
-from hotlap.programs.parts import Part, open_parts, save_parts, swap_in, swap_out, swapped
-from hotlap.programs.results import difference, finished, leaves_of
-from hotlap.programs.site import Override, Site, suspended
+from hotlap.programs.parts import Part, followed, open_parts, save_parts, swap_in, swap_out
+from hotlap.programs.proving import repeatable
+from hotlap.programs.results import Difference, difference, finished, leaves_of
+from hotlap.programs.site import Override, Site, Untunable, overriding, suspended
 from hotlap.sources.request import Request
 from hotlap.system.settings import StrPath
 
@@ -103,8 +105,17 @@ def _from_plans(
         report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured otherwise
     report["parts"] = [saved | now for saved, now in pairs]
     if run and reference and parts:
-        with swapped(parts):
-            found = difference(reference, leaves_of(run()), report["tolerance"])
+        if recorders := {part.site: answer for part in parts if (answer := part.site.recorder())}:
+            run = repeatable(run, list(recorders))
+            with overriding(recorders):
+                reference = leaves_of(run())
+        try:
+            with followed(parts, checks=True):
+                found = difference(reference, leaves_of(run()), report["tolerance"])
+        except Untunable as fault:
+            found = Difference(math.inf, math.inf, str(fault))
+        for site in recorders:
+            site.forget()
         if found.least_tolerance > report["tolerance"]:
             raise CheckError(f"With the plans in {folder}, the program's result {found.explain()}.")
     return parts, report

@@ -95,7 +95,7 @@ def _attention(
     (layer, new, whole), _seen.attended = updated, _seen.attended + 1
     if key is not whole[0] or value is not whole[1]:
         raise Unsupported("it computes with its cache before attention")
-    settings = {"layer": layer.number, "is_cross": int(layer.is_cross), "scale": float(scale)}
+    settings: dict[str, Any] = {"layer": layer.number, "is_cross": int(layer.is_cross), "scale": float(scale)}
     settings["layout"] = [layer.count, int(key.shape[1]), int(key.shape[3]), int(value.shape[3])]
     shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
     inputs = (query, *new, *([] if bias is None else [bias]))

@@ -1,7 +1,7 @@
 """A model that generates, loaded for this CPU.
 
-Its encoder and its decoder are each a program of four stages: masks and positions in ONNX Runtime, the tokens' rows from
-the module's own table, the keys and values for an encoder's result, and the layers.
+Its encoder and its decoder are each a program of four stages: masks and positions in ONNX Runtime, the tokens' rows
+from the module's own table, the keys and values for an encoder's result, and the layers.
 """
 
 from collections.abc import Callable, Mapping
@@ -98,6 +98,9 @@ class _Program:
         self.body, self.weight_bytes = _Stage(body, stored, load, threads, spare), load.arena.used
         self.memory = _Stage(memory, stored, load, threads, spare)
 
+    def reads(self, name: str) -> bool:
+        return name in (*self._prelude.inputs, *self.body.segment.inputs)
+
     def run(self, values: Feed, caches: list[KeyValues | None]) -> np.ndarray:
         prelude = self._prelude
         try:
@@ -138,18 +141,22 @@ class Decoder:
         self._decoder = _Program(folder / DECODER, weights, precisions, target, threads)
         has_encoder = (folder / ENCODER).exists()
         self._encoder = _Program(folder / ENCODER, weights, {}, target, threads) if has_encoder else None
+        self.encoder_inputs = [SOURCE, *[SOURCE_MASK] * bool(self._encoder and self._encoder.reads(SOURCE_MASK))]
         self.step_bytes = self._decoder.weight_bytes
 
-    def encode(self, source: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        assert self._encoder
-        return self._encoder.run({SOURCE: source, SOURCE_MASK: mask}, [])
+    def encode(self, source: Feed) -> np.ndarray:
+        if not self._encoder:
+            raise Unsupported("an encoder that was not tuned")
+        return self._encoder.run(dict(source), [])
 
     def start(self, batch: int, encoded: np.ndarray | None = None) -> State:
         own = KeyValues(self._decoder.body.layouts[0], batch)
         if encoded is None:
             return State(own)
         beams = next((at for at in range(1, batch) if not np.array_equal(encoded[at], encoded[0])), batch)
-        if beams > 1 and (batch % beams or ((runs := encoded.reshape(-1, beams, encoded[0].size)) != runs[:, :1]).any()):
+        if beams > 1 and (
+            batch % beams or ((runs := encoded.reshape(-1, beams, encoded[0].size)) != runs[:, :1]).any()
+        ):
             beams = 1
         cross, distinct = KeyValues(self._decoder.memory.layouts[1], batch // beams), encoded[::beams].copy()
         self._decoder.memory.advance({ENCODED: distinct, TOKENS: np.zeros((len(distinct), 1), np.int64)}, [None, cross])

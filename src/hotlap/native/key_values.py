@@ -81,7 +81,7 @@ class KeyValues:
             found.append(codes.reshape(*scales.shape[:3], -1)[:, :, : self.length] * scales[:, :, : self.length])
         return found
 
-    def fill(self, layers: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    def fill(self, layers: list[list[np.ndarray]]) -> None:
         """An empty one, from what `read` gives for each layer."""
         length, (count, heads, widths) = layers[0][0].shape[2], self.layout
         wanted = [[(self.batch, heads, length, width) for width in widths]] * count
@@ -132,7 +132,10 @@ def remember_node(load: Loader, layer: int, is_cross: int, layout: list[int]) ->
     shape = Layout.of(layout)
 
     def traced(trace: Trace, key: Tensor, value: Tensor, cache: Any, counts: Any) -> None:
-        rows, result = [trace.with_dense_rows(floats(trace, x, 4)) for x in (key, value)], _cache_of(cache, is_cross, shape, layer)
+        rows, result = (
+            [trace.with_dense_rows(floats(trace, x, 4)) for x in (key, value)],
+            _cache_of(cache, is_cross, shape, layer),
+        )
         if [each.shape for each in rows] != [(*result.shape[1:3], cache.added, width) for width in shape.widths]:
             raise Unsupported("new keys or values do not fit their cache")
         trace.add(Remember([*rows, _count(counts, is_cross, 0)], result))

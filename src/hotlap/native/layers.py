@@ -9,9 +9,9 @@ import numpy as np
 
 from hotlap.native.convolutions import convolution_node, pooling_node
 from hotlap.native.expressions import fold, of_two
-from hotlap.native.key_values import cached_attention_node, remember_node
 from hotlap.native.kernels.attention import WIDEST_HEAD, Attention
 from hotlap.native.kernels.recurrent import GATES, WIDEST_STATE, Recurrence
+from hotlap.native.key_values import cached_attention_node, remember_node
 from hotlap.native.lowering import ZERO, Loader, Traced, finished, floats, multiply, stored_expression
 from hotlap.native.resizing import resize_node
 from hotlap.native.trace import Tensor, Trace, check_inputs

@@ -99,7 +99,7 @@ class NativeSegment:
 
     def __call__(self, arrays: list[Any]) -> list[Any] | None:
         arrays = [plain_array(array) for array in arrays]
-        return (chosen := self.schedule_for(arrays)) and self.run(chosen, arrays)
+        return self.run(chosen, arrays) if (chosen := self.schedule_for(arrays)) else None
 
     def run(self, chosen: Schedule, arrays: list[np.ndarray]) -> list[Any] | None:
         outputs = [np.empty(shape, dtype) for shape, dtype in chosen.outputs]

@@ -134,7 +134,7 @@ def _in_groups(weights: np.ndarray, grouping: Grouping, arena: Arena) -> Matrix:
 
 
 def _rounded_groups(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From [groups, GROUP, columns], which it overwrites: the codes, each group's multiplier and each column's scale."""
+    """From [groups, GROUP, columns], which it overwrites: codes, each group's multiplier and each column's scale."""
     high, low, limit, coarsest = weights.max(1), weights.min(1), 2 ** (bits - 1), min(_PEAK_CODES[bits])
     peaks = np.where(high > -low, high, low)
     largest = np.maximum(np.abs(peaks).max(0), np.float32(1e-30))

@@ -25,7 +25,7 @@ def find_sites(app: Any) -> list[Site]:
     while waiting:
         name, value = waiting.popleft()
         if site := _site(name, value):
-            sites.append(site)
+            sites += [site, *_generators(name, value)]
         for step, part in _parts(value, members):
             if id(part) not in seen and not issubclass(type(part), _LEAVES) and len(seen) < _MOST_OBJECTS:
                 seen[id(part)] = part
@@ -51,6 +51,14 @@ def _site(name: str, value: Any) -> Site | None:
 
         return SessionSite(name, value)
     return None
+
+
+def _generators(name: str, value: Any) -> list[Site]:
+    if not _is(value, "transformers.generation.utils", "GenerationMixin"):
+        return []
+    from hotlap.programs.generators import GeneratorSite
+
+    return [GeneratorSite(name, value)]
 
 
 def _members(cls: type) -> list[tuple[str, Any]]:

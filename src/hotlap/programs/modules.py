@@ -24,7 +24,7 @@ from hotlap.plans.load import open_plan
 from hotlap.plans.model import Model
 from hotlap.plans.module.drop_in import needs_gradients
 from hotlap.plans.plan import Plan
-from hotlap.programs.site import Answer, Site, Untunable, override_of
+from hotlap.programs.site import Answer, Site, Untunable, remove_overrides
 from hotlap.programs.snapshot import HOOKS, Snapshot, is_models_own
 from hotlap.sources.source import Source
 
@@ -69,15 +69,14 @@ class ModuleSite(Site):
             return module
         bare = object.__new__(type(module))
         vars(bare).update(vars(module), _compiled_call_impl=None)
-        if override := override_of(self):
-            override.remove_from(vars(bare))
+        remove_overrides(vars(bare))
         if inspect.ismethod(vars(bare).get("forward")) and bare.forward.__self__ is module:
             vars(bare)["forward"] = bare.forward.__func__.__get__(bare)
         vars(bare).update({name: OrderedDict() for name in HOOKS})
         return bare
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Feed]:
-        if mode := _special_mode():
+        if mode := special_mode():
             raise Untunable(f"is called {mode}")
         for kind in self._kinds:
             try:
@@ -167,7 +166,7 @@ class ModuleSite(Site):
         original, snapshot = self.original, Snapshot(self.target, self.may_train)
 
         def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if _special_mode():
+            if special_mode():
                 return original(*args, **kwargs)
             if not snapshot.holds():
                 self.warn_once("its weights, layers, hooks, attributes or training mode are not as they were tuned")
@@ -224,7 +223,7 @@ def _forms(leaves: list[Any]) -> list[tuple[torch.dtype, int, torch.device]]:
     return [(leaf.dtype, leaf.ndim, leaf.device) for leaf in leaves]
 
 
-def _special_mode() -> str | None:
+def special_mode() -> str | None:
     """One in which the caller wants more of a call than its result."""
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return "by torch.compile or a tracer"

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, brief
 from hotlap.plans.model import Model
-from hotlap.plans.plan import check_destination, is_plan, read_plan
+from hotlap.plans.plan import check_destination, is_plan
 from hotlap.plans.privacy import without_secrets
 from hotlap.programs.site import Override, Site, override_of
 from hotlap.system.files import json_digest, replacing_folder, write_json
@@ -65,14 +65,23 @@ def swapped(parts: Sequence[Part]) -> Iterator[None]:
         swap_out(overrides)
 
 
+@contextmanager
+def followed(parts: Sequence[Part], checks: bool) -> Iterator[None]:
+    """Swapped, for a run that is compared with the recorded one, or timed against it."""
+    with swapped(parts), ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.site.following(part.model, checks))
+        yield
+
+
 def save_parts(parts: Sequence[Part], report: dict[str, Any], folder: Path) -> Path:
     folder = _destination(folder)
     readers = ANYONE
     for part in parts:
-        readers &= part.model._router.plan.readers
+        readers &= part.site.readers(part.model)
     with replacing_folder(folder, readers) as scratch:
         for number, part in enumerate(parts):
-            part.model._router.plan.copy_to(scratch / _plan_name(number))
+            part.site.save(part.model, scratch / _plan_name(number, part.site.suffix))
         document = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -87,8 +96,8 @@ def _entry(site: Site) -> dict[str, Any]:
     return {"name": site.name, "kind": site.kind, "digest": site.digest(), "may_train": site.may_train}
 
 
-def _plan_name(number: int) -> str:
-    return f"part-{number + 1}.lap"
+def _plan_name(number: int, suffix: str) -> str:
+    return f"part-{number + 1}{suffix}"
 
 
 def _destination(folder: Path) -> Path:
@@ -98,11 +107,17 @@ def _destination(folder: Path) -> Path:
         if is_plan(folder) and folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is one model's plan, so it was left alone. Choose another name.")
         return check_destination(folder)
-    own = [_plan_name(number) for number in range(len(_read_manifest(folder)["parts"]))]
+    suffixes = [".generator" if each["kind"] == "generator" else ".lap" for each in _read_manifest(folder)["parts"]]
+    own = [_plan_name(number, suffix) for number, suffix in enumerate(suffixes)]
     if others := sorted(set(os.listdir(folder)) - {MANIFEST, ".DS_Store", *own}):  # noqa: PTH208
         raise InputError(f"{folder} also holds {others[0]}, which would be lost. Move it, or choose another name.")
     for name in own:
-        check_destination(folder / name)
+        if name.endswith(".lap"):
+            check_destination(folder / name)
+        elif others := sorted(
+            x for x in (folder / name).rglob("*.*") if x.stem not in ("generator", "model", ".DS_Store")
+        ):
+            raise InputError(f"{others[0]} would be lost. Move it, or choose another name.")
     return folder
 
 
@@ -138,5 +153,5 @@ def open_parts(folder: Path, sites: Sequence[Site], request: DeviceRequest) -> t
         if site.digest() != entry["digest"]:
             raise InputError(f"The weights or layers of {site.name} differ from those that {folder} was made for.")
         site.may_train = entry["may_train"]
-        parts.append(Part(site, site.open(read_plan(folder / _plan_name(number)), request)))
+        parts.append(Part(site, site.load(folder / _plan_name(number, site.suffix), request)))
     return parts, document["report"]

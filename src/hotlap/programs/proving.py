@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
 from hotlap.measure.timing import wait_until_quiet
-from hotlap.programs.parts import swapped
+from hotlap.programs.parts import Part, followed
 from hotlap.programs.results import Difference, Leaf, difference, leaves_of
+from hotlap.programs.site import Site, Untunable
 from hotlap.programs.tuning import Job, Tuner
 from hotlap.sources.request import Progress, Request
 
@@ -34,13 +35,12 @@ class Proof:
         self._run, self._reference, self._request, self._tolerance = run, reference, request, request.tolerance
         self._progress, self._deadline = progress, deadline
 
-    def _swapped(self, jobs: Sequence[Job], action: Callable[[], Any]) -> Any:
-        with swapped([job.part for job in jobs if job.part]):
-            return action()
-
     def difference(self, jobs: Sequence[Job]) -> Difference:
         try:
-            leaves = self._swapped(jobs, lambda: leaves_of(self._run()))
+            with followed(_parts(jobs), checks=True):
+                leaves = leaves_of(self._run())
+        except Untunable as fault:
+            return Difference(math.inf, math.inf, str(fault))
         except Exception as error:  # its message may quote the user's text
             return Difference(math.inf, math.inf, f"is a {type(error).__name__}")
         return difference(self._reference, leaves, self._tolerance)
@@ -58,7 +58,7 @@ class Proof:
             found = self.difference([*kept, job])
             while not self.is_within(found) and job.part:
                 error, spoilt = job.part.model.report["error"] or 0.0, f"spoils the result, which {found.explain()}"
-                is_lossy = job.part.model._router.plan.routes[0].recipe.lossy
+                is_lossy = job.site.is_lossy(job.part.model)
                 if is_lossy and error:
                     stricter = error * max(self._tolerance / found.least_tolerance, 0.01) / _SAFER
                     tuner.tune(job, replace(self._request, tolerance=float(f"{stricter:.1g}")))
@@ -89,7 +89,8 @@ class Proof:
         ends, times = now + (self._deadline - now) / races_left, (list[float](), list[float]())
         for number in range(_MOST_ROUNDS):
             for side in (0, 1)[:: 1 if number % 2 else -1]:
-                times[side].append(self._swapped((before, after)[side], self._turn))
+                with followed(_parts((before, after)[side]), checks=False):
+                    times[side].append(self._turn())
             ratio, rounds = paired_ratio(*times), number + 1
             is_decided = ratio.low > _CLEAR_GAIN or ratio.high < LEAST_GAIN or (races_left > 1 and ratio.low > 1)
             is_decided |= rounds >= 2 * ROUNDS and (ratio.low > 1 or ratio.value < LEAST_GAIN)
@@ -106,6 +107,24 @@ class Proof:
             wait_for_devices()
             runs += 1
         return (time.perf_counter() - start) / runs
+
+
+def _parts(jobs: Sequence[Job]) -> list[Part]:
+    return [job.part for job in jobs if job.part]
+
+
+def repeatable(run: Callable[[], Any], sites: Sequence[Site]) -> Callable[[], Any]:
+    """A program that generates may sample its tokens, so it draws the same numbers in each run."""
+    if not any(site.tunes_itself for site in sites):
+        return run
+    import torch
+
+    def seeded() -> Any:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return run()
+
+    return seeded
 
 
 def wait_for_devices() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from hotlap.errors import DeviceError, InputError
 from hotlap.programs.finding import find_sites
 from hotlap.programs.parts import Part
-from hotlap.programs.proving import ROUNDS, Proof
+from hotlap.programs.proving import ROUNDS, Proof, repeatable
 from hotlap.programs.recording import Survey
 from hotlap.programs.results import Leaf, difference, leaves_of
 from hotlap.programs.tuning import LEAST_SHARE, Job, Tuner
@@ -26,10 +26,13 @@ def search_program(
     tolerance = float(DEFAULT_TOLERANCE if request.tolerance is None else request.tolerance)
     request, ends = replace(request, tolerance=tolerance), started + (request.budget or math.inf)
     progress.stage("Running the program")
-    reference = leaves_of(run())  # also loads what the program loads on first use
+    reference = leaves_of((first := repeatable(run, find_sites(app)))())  # also loads what is loaded on first use
     if not reference:
         raise InputError("`run` returned nothing that can be checked. Have it return the program's results.")
     survey = Survey(find_sites(app))
+    if (seeded := repeatable(run, survey.sites)) is not run and first is run:
+        reference = leaves_of(seeded())
+    run = seeded
     for site in survey.sites:
         site.settle()
     again = leaves_of(survey.run(run))
@@ -46,6 +49,8 @@ def search_program(
         tuner.tune_all()
         jobs = tuner.jobs
         report |= _prove(Proof(run, reference, request, progress, ends), tuner)
+    for site in survey.sites:
+        site.forget()
     kept, left = [job for job in jobs if job.part], [job.describe() for job in jobs if not job.part]
     if not kept:
         report["reason"] = report["reason"] or " ".join(row["reason"] for row in left[:3]) or _SPREAD_THIN
@@ -96,7 +101,9 @@ def _prove(proof: Proof, tuner: Tuner) -> dict[str, Any]:
     return {
         "speedup": timing.speedup.value,
         "speedup_interval": [timing.speedup.low, timing.speedup.high],
-        "error": found.error,
+        "error": max(
+            [found.error, *(job.part.model.report["error"] for job in kept if job.part and job.site.tunes_itself)]
+        ),
         "run_ms": statistics.median(timing.after) * 1e3,
         "baseline_run_ms": statistics.median(timing.before) * 1e3,
         "notes": [f"The budget allowed {rounds} timed rounds, so the interval is under 95%."] * (rounds < ROUNDS),

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.request import DeviceRequest
 from hotlap.model.signature import Feed
 from hotlap.plans.model import Model
-from hotlap.plans.plan import Plan
+from hotlap.plans.plan import Plan, read_plan
 
 if TYPE_CHECKING:
+    from hotlap.sources.request import Progress, Request
     from hotlap.sources.source import Source
 
 log = logging.getLogger("hotlap")
@@ -37,6 +39,9 @@ class Site:
     """It was seen to answer in training mode as it does in eval mode."""
     is_as_its_baseline = True
     """Otherwise even the baseline of its search may be faster than it is."""
+    suffix = ".lap"
+    tunes_itself = False
+    """It has `recorder` and `tune` in place of `source` and the usual search."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self.target = name, target
@@ -85,6 +90,33 @@ class Site:
     def open(self, plan: Plan, request: DeviceRequest) -> Model:
         raise NotImplementedError
 
+    def recorder(self) -> Answer | None:
+        """What stands in for its method while the program is recorded."""
+        return None
+
+    def tune(self, request: "Request", progress: "Progress", deadline: float) -> Model:
+        """From what the recorder saw. Raises Untunable."""
+        raise NotImplementedError
+
+    def following(self, model: Model, checks: bool) -> AbstractContextManager[None]:
+        """Around a run that must go the way that the recorded one went. If it `checks`, it may raise Untunable."""
+        return nullcontext()
+
+    def forget(self) -> None:
+        """Let go of what was recorded."""
+
+    def is_lossy(self, model: Model) -> bool:
+        return model._router.plan.routes[0].recipe.lossy
+
+    def readers(self, model: Model) -> int:
+        return model._router.plan.readers
+
+    def save(self, model: Model, folder: Path) -> None:
+        model._router.plan.copy_to(folder)
+
+    def load(self, folder: Path, request: DeviceRequest) -> Model:
+        return self.open(read_plan(folder), request)
+
     def answer_with(self, models: Sequence[Model]) -> Answer:
         """A call goes to the first model that covers it, or else to the original."""
         raise NotImplementedError
@@ -102,41 +134,49 @@ class Override:
 
     def __init__(self, site: Site, answer: Answer | None = None) -> None:
         self.site, self.answer, self.__wrapped__ = site, answer, site.original
-        self._hidden = vars(site.target).get(site.method)
-        # A copy of the object must not share this, since it would answer for the original.
-        copiers = {name: getattr(type(site.target), name, None) for name in _COPIERS}
-        self._attributes = {name: partial(self._copied, copier) for name, copier in copiers.items() if copier}
-        self._attributes[site.method] = self  # type: ignore[assignment]
+        self.hidden = vars(site.target).get(site.method)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         answer = self.answer
         return answer(args, kwargs) if answer else self.__wrapped__(*args, **kwargs)
 
     def put_in(self) -> None:
-        vars(self.site.target).update(self._attributes)
+        target = self.site.target
+        vars(target)[self.site.method] = self
+        # A copy of the object must not share this, since it would answer for the original.
+        vars(target).update({name: _Copier(target, name) for name in _COPIERS if hasattr(type(target), name)})
 
     def take_out(self) -> None:
         """Where another library has wrapped it since, it stays, and only passes calls on."""
         self.answer = None
-        self.remove_from(vars(self.site.target))
-
-    def remove_from(self, attributes: dict[str, Any]) -> None:
-        for name in [name for name, ours in self._attributes.items() if attributes.get(name) is ours]:
-            del attributes[name]
-            if name == self.site.method and self._hidden is not None:
-                attributes[name] = self._hidden
-
-    def _copied(self, copier: Method) -> Any:
-        result = copier(self.site.target)
-        result = dict(result) if isinstance(result, dict) else result
-        self.remove_from(result if isinstance(result, dict) else getattr(result, "__dict__", {}))
-        return result
+        remove_overrides(vars(self.site.target), self)
 
     def __getattr__(self, name: str) -> Any:
         """Libraries look at a method's name, code and owner."""
         if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__", "__annotations__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+
+class _Copier:
+    def __init__(self, target: Any, name: str) -> None:
+        self._method = partial(getattr(type(target), name), target)
+
+    def __call__(self) -> Any:
+        result = dict(result) if isinstance(result := self._method(), dict) else result
+        remove_overrides(result if isinstance(result, dict) else getattr(result, "__dict__", {}))
+        return result
+
+
+def remove_overrides(attributes: dict[str, Any], only: Override | None = None) -> None:
+    """From an object's attributes. It may have one for `forward` and one for `generate`."""
+    for name, override in list(attributes.items()):
+        if type(override) is Override and override is (only or override):
+            del attributes[name]
+            attributes |= {} if override.hidden is None else {name: override.hidden}
+    if not any(type(each) is Override for each in attributes.values()):
+        for name in [name for name in _COPIERS if type(attributes.get(name)) is _Copier]:
+            del attributes[name]
 
 
 def override_of(site: Site) -> Override | None:

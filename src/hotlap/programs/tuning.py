@@ -60,7 +60,7 @@ class Tuner:
             tried.update(sites)
             self._progress.stage("Recording the program's calls")
             recording = Recording(sites)
-            recording.run(self._run)
+            recording.run(self._run, {site: site.recorder() for site in sites})
             jobs = [
                 Job(each.site, recording.share(each.seconds), each.calls, each, reason=each.obstacle)
                 for each in recording.kinds.values()
@@ -131,6 +131,10 @@ class Tuner:
     def _search(self, job: Job, request: Request, budget: float, started: float) -> Part:
         site, recorded = job.site, job.recorded
         assert recorded
+        if site.tunes_itself:
+            model = site.tune(request, self._progress, started + budget)
+            self._searched.add(site)
+            return Part(site, model)
         feeds = recorded.feeds
         site.check_call(recorded.kind, feeds[0])
         samples = widened(feeds, lambda feed: site.accepts(recorded.kind, feed), site.is_on_the_cpu)

@@ -15,9 +15,13 @@ def summary(report: dict[str, Any]) -> str:
         gain = text.speedup(report["speedup"], report["speedup_interval"])
         lines = [f"The program runs {gain} as fast ({times}), with an error of {text.error(report['error'])}."]
     for part in report["parts"]:
-        gain = text.speedup(part["speedup"])
+        gain = _closeness(part) if "kl" in part else text.speedup(part["speedup"])
         lines.append(f"{part['share']:6.0%}  {part['name']} ({part['model']}): {part['winner']['recipe']} {gain}")
     if not report["reason"]:
         lines += [f"{part['share']:6.0%}  {part['reason']}" for part in report["left"]]
         lines.append(f"{report['outside_share']:6.0%}  outside the models")
     return "\n".join(text.plain(line).rstrip() for line in lines)
+
+
+def _closeness(part: dict[str, Any]) -> str:
+    return f"(KL {part['kl']:.2g}; the same top token in {part['same_top_token']:.1%} of {part['predictions']})"

@@ -1,18 +1,23 @@
 """Listing and pruning the cache. Each entry is a folder in one of the cache's sections."""
 
 import json
+import os
 import re
 import shutil
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from hotlap.errors import InputError
-from hotlap.system.files import remove_abandoned
-from hotlap.system.settings import StrPath, cache_root
+from hotlap.system.files import DiskFull, read_sealed, remove_abandoned, replacing_folder, seal
+from hotlap.system.permissions import OWNER
+from hotlap.system.settings import StrPath, cache_root, make_cache_folder
 
 STUDIES = "studies"
 SECTIONS = (STUDIES, "compiled", "exports")
@@ -34,6 +39,40 @@ class Entry:
 def entry_lock(folder: Path) -> FileLock:
     """Held while an entry is written. It lies beside the folder, so that it outlives a removal."""
     return FileLock(folder.with_name(folder.name + ".lock"))
+
+
+def recall(folder: Path) -> dict[str, Any] | None:
+    """The record of an entry that is whole, which then counts as used."""
+    if record := read_sealed(folder, LABEL_FILE):
+        with suppress(OSError):
+            os.utime(folder)
+    return record
+
+
+@contextmanager
+def writing_entry(folder: Path) -> Iterator[None]:
+    try:
+        make_cache_folder(folder.parent)
+        with entry_lock(folder):
+            yield
+    except DiskFull:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"The cache {folder.parent.parent} cannot be written ({error.strerror}). "
+            "Set HOTLAP_CACHE to another folder."
+        ) from error
+
+
+def filled_entry(folder: Path, write: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    """An entry's record. If it is missing or damaged, `write` fills a folder's folders, and gives the record."""
+    if record := recall(folder):  # before the lock, which a read-only cache cannot give
+        return record
+    with writing_entry(folder):
+        if not (record := recall(folder)):
+            with replacing_folder(folder, OWNER) as scratch:
+                record = seal(scratch, LABEL_FILE, write(scratch))
+    return record
 
 
 def list_entries(cache_dir: StrPath | None = None) -> list[Entry]:

@@ -168,3 +168,25 @@ def folder_digests(root: Path, folder: str) -> dict[str, str]:
     """The digest of every file under root/folder, by its path from the root."""
     files = sorted(path for path in (root / folder).rglob("*") if path.is_file())
     return {path.relative_to(root).as_posix(): file_digest(path) for path in files}
+
+
+def _digests_below(root: Path) -> dict[str, str]:
+    folders = sorted(each.name for each in root.iterdir() if each.is_dir())
+    return {name: digest for folder in folders for name, digest in folder_digests(root, folder).items()}
+
+
+def seal(root: Path, name: str, record: dict[str, Any]) -> dict[str, Any]:
+    """Write the record with a checksum, and with the digest of each of the `files` in the folders beside it."""
+    record = {**record, "files": _digests_below(root)}
+    write_json(root / name, {**record, "checksum": json_digest(record)})
+    return record
+
+
+def read_sealed(root: Path, name: str) -> dict[str, Any] | None:
+    """None if anything is missing or has changed."""
+    try:
+        record = json.loads((root / name).read_bytes())
+        is_whole = record.pop("checksum") == json_digest(record) and record["files"] == _digests_below(root)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return record if is_whole else None

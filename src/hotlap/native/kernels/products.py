@@ -74,7 +74,9 @@ class Product(Operation):
         rows = self.tokens.batch * self.tokens.longest if self.tokens else math.prod(outer)
         taps: Taps = "none" if not self.offsets else "steps" if (steps, matrix.precision) == (1, "fp32") else "rows"
         expands = bool(matrix.grouping) and rows > _MOST_UNEXPANDED
-        form = Form(matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1, taps, matrix.grouping, expands)
+        form = Form(
+            matrix.precision, matrix.panel, columns % matrix.panel == 0, rows > 1, taps, matrix.grouping, expands
+        )
         kernel = (product_kernel, form, Epilogue.of(self.expression, self.inputs[1:], self.result))
         work, panels = rows * matrix.taps * matrix.width * columns, -(-columns // matrix.panel)
         cycles = max(rows, 2) * (units * unit_steps + 4) * panels * matrix.panel / target.lanes / 2

@@ -1,11 +1,9 @@
 """A repository's ONNX file and preprocessing, made once and kept in the cache."""
 
-import contextlib
-import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -13,16 +11,14 @@ from hotlap.errors import DeviceError, HotlapError, InputError, brief, import_ex
 from hotlap.model.dataflow import all_nodes
 from hotlap.model.hub import Repository, short_name
 from hotlap.model.onnx_file import OnnxFile, read_graph, read_onnx
-from hotlap.model.raw import preprocessing as stored
 from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.sources.hub import preprocessing as kept
 from hotlap.sources.hub.contents import Contents, read_contents
 from hotlap.sources.hub.embedding import add_embedding
-from hotlap.system.cache import LABEL_FILE, entry_lock
-from hotlap.system.files import DiskFull, file_digest, folder_digests, json_digest, replacing_folder, write_json
-from hotlap.system.permissions import OWNER
+from hotlap.system.cache import filled_entry
+from hotlap.system.files import file_digest, json_digest
 from hotlap.system.runtimes import installed_version, switch_telemetry_off
-from hotlap.system.settings import StrPath, cache_root, make_cache_folder
+from hotlap.system.settings import StrPath, cache_root
 from hotlap.version import __version__
 
 _VERSION = 1  # raise it when a conversion changes
@@ -53,24 +49,14 @@ def convert(
     versions = [__version__, *map(installed_version, ("transformers", "tokenizers", "torch", "timm"))]
     digests = {name: file_digest(path) for name, path in repository.used.items()}
     folder = root / "exports" / json_digest([_VERSION, versions, digests, contents.onnx, allow_code])[:24]
-    if found := _recall(folder):  # before the lock, which a read-only cache cannot give
-        return found
-    try:
-        make_cache_folder(folder.parent)
-        with entry_lock(folder):
-            if not _recall(folder):
-                say(f"{'Reading' if source else 'Exporting'} {short_name(model)}")
-                with replacing_folder(folder, OWNER) as scratch:
-                    _write(contents, source, scratch, allow_code)
-            found = _recall(folder)
-    except DiskFull:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"The cache {root} cannot be written ({error.strerror}). Set HOTLAP_CACHE to another folder."
-        ) from error
-    assert found
-    return found
+
+    def write(scratch: Path) -> dict[str, Any]:
+        say(f"{'Reading' if source else 'Exporting'} {short_name(model)}")
+        return _write(contents, source, scratch, allow_code)
+
+    record = filled_entry(folder, write)
+    preprocessing = Preprocessing.read(lambda name: (folder / name).read_bytes())
+    return Converted(folder / _FOLDER / record["file"], preprocessing, record["notes"])
 
 
 def _is_full_precision(path: Path) -> bool:
@@ -80,7 +66,7 @@ def _is_full_precision(path: Path) -> bool:
     return not is_half and not any(node.op_type in _QUANTISED for node in all_nodes(graph.node))
 
 
-def _write(contents: Contents, source: OnnxFile | None, folder: Path, allow_code: bool) -> None:
+def _write(contents: Contents, source: OnnxFile | None, folder: Path, allow_code: bool) -> dict[str, Any]:
     (folder / _FOLDER).mkdir()
     address, path = contents.repository.address, folder / _FOLDER / "model.onnx"
     try:
@@ -104,8 +90,7 @@ def _write(contents: Contents, source: OnnxFile | None, folder: Path, allow_code
             raise
         raise InputError(f"{address} cannot be loaded: {type(error).__name__}: {brief(error)}") from error
     preprocessing.write(folder)
-    record = {"model": short_name(address), "file": path.name, "notes": notes, "files": _digests(folder)}
-    write_json(folder / LABEL_FILE, {**record, "checksum": json_digest(record)})
+    return {"model": short_name(address), "file": path.name, "notes": notes}
 
 
 def _preprocessing_for(contents: Contents, source: OnnxFile, allow_code: bool) -> Preprocessing:
@@ -114,20 +99,3 @@ def _preprocessing_for(contents: Contents, source: OnnxFile, allow_code: bool) -
     shape = next((spec.shape for spec in source.signature.inputs if spec.name == "input_ids"), None)
     length = shape[-1] if shape and isinstance(shape[-1], int) else None
     return kept.text_preprocessing(contents, allow_code, length)[0]
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    return folder_digests(folder, _FOLDER) | folder_digests(folder, stored.FOLDER)
-
-
-def _recall(folder: Path) -> Converted | None:
-    try:
-        record = json.loads((folder / LABEL_FILE).read_bytes())
-        if record.pop("checksum") != json_digest(record) or record["files"] != _digests(folder):
-            return None
-        preprocessing = Preprocessing.read(lambda name: (folder / name).read_bytes())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(folder)
-    return Converted(folder / _FOLDER / record["file"], preprocessing, record["notes"])

@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +15,7 @@ import torch
 
 from hotlap.backends.pytorch import devices
 from hotlap.backends.request import DeviceRequest
-from hotlap.errors import CheckError, DeviceError, InputError, brief
+from hotlap.errors import CheckError, DeviceError, brief
 from hotlap.measure.exports import export_tolerance, judge_within
 from hotlap.model.onnx_file import OnnxFile, read_onnx
 from hotlap.model.pytorch.digest import calls_digest, module_digest, weights_digest
@@ -31,12 +29,12 @@ from hotlap.plans.carried_code import record_classes
 from hotlap.plans.module.eager import FORMAT_VERSION, ONNX_FILE, PROGRAM_FILE, Live
 from hotlap.sources.module.device_form import at_first_opset, for_the_device
 from hotlap.system import trust
-from hotlap.system.cache import LABEL_FILE, entry_lock
-from hotlap.system.files import DiskFull, folder_digests, json_digest, replacing_folder, write_json
+from hotlap.system.cache import LABEL_FILE, recall, writing_entry
+from hotlap.system.files import json_digest, replacing_folder, seal
 from hotlap.system.permissions import OWNER
 from hotlap.system.pinned import PinnedFiles
 from hotlap.system.runtimes import import_runtime, installed_version
-from hotlap.system.settings import cache_root, make_cache_folder
+from hotlap.system.settings import cache_root
 from hotlap.version import __version__
 
 log = logging.getLogger("hotlap")
@@ -143,21 +141,12 @@ def stage(
         versions,
     ]
     folder = cache_root(request.cache_dir) / "exports" / json_digest(key)[:24]
-    try:
-        make_cache_folder(folder.parent)
-        with entry_lock(folder):
-            if not (record := _recall(folder)) and before_export:
-                before_export(device)
-            record = record or _export(opened.name, profile, folder, wants_onnx, device != "cpu", deadline, opsets)
-            held = PinnedFiles()
-            held.hold(folder, record["files"])
-    except DiskFull:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"The cache {folder.parent.parent} cannot be written ({error.strerror}). "
-            "Set HOTLAP_CACHE to another folder."
-        ) from error
+    with writing_entry(folder):
+        if not (record := _recall(folder)) and before_export:
+            before_export(device)
+        record = record or _export(opened.name, profile, folder, wants_onnx, device != "cpu", deadline, opsets)
+        held = PinnedFiles()
+        held.hold(folder, record["files"])
     stored = Interface.from_json(record["interface"], [])
     profile = profile.narrowed(replace(profile.interface, inputs=stored.inputs, limits=stored.limits), None)
     module = opened.module.to(profile.portable.device) if profile.portable.device != profile.device else opened.module
@@ -189,19 +178,9 @@ def _has_gpu_provider() -> bool:
 
 
 def _recall(folder: Path) -> dict[str, Any] | None:
-    try:
-        record = json.loads((folder / LABEL_FILE).read_bytes())
-        if record.pop("checksum") != json_digest(record) or record["files"] != folder_digests(folder, "source"):
-            return None
-        if PROGRAM_FILE in record["files"] and not trust.is_recorded(record["files"][PROGRAM_FILE]):
-            return None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    if not (record := recall(folder)) or record["provisional"]:
         return None
-    if record["provisional"]:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(folder)
-    return record
+    return None if PROGRAM_FILE in record["files"] and not trust.is_recorded(record["files"][PROGRAM_FILE]) else record
 
 
 def _export(
@@ -247,7 +226,5 @@ def _export(
             "no_onnx": no_onnx,
             "unused_weights": [] if no_onnx else unused_weights(profile, scratch / ONNX_FILE),
             "provisional": provisional,
-            "files": folder_digests(scratch, "source"),
         }
-        write_json(scratch / LABEL_FILE, {**record, "checksum": json_digest(record)})
-    return record
+        return seal(scratch, LABEL_FILE, record)

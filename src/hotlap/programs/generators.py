@@ -1,0 +1,140 @@
+"""A transformers model inside a program, as its `generate` is called."""
+
+import inspect
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hotlap.backends.request import DeviceRequest
+from hotlap.measure.error import GUARD
+from hotlap.model.pytorch.digest import weights_digest
+from hotlap.model.pytorch.isolation import in_training_mode
+from hotlap.model.signature import Feed
+from hotlap.programs.modules import ModuleSite, special_mode
+from hotlap.programs.site import Answer, Site, Untunable, remove_overrides
+from hotlap.programs.snapshot import Snapshot
+from hotlap.sources.request import Progress, Request
+from hotlap.system.permissions import ANYONE
+
+if TYPE_CHECKING:
+    from hotlap.generation.recording import Recorded
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class GeneratorSite(Site):
+    """Only `generate` is replaced. What it calls is imported once a program calls it, since that takes seconds."""
+
+    kind, method, suffix, tunes_itself = "generator", "generate", ".generator", True
+
+    def __init__(self, name: str, target: Any) -> None:
+        super().__init__(name, target)
+        self._module = ModuleSite(name, target)
+        self._recorded: Recorded | None = None
+        self._is_following = False
+        self._found: list[Any] | None = None
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Feed]:
+        if mode := special_mode():
+            raise Untunable(f"is called {mode}")
+        return None, {}
+
+    def digest(self) -> str:
+        return weights_digest(self.target)
+
+    def settle(self) -> None:
+        self._module.settle()
+
+    def obstacle(self) -> str | None:
+        model = self.target
+        if not (inspect.ismethod(self.original) and self.original.__func__ is type(model).generate):
+            return "has a generate of its own, which a tuned model would skip"
+        if "forward" in vars(self._bare()):
+            return "has a forward of its own, which a tuned model would skip"
+        if in_training_mode(model):
+            return "is in training mode. Call eval() on it"
+        if not all(type(x) is torch.nn.Parameter and x.is_cpu and x.dtype in _FLOATS for x in model.parameters()):
+            return "has quantised weights, or is not on the CPU, where alone generation is tuned"
+        return self._module.obstacle()
+
+    def _bare(self) -> Any:
+        vars(bare := object.__new__(type(self.target))).update(vars(self.target))
+        remove_overrides(vars(bare))
+        return bare
+
+    def recorder(self) -> Answer:
+        from hotlap.generation.recording import Recorded, Recorder
+
+        recorded = self._recorded = Recorded()
+        return lambda args, kwargs: Recorder(self.target, recorded).generate(args, kwargs)
+
+    def tune(self, request: Request, progress: Progress, deadline: float) -> Any:
+        from hotlap.generation.search import tune
+        from hotlap.native.views import Unsupported
+
+        if "native" in request.without or not request.device.allows_cpu:
+            raise Untunable("generates, which only native speeds up, on the CPU")
+        if not (self._recorded and self._recorded.samples):
+            raise Untunable("generates only in ways that are not tuned, such as from embeddings or with pictures")
+        try:
+            return tune(self._bare(), list(self._recorded.samples.values()), request, progress, deadline)
+        except Unsupported as reason:
+            raise Untunable(f"generates as before, because {reason}") from None
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.save(folder)
+
+    def readers(self, model: Any) -> int:
+        return ANYONE
+
+    def load(self, folder: Path, request: DeviceRequest) -> Any:
+        from hotlap.generation.stored import Generator
+
+        return Generator.load(self._bare(), folder, request)
+
+    def is_lossy(self, model: Any) -> bool:
+        return False  # not in a way that a followed run would show
+
+    def answer_with(self, models: Sequence[Any]) -> Answer:
+        from hotlap.generation.recording import Follower
+        from hotlap.generation.serving import FastGeneration
+
+        (tuned,), original, snapshot = models, self.original, Snapshot(self.target, False)
+
+        def count(reason: str | None) -> None:
+            tuned.count(reason)
+            if reason:
+                self.warn_once("a generation is not one that native serves", reason)
+
+        def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if mode := special_mode():
+                tuned.count(f"a call {mode}")
+                return original(*args, **kwargs)
+            if not snapshot.holds():
+                tuned.count("a changed model")
+                self.warn_once("its weights, layers, hooks, attributes or training mode are not as they were tuned")
+                return original(*args, **kwargs)
+            if self._is_following and self._recorded:
+                follower = Follower(self.target, tuned.decoder, lambda _: None, self._recorded, self._found)
+                return follower.generate(args, kwargs)
+            return FastGeneration(self.target, tuned.decoder, count).generate(args, kwargs)
+
+        return answer
+
+    @contextmanager
+    def following(self, model: Any, checks: bool) -> Iterator[None]:
+        from hotlap.generation.quality import Quality
+
+        self._is_following, self._found = True, (found := list[Quality]() if checks else None)
+        try:
+            yield
+        finally:
+            self._is_following, self._found = False, None
+        if found and (kl := Quality.total(found).kl) > GUARD * (model.report["kl_limit"] + model.report["source_kl"]):
+            raise Untunable(f"has tokens whose predictions are off by {kl:.2g} nats")
+
+    def forget(self) -> None:
+        self._recorded = None
