@@ -72,7 +72,7 @@ class Bench:
         folder.mkdir()
         job = Job(path, folder, signature, samples or feeds[:1], folder / "store")
         compiling.apply(job, precision, **{"keeps_all": True, **settings})
-        results = self.runner(folder / "model.json", self.instructions, feeds, signature.output_names)
+        results = self.runner("run", folder / "model.json", self.instructions, feeds, signature.output_names)
         self.labels, self.left, self.remarks = (
             results[-1][1],
             [x["operator"] for x in job.remarks["left_to_onnxruntime"]],
@@ -96,10 +96,10 @@ class Bench:
 
 @pytest.fixture(params=[*HERE, *EMULATED])
 def everywhere(request, tmp_path):
-    runner = guarded.run if request.param in HERE else request.getfixturevalue("on_arm")
+    runner = guarded.serve if request.param in HERE else request.getfixturevalue("on_arm")
     return Bench(tmp_path, request.param, runner, itertools.count())
 
 
 @pytest.fixture
 def here(tmp_path):
-    return Bench(tmp_path, HERE[0], guarded.run, itertools.count())
+    return Bench(tmp_path, HERE[0], guarded.serve, itertools.count())

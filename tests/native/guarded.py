@@ -10,7 +10,13 @@ import numpy as np
 
 from hotlap.native import schedule, threads
 from hotlap.native.codegen.targets import INSTRUCTION_SETS
+from hotlap.native.decoder import _Stage
+from hotlap.native.key_values import CACHES, COUNTS, KeyValues, Layout
+from hotlap.native.lowering import Loader
+from hotlap.native.program import Node, Segment
 from hotlap.native.runner import NativeModel, NativeSegment, plain_array
+from hotlap.native.views import Unsupported
+from hotlap.native.weights import Arena
 
 PAGE = mmap.PAGESIZE
 
@@ -75,7 +81,35 @@ def run(path, instructions, feeds, names):
     return results
 
 
+def attend(instructions, layout, scale, steps):
+    """The last layer's attention for each step's query, key, value and bias, or None where it is handed on."""
+    settings, found = {"layer": layout[0] - 1, "is_cross": 0, "layout": layout}, []
+    biases = ["bias"] * ("bias" in steps[0])
+    nodes = [
+        Node("Remember", ["key", "value", CACHES[0], COUNTS], ["nothing"], settings),
+        Node("CachedAttention", ["query", CACHES[0], COUNTS, *biases], ["result"], settings | {"scale": scale}),
+    ]
+    segment = Segment(["tokens", "query", "key", "value", CACHES[0], COUNTS, *biases], ["result"], nodes)
+    load = Loader(None, INSTRUCTION_SETS[instructions], Arena())
+    stage, cache = (
+        _Stage(segment, mock.Mock(places={}), load, 2, []),
+        KeyValues(Layout.of(layout), len(steps[0]["key"])),
+    )
+    with mock.patch("hotlap.native.key_values.aligned_bytes", lambda size: fenced(np.full(size, 255, np.uint8), True)):
+        for number, step in enumerate(steps):
+            values = {name: fenced(x, number % 3 < 2) for name, x in step.items()}
+            try:
+                found += stage.advance(values | {"tokens": np.zeros(step["key"].shape[::2], np.int64)}, [cache, None])
+            except Unsupported:
+                found.append(None)
+    return found
+
+
+def serve(name, *arguments):
+    return globals()[name](*arguments)
+
+
 if __name__ == "__main__":
     while request := pickle.load(sys.stdin.buffer):
-        pickle.dump(run(*request), sys.stdout.buffer)
+        pickle.dump(serve(*request), sys.stdout.buffer)
         sys.stdout.flush()

@@ -178,7 +178,7 @@ def test_an_edited_program_never_crashes(tmp_path, here):
         for seed in range(300):
             program.write_text(json.dumps(edited(document, random.Random(seed))))
             try:
-                outcomes.add(here.runner(program, here.instructions, [feed], ["y"])[0][0] is None)
+                outcomes.add(here.runner("run", program, here.instructions, [feed], ["y"])[0][0] is None)
             except Exception:
                 outcomes.add("error")
     assert outcomes == {True, False, "error"}

@@ -52,13 +52,13 @@ def tune(model: Any, samples: Sequence[Sample], request: Request, progress: Prog
     progress.stage("Choosing each layer's precision")
     search = _Search(model, exact, stages, samples, request, deadline)
     precisions, decoder, quality = search.run()
-    counts = Counter(dict.fromkeys(_BYTES, 0.0))
+    counts = Counter[str]()
     for layer in search.layers:
-        counts[precisions.get(layer.name, "int16")] += layer.work
+        counts[precisions.get(layer.name, "int16")] += int(layer.work)
     report = {
         "model": type(model).__name__,
-        "winner": {"recipe": "native " + " and ".join(name for name, _ in (+counts).most_common())},
-        "weights": {name: share / counts.total() for name, share in (+counts).items()},
+        "winner": {"recipe": "native " + " and ".join(name for name, _ in counts.most_common())},
+        "weights": {name: share / counts.total() for name, share in counts.items()},
         **{"speedup": None, "error": quality.error, "tolerance": request.tolerance, "kl": quality.kl},
         **{"kl_limit": search.limit, "source_kl": search.source_kl, "predictions": quality.predictions},
         **{"same_top_token": quality.same_top / quality.predictions, "step_bytes": decoder.step_bytes},

@@ -114,11 +114,14 @@ def _destination(folder: Path) -> Path:
     for name in own:
         if name.endswith(".lap"):
             check_destination(folder / name)
-        elif others := sorted(
-            x for x in (folder / name).rglob("*.*") if x.stem not in ("generator", "model", ".DS_Store")
-        ):
-            raise InputError(f"{others[0]} would be lost. Move it, or choose another name.")
+        elif stray := _stray_file(folder / name):
+            raise InputError(f"{stray} would be lost. Move it, or choose another name.")
     return folder
+
+
+def _stray_file(generator: Path) -> Path | None:
+    own = ("generator.json", "model.json", "model.bin", ".DS_Store")
+    return next((each for each in generator.rglob("*") if each.is_file() and each.name not in own), None)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
