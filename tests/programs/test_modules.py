@@ -172,6 +172,7 @@ def test_a_second_acceleration_replaces_the_first_unless_it_fails(saved, served)
 CHANGES = {
     "in place": lambda encoder: encoder.head.bias.detach().add_(1),
     "through data": lambda encoder: encoder.head.weight.data.mul_(2),
+    "one value": lambda encoder: encoder.table.weight.data[8, :1].fill_(9),
     "other data": lambda encoder: setattr(encoder.head.weight, "data", torch.ones(3, 16)),
     "state dict": lambda encoder: encoder.load_state_dict(App(seed=1).encoder.state_dict()),
     "parameter": lambda encoder: setattr(encoder.head, "bias", nn.Parameter(torch.ones(3))),

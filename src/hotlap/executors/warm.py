@@ -8,11 +8,9 @@ only the first does, and each is used again while it lives. Those that run the m
 import contextlib
 import gc
 import importlib
-import sys
 import threading
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ import torch
 from hotlap.executors.executor import Executor
 from hotlap.hardware.cpu import cpu_info
 from hotlap.system.limits import available_memory
+from hotlap.system.objects import is_installed
 from hotlap.system.worker import Worker, WorkerError
 
 _MOST_SPARES = 6
@@ -114,8 +113,7 @@ class WarmExecutor(Executor):
 def _libraries(module: torch.nn.Module) -> list[str]:
     """The installed modules that define its layers. The caller's own files are left to the parcel."""
     names = dict.fromkeys(type(layer).__module__ for layer in module.modules())
-    files = {name: getattr(sys.modules.get(name), "__file__", None) or "" for name in names}
-    return [name for name, file in files.items() if {"site-packages", "dist-packages"} & set(Path(file).parts)]
+    return list(filter(is_installed, names))
 
 
 def _warm_up(libraries: list[str], device: str) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from hotlap.measure.difference import compare_output
 from hotlap.model.signature import is_float
+from hotlap.system.objects import slot_names
 
 _DEEPEST, _MOST_ROWS = 16, 10_000
 _SCALARS = (str, bytes, int, float, complex, np.generic)
@@ -123,10 +124,10 @@ def _parts(value: Any) -> list[tuple[Any, Any]] | None:
         return [(None, each) for each in np.ravel(value).tolist()]
     if dataclasses.is_dataclass(value):
         return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
-    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
     if type(value).__eq__ is not object.__eq__ and not hasattr(value, "__dict__"):
         return None
-    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)] or None
+    slots = ((name, getattr(value, name, None)) for name in slot_names(value))
+    return [*getattr(value, "__dict__", {}).items(), *slots] or None
 
 
 def _index_of(table: Any) -> list[tuple[Any, Any]]:

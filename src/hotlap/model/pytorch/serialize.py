@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 import psutil
 
 from hotlap.errors import import_extra
+from hotlap.system.objects import is_installed
 
 if TYPE_CHECKING:
     import cloudpickle
@@ -42,7 +43,7 @@ def _importable_as_it_is(name: str) -> bool:
     package = name.partition(".")[0]
     if file is None or package in ("__main__", "hotlap", "torch", *sys.stdlib_module_names):
         return True  # cloudpickle knows what to do with these
-    if {"site-packages", "dist-packages"} & set(Path(file).parts):
+    if is_installed(name):
         return True
     found = PathFinder.find_spec(package)
     if found is None or found.origin != getattr(sys.modules.get(package), "__file__", None):
