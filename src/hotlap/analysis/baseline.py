@@ -97,7 +97,8 @@ def _inputs(result: dict[str, Any]) -> str:
     """Without their names, which a new export may change."""
     shapes = result["shapes"].values() if isinstance(result.get("shapes"), dict) else ()
     listed = " ".join(sorted(format_shape(shape) for shape in shapes if isinstance(shape, list)))
-    return f"{'generated inputs' if result.get('generated_inputs') else 'samples'} of shape {listed}"
+    new = f" with {result['new_tokens']} new tokens" if "new_tokens" in result else ""
+    return f"{'generated inputs' if result.get('generated_inputs') else 'samples'} of shape {listed}{new}"
 
 
 def inputs_mark(calls: Samples, integer_range: tuple[int, int] | None) -> str:

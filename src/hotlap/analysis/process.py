@@ -85,6 +85,8 @@ class TimedCandidate:
             worked, began = time.process_time(), time.perf_counter()
             turn = loop(self._calls[first:] + self._calls[:first], **settings)
             turn.busy_cores = (time.process_time() - worked) / (time.perf_counter() - began)
+        if clock := self._candidate.clock:  # the untimed calls came first
+            turn.generated, clock.calls = clock.calls[-turn.latencies.count :], []
         turn.fastest_each = turn.fastest_each[-first:] + turn.fastest_each[:-first]  # back in the held order
         if self._candidate.details["device"] == "cpu":
             turn.yardstick = time_yardstick(turn.busy_cores)

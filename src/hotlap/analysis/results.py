@@ -6,6 +6,8 @@ import statistics
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from hotlap.analysis.baseline import inputs_mark, stored
 from hotlap.analysis.rounds import LEAST_ROUNDS, Lane
 from hotlap.analysis.workload import Workload
@@ -14,7 +16,8 @@ from hotlap.measure.latencies import Latencies
 from hotlap.measure.noise import NOISY_CONTENTION, NOISY_SPREAD, spread
 from hotlap.measure.ratio import LEAST_GAIN, paired_ratio
 from hotlap.measure.regression import Best, Moment
-from hotlap.model.signature import format_shape, shapes_of
+from hotlap.measure.tokens import describe_tokens
+from hotlap.model.signature import Feed, format_shape, shapes_of
 from hotlap.plans.plan import this_machine
 from hotlap.system.limits import total_memory
 from hotlap.system.runtimes import installed_version
@@ -45,7 +48,7 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
     facts, on_schedule = lane.facts, bool(found or load.rate)
     chip = chip_for(facts["device"])
     shapes = Counter(tuple(shapes_of(feed).items()) for feed in lane.calls.feeds[:1000]).most_common(1)[0][0]
-    seconds = {"mean": latencies.mean, **latencies.percentiles(), "min": latencies.fastest, "max": latencies.slowest}
+    load_seconds = facts.get("loaded_in") if lane.model.in_process else facts["load_seconds"]
     # On a schedule the rounds differ by their queues, which is no fault of the machine's.
     noise = {"spread": None if on_schedule else spread(medians), "other_load": lane.contention.share}
     result = {
@@ -62,9 +65,9 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "rate_per_s": found.rate if found else load.rate,
         "warmup_runs": load.warmup_runs,
         "inferences": latencies.count,
-        "load_ms": None if lane.model.in_process else facts["load_seconds"] * 1e3,
+        "load_ms": load_seconds and load_seconds * 1e3,
         "first_call_ms": lane.first_call * 1e3,
-        "latency_ms": {name: value and value * 1e3 for name, value in seconds.items()},
+        "latency_ms": latencies.in_milliseconds(),
         "throughput_per_s": throughput,
         "samples_per_s": load.batch and throughput * load.batch,
         "host_memory_bytes": facts["peak_memory"],
@@ -78,6 +81,8 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         "histogram_ms": [[centre * 1e3, count] for centre, count in latencies.histogram(_BINS)],
         "notes": [*lane.calls.notes, *facts["notes"]],
     }
+    if generated := [call for turn in lane.turns for call in turn.generated]:
+        result |= {"prompt_tokens": _prompt_tokens(lane.held), **describe_tokens(generated)}
     if lane.model.in_process:
         result["notes"].append("It ran in the caller's process, whose memory is counted too.")
     if load.rate:
@@ -91,6 +96,14 @@ def _describe(lane: Lane, load: Workload, pmode: str | None) -> dict[str, Any]:
         result["max_rate_per_s"] = found and found.rate
         result["rates_tried"] = [{"rate_per_s": t.rate, "held": t.held} for t in lane.rate_trials]
     return result
+
+
+def _prompt_tokens(feeds: list[Feed]) -> int | None:
+    """The mean for a row, without padding. Sound has none."""
+    if "input_ids" not in feeds[0]:
+        return None
+    masks = (feed.get("attention_mask", np.ones_like(feed["input_ids"])) for feed in feeds)
+    return round(statistics.fmean(mask.sum() / len(mask) for mask in masks))
 
 
 def _thirds(lane: Lane) -> list[Latencies]:

@@ -116,7 +116,8 @@ def _started(lane: Lane, load: Workload, *, alone: bool) -> Iterator[CandidatePr
         ):
             lane.device_memory = max(lane.device_memory or 0, now - then)
 
-    with CandidateProcess(lane.model.name, opener, lane.model.in_process, lane.calls.layout == "generated") as running:
+    takes_shapes = lane.calls.layout == "generated" and lane.model.kind != "generating model"
+    with CandidateProcess(lane.model.name, opener, lane.model.in_process, takes_shapes) as running:
         first_call, quickest = running.call("warm_up", feeds, load.warmup_runs)
         if not lane.processes:
             lane.facts, lane.first_call, lane.quickest_call = running.call("facts"), first_call, quickest

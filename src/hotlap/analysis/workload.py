@@ -7,7 +7,7 @@ from typing import Any
 
 from hotlap.errors import InputError
 
-DEFAULT_INFERENCES = 100
+DEFAULT_INFERENCES, DEFAULT_WARMUP_RUNS = 100, 10
 MAX_THREADS = 1024
 MAX_CALLS = 10**10
 MAX_SECONDS = 7 * 24 * 3600
@@ -16,7 +16,7 @@ MAX_SECONDS = 7 * 24 * 3600
 @dataclass(frozen=True)
 class Workload:
     inferences: int | None = None
-    warmup_runs: int = 10
+    warmup_runs: int = DEFAULT_WARMUP_RUNS
     threads: int = 1
     batch: int | None = None
     duration: float | None = None

@@ -11,7 +11,8 @@ from typing import Any
 from hotlap.analysis import baseline as baselines
 from hotlap.analysis.results import describe_lanes, describe_machine
 from hotlap.analysis.rounds import Lane, run_rounds
-from hotlap.analysis.workload import Workload, check_whole, is_number
+from hotlap.analysis.workload import DEFAULT_WARMUP_RUNS, Workload, check_whole, is_number
+from hotlap.api import bench_generation as generation
 from hotlap.backends.request import DeviceRequest, device_request
 from hotlap.errors import InputError
 from hotlap.hardware.power import POWER_MODES, power_mode
@@ -70,12 +71,15 @@ def bench(
     batch: int | Sequence[int] | None = None,
     threads: int | Sequence[int] = 1,
     inferences: int | None = None,
-    warmup_runs: int = 10,
+    warmup_runs: int | None = None,
     duration: float | None = None,
     rate: float | None = None,
     max_latency: float | None = None,
     lowest_int_value: int | None = None,
     highest_int_value: int | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    plans: StrPath | None = None,
     baseline: StrPath | None = None,
     threshold: float = 0.1,
     html: StrPath | None = None,
@@ -103,12 +107,18 @@ def bench(
 ) -> Benchmark:
     """Time a model, or race a list of models or devices. A list for `batch` or `threads` is swept.
 
-    A regression from `baseline` raises nothing: read `passed`. docs/reference.md describes every argument.
+    A model of transformers that generates is timed through `generate`. A regression from `baseline` raises nothing:
+    read `passed`. docs/reference.md describes every argument.
     """
     asked = dict(locals())
     remote = Remote.among(asked)
     if not (is_number(threshold) and 0 <= threshold <= 1):
         raise InputError(f"--threshold is a share from 0 to 1, such as 0.1 for 10%, not {threshold!r}.")
+    models = _listed(model, "model")
+    if generating := generation.times_generation(models, asked):
+        inferences = generation.INFERENCES if inferences is None and duration is None else inferences
+    if warmup_runs is None:
+        warmup_runs = asked["warmup_runs"] = generation.WARMUP_RUNS if generating else DEFAULT_WARMUP_RUNS
     integers = _integer_range(lowest_int_value, highest_int_value, samples)
     loads = [
         Workload(inferences, warmup_runs, callers, rows, duration, rate, max_latency, integers)
@@ -116,13 +126,14 @@ def bench(
     ]
     where = device_request(asked, device="auto", pmode=None, vai_config=None)
     devices = _listed(device, "device")
-    models = _listed(model, "model")
     if len(models) * len(devices) * len(loads) > _MOST_RESULTS:
         raise InputError(f"That is over {_MOST_RESULTS} combinations of model, device, batch and threads. Give fewer.")
     inputs = InputRequest(samples, shapes, None, integers, to_inputs, columns)
     pages = [destinations.check(file, suffix) if file else None for file, suffix in ((html, ".html"), (csv, ".csv"))]
 
     def opened() -> list[Source]:
+        if generating:
+            return generation.open_generating(models, asked)
         return [source.fetched(where, say) for source in open_sources(models, weights, allow_pickle)]
 
     say = progress or (lambda _: None)
@@ -138,7 +149,8 @@ def bench(
     machine = describe_machine()
     earlier = _read_baseline(baseline, machine, loads)
     named = opened()
-    calls = {rows: _calls(named, replace(inputs, batch=rows)) for rows in dict.fromkeys(load.batch for load in loads)}
+    read = partial(generation.prompts_for, count=loads[0].count) if generating else _calls
+    calls = {rows: read(named, replace(inputs, batch=rows)) for rows in dict.fromkeys(load.batch for load in loads)}
 
     results = []
     with power_mode(pmode) if any(map(_may_be_npu, requests)) else contextlib.nullcontext() as mode:

@@ -27,9 +27,11 @@ def bench(
         list[str] | None, flags.device("auto, cpu, gpu, igpu, npu, cuda:1, ... Repeat it to race.")
     ] = None,
     inferences: Annotated[
-        int | None, typer.Option(metavar="N", help="Timed calls, over all callers.  [default: 100]")
+        int | None, typer.Option(metavar="N", help="Timed calls, over all callers.  [default: 100; 10 to generate]")
     ] = None,
-    warmup_runs: Annotated[int, typer.Option(metavar="N", help="Untimed calls before them.")] = 10,
+    warmup_runs: Annotated[
+        int | None, typer.Option(metavar="N", help="Untimed calls before them.  [default: 10; 2 to generate]")
+    ] = None,
     duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Time for this long instead.")] = None,
     threads: Annotated[
         list[str] | None, typer.Option(metavar="N[,N]", help="Concurrent callers; several are swept.  [default: 1]")
@@ -43,6 +45,15 @@ def bench(
     ] = None,
     lowest_int_value: Annotated[int | None, typer.Option(metavar="N", help="The least generated integer.")] = None,
     highest_int_value: Annotated[int | None, typer.Option(metavar="N", help="The greatest generated integer.")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="A generated prompt's length.  [default: 128]")
+    ] = None,
+    new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens to generate in a call.  [default: 64]")
+    ] = None,
+    plans: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For a model that generates: what hotlap.accelerate saved.")
+    ] = None,
     baseline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An earlier --json. Exit 1 on a regression from it.")
     ] = None,
@@ -54,7 +65,7 @@ def bench(
     verbose: VerboseFlag = False,
     **shared: Any,
 ) -> None:
-    """Measure latency, throughput, memory and energy, or race several models or devices."""
+    """Measure latency, throughput, tokens a second, memory and energy, or race several models or devices."""
     with command(as_json, verbose) as outcome:
         from contextlib import redirect_stdout
 
@@ -82,6 +93,9 @@ def bench(
                 max_latency=max_latency,
                 lowest_int_value=lowest_int_value,
                 highest_int_value=highest_int_value,
+                prompt_tokens=prompt_tokens,
+                new_tokens=new_tokens,
+                plans=plans,
                 baseline=baseline,
                 threshold=threshold,
                 html=html,

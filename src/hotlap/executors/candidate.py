@@ -8,11 +8,15 @@ from typing import Any
 from hotlap.backends.onnxruntime_session import plain_message
 from hotlap.errors import InputError
 from hotlap.measure.timing import Call, peak_memory, take_turn, wait_until_quiet
+from hotlap.measure.tokens import TokenClock
 from hotlap.model.samples import byte_size
 from hotlap.model.signature import Feed
 
 
 class Candidate:
+    clock: TokenClock | None = None
+    """Only a model that generates has one."""
+
     def __init__(
         self,
         answer: Callable[[Feed], list[Any]],

@@ -59,6 +59,10 @@ class Latencies:
             for name, quantile in PERCENTILES.items()
         }
 
+    def in_milliseconds(self) -> dict[str, float | None]:
+        seconds = {"mean": self.mean, **self.percentiles(), "min": self.fastest, "max": self.slowest}
+        return {name: value and value * 1e3 for name, value in seconds.items()}
+
     def histogram(self, bins: int) -> list[tuple[float, int]]:
         """The centre and count of each bin that holds a call. Bins have equal widths on a log scale."""
         values, counts = self._sorted()

@@ -16,6 +16,7 @@ import numpy as np
 
 from hotlap.measure.latencies import Latencies
 from hotlap.measure.timing import Call
+from hotlap.measure.tokens import Generated
 
 _CHUNK = 1 << 16
 _WAKE_EARLY = 1e-3  # a sleep can overshoot by about this much, which is not the model's time
@@ -43,6 +44,8 @@ class Turn:
     busy_cores: float = 0.0
     yardstick: float | None = None
     """Its seconds just after the turn."""
+    generated: list[Generated] = field(default_factory=list)
+    """For each timed call of a model that generates."""
 
 
 def closed_loop(

@@ -72,6 +72,15 @@ def short_name(model: str) -> str:
     return found["name"].rpartition("/")[2] if found else Path(os.path.abspath(Path(model).expanduser())).name  # noqa: PTH100
 
 
+def read_config(model: str) -> dict[str, Any]:
+    """A repository's config.json, without listing its files."""
+    from hotlap.model.tables.formats import read_json
+
+    found = _REPOSITORY.fullmatch(model)
+    config = read_json(_fetch(found["name"], CONFIG, found["revision"]) if found else Path(model).expanduser() / CONFIG)
+    return config if isinstance(config, dict) else {}
+
+
 class Repository:
     """One revision's files, each fetched when it is first asked for."""
 

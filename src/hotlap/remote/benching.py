@@ -20,7 +20,10 @@ Measured = tuple[list[dict[str, Any]], dict[str, Any]]
 """A `Benchmark`'s results and machine."""
 _SECONDS = 3600
 _FOR_THE_HOST = {"model", "samples", "columns", "to_inputs", "weights", "allow_pickle", "html", "csv", "progress"} | {
-    *KEYWORDS
+    *KEYWORDS,
+    "prompt_tokens",
+    "new_tokens",
+    "plans",
 }
 
 

@@ -38,8 +38,20 @@ def per_second(value: float) -> str:
     return f"{value:,.0f}/s" if value >= 99.95 else f"{value:.3g}/s"
 
 
-def typical_latency(result: Result) -> float:
-    return result["latency_ms"]["p50"] or result["latency_ms"]["mean"]
+def typical_latency(result: Result, key: str = "latency_ms") -> float:
+    return result[key]["p50"] or result[key]["mean"]
+
+
+def first_token(result: Result) -> str:
+    return text.duration(typical_latency(result, "first_token_ms")) if "first_token_ms" in result else ""
+
+
+def token_rate(result: Result) -> str:
+    return per_second(result["tokens_per_s"]) if result.get("tokens_per_s") else ""
+
+
+def token_rate_range(result: Result) -> str:
+    return " to ".join(map(per_second, result.get("tokens_per_s_range") or ()))
 
 
 def energy(result: Result) -> str:
@@ -77,8 +89,15 @@ def verdict(results: list[Result]) -> str:
         (result,) = results
         measure = "median" if result["latency_ms"]["p50"] else "mean"
         speed = f"{text.duration(typical_latency(result))} a call ({measure}), {per_second(result['throughput_per_s'])}"
+        if first_token(result):
+            rate = f", then {token_rate(result).replace('/s', ' tokens/s')}" * bool(token_rate(result))
+            call = text.duration(typical_latency(result))
+            speed = f"{first_token(result)} to the first token{rate}; {call} a call ({measure})"
         return f"{result['model']} on {place(result)}: {speed}."
     if sum("speedup" not in result for result in results) > 1:
+        if token_rate(results[0]):
+            label, best = max(named, key=lambda pair: pair[1]["tokens_per_s"] or 0)
+            return f"Most tokens: {label}, with {token_rate(best)} after {first_token(best)} to the first."
         label, best = max(named, key=lambda pair: pair[1]["samples_per_s"] or pair[1]["throughput_per_s"])
         rate = per_second(best["samples_per_s"] or best["throughput_per_s"])
         unit = "samples" if best["samples_per_s"] else "calls"
@@ -157,7 +176,8 @@ def remarks(results: list[Result]) -> list[str]:
     def of(result: Result) -> list[str]:
         lines = []
         withheld = next((name for name in ("p50", "p90", "p95", "p99") if result["latency_ms"][name] is None), None)
-        if withheld and not result.get("only_totals"):  # some runners on a device log no single call's time
+        # Some runners on a device log no single call's time, and generating is too slow to expect a tail of.
+        if withheld and not result.get("only_totals") and (withheld == "p50" or not first_token(result)):
             lines.append(f"Too few calls for {withheld}, which needs {calls_needed(PERCENTILES[withheld]):,}.")
         if (change := result.get("baseline")) and not (change["regressed"] or change["inconclusive"]):
             within = ", which is under a microsecond" * (change["change"] > change["threshold"])
@@ -182,7 +202,8 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Calls", f"{calls}, after {result['warmup_runs']:,} to warm up"),
         ("Load", text.duration(result["load_ms"]) or (NOT_AVAILABLE if "target" in result else "loaded already")),
         ("First call", text.duration(result["first_call_ms"]) or NOT_AVAILABLE),
-        ("Latency", "  ".join(f"{name} {text.duration(ms)}" for name, ms in result["latency_ms"].items() if ms)),
+        *_token_facts(result),
+        ("Whole call" if first_token(result) else "Latency", _percentiles(result["latency_ms"])),
         ("Throughput", per_second(result["throughput_per_s"]) + samples),
         ("Host memory", text.size(result["host_memory_bytes"]) or NOT_AVAILABLE),
         ("Device memory", text.size(result["device_memory_bytes"]) or NOT_AVAILABLE),
@@ -190,19 +211,38 @@ def facts(result: Result) -> list[tuple[str, str]]:
     ]
 
 
+def _percentiles(times: dict[str, float | None]) -> str:
+    return "  ".join(f"{name} {text.duration(ms)}" for name, ms in times.items() if ms)
+
+
+def _token_facts(result: Result) -> list[tuple[str, str]]:
+    if not first_token(result):
+        return []
+    prompt = f", after a prompt of {result['prompt_tokens']:,}" if result["prompt_tokens"] else ""
+    rows = [
+        ("Tokens", f"{result['new_tokens']:,} new{prompt}"),
+        ("First token", _percentiles(result["first_token_ms"])),
+    ]
+    return rows + [("Later tokens", f"{token_rate(result)} (from {token_rate_range(result)})")] * bool(
+        token_rate(result)
+    )
+
+
 def common_facts(results: list[Result]) -> list[tuple[str, str]]:
     """The inputs and the load, where all results had the same."""
     first, *others = map(facts, results)
-    return [row for row in first if row[0] in ("Inputs", "Calls") and all(row in rows for rows in others)]
+    return [row for row in first if row[0] in ("Inputs", "Calls", "Tokens") and all(row in rows for rows in others)]
 
 
 def columns(results: list[Result]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Several results' speeds, and their other costs. A title that ends in > is a number's."""
     speeds = {
         "Model": labels(results),
+        "First token>": list(map(first_token, results)),
+        "Tokens>": list(map(token_rate, results)),
         **{
             f"{name}>": [text.duration(result["latency_ms"][name]) or WITHHELD for result in results]
-            for name in ("mean", "p50", "p90", "p99")
+            for name in (("min", "p50", "max") if first_token(results[0]) else ("mean", "p50", "p90", "p99"))
         },
         "Calls>": [per_second(result["throughput_per_s"]) for result in results],
         "Samples>": [per_second(result["samples_per_s"]) if result["samples_per_s"] else "" for result in results],

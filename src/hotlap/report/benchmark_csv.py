@@ -41,6 +41,17 @@ def _row(result: Result, machine: dict[str, Any]) -> dict[str, Any]:
         "regressed": result.get("baseline", {}).get("regressed"),
         "device_name": result["device_name"] or machine["cpu"],
         "inconclusive": result.get("baseline", {}).get("inconclusive"),
+        **(_token_cells(result) if "first_token_ms" in result else {}),
+    }
+
+
+def _token_cells(result: Result) -> dict[str, Any]:
+    least, most = result["tokens_per_s_range"] or (None, None)
+    return {
+        **{key: result[key] for key in ("prompt_tokens", "new_tokens", "tokens_per_s")},
+        "tokens_per_s_min": least,
+        "tokens_per_s_max": most,
+        **{f"first_token_{name}_ms": value for name, value in result["first_token_ms"].items()},
     }
 
 

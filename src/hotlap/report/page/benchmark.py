@@ -47,12 +47,24 @@ def benchmark_page(document: dict[str, Any]) -> str:
 def _tiles(result: dict[str, Any]) -> Markup:
     latency = result["latency_ms"]
     tail = next((name for name in ("p99", "p95", "p90") if latency[name]), "max")
+    memory = ("Host memory", text.size(result["host_memory_bytes"]) or words.WITHHELD, "at its peak")
+    if words.first_token(result):
+        return tiles(
+            ("First token", words.first_token(result), _extremes(result["first_token_ms"])),
+            ("Later tokens", words.token_rate(result) or words.WITHHELD, words.token_rate_range(result)),
+            ("Whole call", text.duration(words.typical_latency(result)), _extremes(latency)),
+            memory,
+        )
     return tiles(
         ("Median" if latency["p50"] else "Mean", text.duration(words.typical_latency(result)), "a call"),
         (tail, text.duration(latency[tail]) or words.WITHHELD, f"of {result['inferences']:,} calls"),
         ("Throughput", words.per_second(result["throughput_per_s"]), f"from {result['threads']} thread(s)"),
-        ("Host memory", text.size(result["host_memory_bytes"]) or words.WITHHELD, "at its peak"),
+        memory,
     )
+
+
+def _extremes(times: dict[str, float]) -> str:
+    return f"{text.duration(times['min'])} to {text.duration(times['max'])}"
 
 
 def _spread(label: str, result: dict[str, Any]) -> Spread:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hotlap.errors import InputError
@@ -59,16 +59,16 @@ def read_contents(repository: Repository, allow_pickle: bool, allow_code: bool) 
     parts = {} if processor else repository.document("processor_config.json")
     processor = processor or parts.get("image_processor") or parts.get("feature_extractor") or {}
     embedding, architecture = read_embedding(repository, allow_pickle), architecture_of(config)
-    is_bare_pair = config.get("is_encoder_decoder") and re.search(r"(?<!Encoder)Model$", architecture)
-    if not embedding and (_GENERATES.search(architecture) or is_bare_pair):
+    if not embedding and is_generating(config):
         raise InputError(
-            f"{address} is a {architecture}, which generates its answer step by step, and hotlap cannot serve that "
-            "yet. It takes encoders and classifiers of text, pictures and sound. One step's own ONNX file can be tuned."
+            f"{address} is a {architecture}, which generates its answer step by step, so it has no plan of its own. "
+            "Load it with transformers, and speed it up with hotlap.accelerate: see docs/generation.md. "
+            "`hotlap bench` times it by this name."
         )
     if "text_config" in config and {"vision_config", "audio_config"} & config.keys():
         raise InputError(f"{address} takes two kinds of input at once. Tune one of its halves, as a module.")
     kind = "sound" if "sampling_rate" in processor else "pictures" if processor or _is_timm(config) else "text"
-    if kind == "text" and not [repository.path(name) for name in repository.names if _OF_A_TOKENIZER.fullmatch(name)]:
+    if kind == "text" and not has_tokenizer(repository):
         raise InputError(f"{address} has no tokenizer or processor. Save that beside the model, with save_pretrained.")
     onnx = None if _is_timm(config) else _own_onnx(repository)
     if onnx and _has_newer_weights(repository, onnx):
@@ -78,6 +78,14 @@ def read_contents(repository: Repository, allow_pickle: bool, allow_code: bool) 
         for name in files_named_by(repository.path(onnx), onnx):
             repository.path(name)
         return Contents(repository, config, kind, processor, embedding, onnx, [], runs_code=False)
+    return replace(
+        read_weights(repository, allow_pickle, allow_code), kind=kind, processor=processor, embedding=embedding
+    )
+
+
+def read_weights(repository: Repository, allow_pickle: bool, allow_code: bool) -> Contents:
+    """Only what loading the model itself takes."""
+    config, address = repository.document(CONFIG), repository.address
     if (runs_code := "auto_map" in config) and not allow_code:
         raise InputError(
             f"{address} is defined by its own Python code, which hotlap runs only if asked. "
@@ -88,7 +96,20 @@ def read_contents(repository: Repository, allow_pickle: bool, allow_code: bool) 
     weights = _weights(repository, allow_pickle)
     for name in (*weights, *(name for name in repository.names if runs_code and name.endswith(".py"))):
         repository.path(name)
-    return Contents(repository, config, kind, processor, embedding, None, weights, runs_code)
+    if "generation_config.json" in repository.names and is_generating(config):
+        repository.path("generation_config.json")
+    return Contents(repository, config, "text", {}, None, None, weights, runs_code)
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    """Its files are fetched."""
+    return bool([repository.path(name) for name in repository.names if _OF_A_TOKENIZER.fullmatch(name)])
+
+
+def is_generating(config: dict[str, Any]) -> bool:
+    architecture = architecture_of(config)
+    is_bare_pair = config.get("is_encoder_decoder") and re.search(r"(?<!Encoder)Model$", architecture)
+    return bool(_GENERATES.search(architecture) or is_bare_pair)
 
 
 def architecture_of(config: dict[str, Any]) -> str:

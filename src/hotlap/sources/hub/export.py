@@ -15,9 +15,10 @@ from hotlap.model.pytorch.interface import Call
 from hotlap.model.pytorch.isolation import hushed, random_state_kept
 from hotlap.model.pytorch.profile import profile_module
 from hotlap.model.raw.preprocessing import Preprocessing
-from hotlap.model.signature import Signature, ValueSpec, quoted
+from hotlap.model.signature import Signature, ValueSpec
 from hotlap.sources.hub import preprocessing as kept
 from hotlap.sources.hub.contents import Contents, architecture_of
+from hotlap.sources.hub.pretrained import load_pretrained, partly_random
 
 
 class _ByName(torch.nn.Module):
@@ -80,28 +81,9 @@ def _transformers_model(contents: Contents, allow_code: bool) -> tuple[torch.nn.
     kind = getattr(transformers, name, None)
     if kind is None or not (name.startswith("AutoModel") or hasattr(kind, "base_model_prefix")):
         raise InputError(f"{address} is a {name}, which transformers {transformers.__version__} does not have.")
-    # Either would have transformers open other files than those that were looked at.
-    if steering := sorted({"transformers_weights", "gguf_file"} & contents.config.keys()):
-        raise InputError(f"{address} sets {steering[0]} in its config.json, which hotlap does not follow.")
-    if "adapter_config.json" in contents.repository.names:
-        raise InputError(f"{address} holds an adapter. Merge it into its model, and save that.")
-    model, loading = kind.from_pretrained(
-        contents.repository.folder,
-        local_files_only=True,
-        trust_remote_code=contents.runs_code and allow_code,
-        use_safetensors=not contents.is_pickled,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # to name them below
-    )
+    model, lacks_pooler = load_pretrained(kind, contents, allow_code, dtype=torch.float32, attn_implementation="eager")
     model.config.use_cache = False
-    unset = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}
-    of_the_pooler = {key for key in unset if key.startswith("pooler.")} if model.base_model is model else set()
-    # The second is read only in training.
-    if random := sorted(key for key in unset - of_the_pooler if not key.endswith("masked_spec_embed")):
-        raise _partly_random(contents, type(model).__name__, random)
-    return model, ("pooler_output",) if of_the_pooler or contents.embedding else ()
+    return model, ("pooler_output",) if lacks_pooler or contents.embedding else ()
 
 
 def _timm_model(contents: Contents) -> torch.nn.Module:
@@ -113,16 +95,9 @@ def _timm_model(contents: Contents) -> torch.nn.Module:
     own = model.state_dict()
     fitting = {key: value for key, value in state.items() if key in own and own[key].shape == value.shape}
     if random := [key for key in model.load_state_dict(fitting, strict=False).missing_keys if "num_batches" not in key]:
-        raise _partly_random(contents, contents.config["architecture"], random)
+        raise partly_random(contents, contents.config["architecture"], random)
     return model.float().eval()
 
 
 def _safetensors(file: Path) -> dict[str, torch.Tensor]:
     return import_extra("safetensors.torch", "torch").load_file(file)
-
-
-def _partly_random(contents: Contents, architecture: str, names: list[str]) -> InputError:
-    return InputError(
-        f"The weights of {contents.repository.address} do not fill a {architecture}, which would leave "
-        f"{quoted(names)} random. Check its config.json, or train the model first."
-    )
