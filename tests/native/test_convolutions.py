@@ -333,7 +333,7 @@ def test_bands_of_a_picture_one_pixel_wide(here):
 def test_random_networks_in_a_shared_workspace(here, precision):
     """Guard pages give each tensor memory of its own, and so show nothing of results that take an operand's."""
 
-    def run(path, instructions, feeds, names):
+    def run(_, path, instructions, feeds, names):
         model = NativeModel(path, INSTRUCTION_SETS[instructions], 2)
         return [([*map(model.run(feed).get, names)], []) for feed in feeds]
 

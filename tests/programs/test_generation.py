@@ -41,7 +41,7 @@ FAMILIES = {
         WORDS | WHISPER | {"decoder_start_token_id": 1, "begin_suppress_tokens": None},
     ),
 }
-EXACT = 3e-4  # only int16 keeps it, so that tokens can be compared
+EXACT = 1e-4  # so that near ties are too rare to meet, and tokens can be compared
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 
 
@@ -74,7 +74,8 @@ def accelerated(model, cache, count=4, tokens=6, settings=None, **options):
         time.sleep(0.002 * (self is model.get_output_embeddings()))
         return torch.nn.functional.linear(*args, self.weight, self.bias)
 
-    with mock.patch.object(torch.nn.Linear, "forward", slowly):
+    no_layers = mock.patch("hotlap.programs.tuning.Tuner._has_worthwhile_layers", return_value=False)
+    with mock.patch.object(torch.nn.Linear, "forward", slowly), no_layers:
         return hotlap.accelerate(model, run, cache_dir=cache, **options)
 
 
@@ -131,7 +132,7 @@ def pairs(exports):
     def pair(family):
         if family not in made:
             result = accelerated(model := build(family), exports, tolerance=EXACT)
-            assert [part["winner"]["recipe"][:6] for part in result.report["parts"]] == ["native"], result
+            assert ["kl" in part for part in result.report["parts"]] == [True], result
             made[family] = Pair(model, build(family), result)
         return made[family]
 
@@ -330,11 +331,8 @@ def test_a_fault_that_only_the_programs_own_calls_show_is_caught(exports):
 @pytest.mark.slow
 def test_positions_that_are_scaled_with_the_length_are_not_tuned(exports):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    result = accelerated(
-        model := build("llama", rope_parameters=rope), exports, budget=60, without=("pytorch", "openvino", "providers")
-    )
-    assert "generate" not in vars(model)
-    assert any("cannot be exported" in row["reason"] for row in result.report["left"]) or result.report["parts"]
+    result = accelerated(model := build("llama", rope_parameters=rope), exports)
+    assert "generate" not in vars(model) and "cannot be exported" in result.report["reason"]
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from hotlap.system.permissions import ANYONE
 if TYPE_CHECKING:
     from hotlap.generation.recording import Recorded
 
+_SETTINGS = "generation_config"  # transformers reads them, and no step does
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -102,7 +103,7 @@ class GeneratorSite(Site):
         from hotlap.generation.recording import Follower
         from hotlap.generation.serving import FastGeneration
 
-        (tuned,), original, snapshot = models, self.original, Snapshot(self.target, False)
+        (tuned,), original, snapshot = models, self.original, Snapshot(self.target, False, _SETTINGS)
 
         def count(reason: str | None) -> None:
             tuned.count(reason)

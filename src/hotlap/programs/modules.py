@@ -14,6 +14,7 @@ from torch.nn.modules import module as every_module
 from hotlap.backends.request import DeviceRequest
 from hotlap.model.pytorch.eager import are_equal
 from hotlap.model.pytorch.examples import try_call
+from hotlap.model.pytorch.holdings import HOOKS
 from hotlap.model.pytorch.interface import Arguments, Call, Tensors, forward_signature
 from hotlap.model.pytorch.isolation import device_of, draws_undone, in_training_mode, private_copy
 from hotlap.model.pytorch.loading import Opened
@@ -25,7 +26,7 @@ from hotlap.plans.model import Model
 from hotlap.plans.module.drop_in import needs_gradients
 from hotlap.plans.plan import Plan
 from hotlap.programs.site import Answer, Site, Untunable, remove_overrides
-from hotlap.programs.snapshot import HOOKS, Snapshot, is_models_own
+from hotlap.programs.snapshot import Snapshot, is_models_own
 from hotlap.sources.source import Source
 
 _MOST_KINDS = 16

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from hotlap.model.pytorch.fingerprint import packages_of
-from hotlap.model.pytorch.holdings import HOOKS, Holdings
+from hotlap.model.pytorch.holdings import Holdings
 from hotlap.model.pytorch.writes import WriteWatch, address_of
 from hotlap.programs.site import Override
 from hotlap.system.objects import is_installed
-
-__all__ = ["HOOKS", "Snapshot", "is_models_own"]
 
 _MISSING = object()
 _version = operator.attrgetter("_version")
@@ -28,9 +26,9 @@ def is_models_own(hook: Any, module: torch.nn.Module) -> bool:
 class Snapshot:
     """Its layers, weights, hooks, attributes and globals. Its own hooks run around `forward`, so may change."""
 
-    def __init__(self, module: torch.nn.Module, may_train: bool = True) -> None:
+    def __init__(self, module: torch.nn.Module, may_train: bool = True, ignored: str | None = None) -> None:
         """Unless it `may_train`, it holds only in eval mode."""
-        self._module, self._held = module, Holdings(module, Override)
+        self._module, self._held = module, Holdings(module, Override, ignored)
         self.tensors, self._tables = self._held.tensors, self._held.tables
         self._copies, self._large_copies = _copies(self._tables), _copies(self._held.large_and_read)
         self._follow_eval = {id(vars(layer)) for layer in module.modules()}
@@ -70,7 +68,7 @@ class Snapshot:
 
     def _may_stay(self, table: Any, copy: dict[Any, Any], key: Any, in_its_own_call: bool) -> bool:
         now, then = table.get(key, _MISSING), copy.get(key, _MISSING)
-        if _is_same(now, then):
+        if _is_same(now, then) or (key is not None and key == self._held.ignored):
             return True
         if id(table) in self._held.hooks:
             return is_models_own(now, self._module)

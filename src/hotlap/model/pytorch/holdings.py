@@ -29,8 +29,8 @@ _UNNAMED = ("call", "getattr", "getattribute", "getitem", "iter", "len", "contai
 
 
 class Holdings:
-    def __init__(self, module: torch.nn.Module, stand_in: type) -> None:
-        """Of a `stand_in` for a method, only what it wraps counts."""
+    def __init__(self, module: torch.nn.Module, stand_in: type, ignored: str | None) -> None:
+        """Of a `stand_in` for a method, only what it wraps counts. A layer's attribute may be `ignored`."""
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.tables: list[Any] = []
@@ -44,6 +44,7 @@ class Holdings:
         """Of slots, globals and the like."""
         self._module, self._stand_in, self._seen = module, stand_in, dict[int, Any]()
         self._classes: set[type] = set()
+        self.ignored = ignored
         classes: set[Any] = {type(layer) for layer in module.modules()}
         self._named_by_methods = frozenset().union(*map(_named_by_methods, classes))
         self._named_in_calls = {_ALWAYS, *(f"__{name}__" for name in _UNNAMED)}
@@ -110,7 +111,7 @@ class Holdings:
 
     def _visit_layer(self, layer: torch.nn.Module) -> None:
         for name, value in list(self._attributes(layer).items()):
-            if name in _BOOKKEEPING or (layer is self._module and name in HOOKS):
+            if name in _BOOKKEEPING or name == self.ignored or (layer is self._module and name in HOOKS):
                 continue
             if name in _LAYERS_OWN and isinstance(value, dict):
                 self.tables.append(value)
