@@ -22,7 +22,7 @@ from hotlap.cli.app import app
 
 NEEDS_MORE_THAN_A_CPU = re.compile(r"--on |\bon=|--device (?!cpu)|kernels collect|a100|\.pte\b|phone\.lap|triton|cuda")
 NEEDS_A_REAL_MODEL = re.compile(
-    r"hf://|_gfx950|minilm.lap --samples|print\(hotlap.accelerate"
+    r"hf://|_gfx950|minilm.lap --samples|print\(hotlap.accelerate|SmolLM2"
 )  # tests/raw, tests/programs and tests/kernels have these
 PLACEHOLDER = re.compile(r"\b[A-Z]{3,}\b")
 OTHER_PROGRAMS_FLAGS = ("--no-deps", "--preload")
