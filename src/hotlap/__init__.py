@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hotlap.api.tune import tune
     from hotlap.backends.providers.survey import Device
     from hotlap.plans.model import Model
+    from hotlap.plans.stream import Stream
     from hotlap.sources.exported import ExportResult
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "HotlapError",
     "InputError",
     "Model",
+    "Stream",
     "accelerate",
     "bench",
     "compare",
@@ -53,6 +55,7 @@ _HOMES = {
     "compare": "hotlap.api.compare",
     "inspect": "hotlap.api.inspect",
     "Model": "hotlap.plans.model",
+    "Stream": "hotlap.plans.stream",
     "devices": "hotlap.api.devices",
     "export": "hotlap.api.export",
     "load": "hotlap.api.load",

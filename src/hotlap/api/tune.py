@@ -35,6 +35,7 @@ def tune(
     tolerance: float | None = None,
     labels: Any = None,
     max_drop: float | None = None,
+    state: dict[str, str] | None = None,
     goal: str = "latency",
     device: str = "auto",
     batch: int | None = None,
@@ -71,7 +72,7 @@ def tune(
     asked = dict(locals())
     page = None if html is None else destinations.check(html, ".html")
     remote, where = Remote.among(asked), device_request(asked)
-    request = Request(tolerance, goal, batch, shapes, budget, metric, where, without, max_drop)
+    request = Request(tolerance, goal, batch, shapes, budget, metric, where, without, max_drop, state)
     with TerminalProgress(only_live=True) as progress:
         tuned = tune_to_plan(
             model, samples, request, progress, to_inputs, weights, allow_pickle, remote, labels=labels, columns=columns
@@ -108,7 +109,9 @@ def tune_to_plan(
     if path and is_repository(model) and not path.exists():  # before the download
         raise InputError(f"The samples {path} do not exist. Give a file or a folder, or in Python a list.")
     source = open_tunable(model, weights, allow_pickle).fetched(request.device, progress.stage)
-    inputs = InputRequest(samples, request.shapes, request.batch, to_inputs=to_inputs, columns=columns, labels=labels)
+    inputs = InputRequest(
+        samples, request.shapes, request.batch, to_inputs=to_inputs, columns=columns, labels=labels, state=request.state
+    )
     if labels is None and request.max_drop is not None and path and path.is_dir() and source.takes_as_raw(inputs):
         inputs = replace(inputs, labels=SUBFOLDERS)
     if remote:

@@ -37,6 +37,17 @@ class Target:
 
 
 @dataclass(frozen=True)
+class InPlace:
+    """A call, for one set of shapes, that writes into the arrays that it is given."""
+
+    inputs: list[str]
+    outputs: dict[str, tuple[tuple[int, ...], Any]]
+    """Each one's shape and type."""
+    call: Callable[[list[Any]], bool]
+    """It takes the inputs and then the outputs, in those orders. False if it cannot take these arrays or values."""
+
+
+@dataclass(frozen=True)
 class Runner:
     run: Run
     details: dict[str, Any] = field(default_factory=dict)
@@ -46,6 +57,7 @@ class Runner:
     shortcut: Callable[[Shapes], Shortcut | None] = lambda shapes: None
     session: Any = None
     """ONNX Runtime's InferenceSession, if `run` calls one."""
+    in_place: Callable[[Shapes], InPlace | None] = lambda shapes: None
 
 
 @dataclass(frozen=True)

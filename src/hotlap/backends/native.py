@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.interface import (
     Code,
+    InPlace,
     LayerGroup,
     ModeCosts,
     OperatorTimes,
@@ -17,7 +18,7 @@ from hotlap.backends.recipe import Recipe, Step
 from hotlap.backends.threads import caller_counts, thread_count, thread_variations
 from hotlap.errors import DeviceError
 from hotlap.measure.timing import repeat
-from hotlap.model.signature import CHECKS_OUTPUT, Feed
+from hotlap.model.signature import CHECKS_OUTPUT, Feed, Shapes
 from hotlap.system.runtimes import installed_version
 
 if TYPE_CHECKING:
@@ -48,8 +49,9 @@ def _load(target: Target, recipe: Recipe) -> "NativeModel":
 
 def build(target: Target, recipe: Recipe) -> Runner:
     from hotlap.native.codegen.targets import available
+    from hotlap.native.in_place import call_in_place
 
-    model = _load(target, recipe)
+    model, workspaces = _load(target, recipe), list[Any]()
     names = [name for name in target.signature.output_names if name != CHECKS_OUTPUT]
 
     def run(wanted: list[str], feed: Feed, _: Any) -> list[Any]:
@@ -64,9 +66,13 @@ def build(target: Target, recipe: Recipe) -> Runner:
             raise RuntimeError("native leaves this call to the source")
         return [values[name] for name in wanted]
 
+    def in_place(shapes: Shapes) -> InPlace | None:
+        parts = call_in_place(model, shapes, names, workspaces)
+        return InPlace(*parts) if parts else None
+
     details: dict[str, Any] = {"instructions": available()[0].name}
     details |= {"handed_on_because": model.refusal} if model.refusal else {}
-    return Runner(run, details, shortcut=lambda shapes: model.shortcut(shapes, names))
+    return Runner(run, details, shortcut=lambda shapes: model.shortcut(shapes, names), in_place=in_place)
 
 
 def code_in(recipe: Recipe, stored: StoredRoute, given: Collection[str]) -> list[Code]:

@@ -124,3 +124,16 @@ def parse_shape_flags(flags: list[str] | None) -> dict[str, str] | None:
             raise InputError(f"--shape takes NAME=SIZES, such as input_ids=1x128, not {flag!r}.")
         shapes[name] = sizes
     return shapes or None
+
+
+def parse_state_flags(flags: list[str] | None) -> dict[str, str] | None:
+    if not flags or flags == ["none"]:
+        return {} if flags else None
+    links: dict[str, str] = {}
+    for flag in flags:
+        output, _, name = flag.partition("=")
+        if not (output and name):
+            raise InputError(f"--state takes OUTPUT=INPUT, such as next_state=state, or none by itself, not {flag!r}.")
+        if links.setdefault(output, name) != name:
+            raise InputError(f"The output '{output}' cannot feed both '{links[output]}' and '{name}'.")
+    return links

@@ -49,6 +49,10 @@ def tune(
     max_drop: Annotated[
         float | None, typer.Option(metavar="POINTS", help="The accuracy that may be lost on the labels, such as 0.5.")
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OUTPUT=INPUT", help="An output that feeds the next call, or none. By default, as found."),
+    ] = None,
     goal: Annotated[
         str, flags.choice("--goal", "G", "latency throughput memory energy", "latency, throughput, memory or energy.")
     ] = "latency",
@@ -79,7 +83,8 @@ def tune(
         page = html and destinations.check(html, ".html")
         where = device_request(flags.keywords(shared), device=device)
         shapes = flags.parse_shape_flags(shape)
-        request = Request(tolerance, goal, batch, shapes, budget, metric, where, without or (), max_drop)
+        links = flags.parse_state_flags(state)
+        request = Request(tolerance, goal, batch, shapes, budget, metric, where, without or (), max_drop, links)
         found = [model for argument in models for model in _expand(argument, samples, output)]
         remote, loading = Remote.among(shared), {name: shared[name] for name in flags.MODULE}
 
@@ -99,7 +104,7 @@ def tune(
 
         check_labels_stay_here(labels, request, remote)
         if remote and remote.scheme == "ray":
-            inputs = InputRequest(samples, shapes, batch, columns=column)
+            inputs = InputRequest(samples, shapes, batch, columns=column, state=links)
             _tune_fleet(found, found == models[:1], inputs, loading, request, remote, output, outcome, as_json)
         elif found == models[:1]:
             outcome.document = _tune_one(found[0], search, output, as_json)

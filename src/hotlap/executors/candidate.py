@@ -39,6 +39,10 @@ class Candidate:
                 outputs[at] = self.answer(feed)
         return outputs
 
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For calls that depend on each other's answers. `function` takes `answer` first."""
+        return function(self.answer, *arguments)
+
     def routed_outputs(self, feeds: list[Feed]) -> tuple[list[list[Any]], list[bool]]:
         """Also whether the plan's first route gave each."""
         outputs, fast = [], []

@@ -67,6 +67,7 @@ _PLAN = {
     "probes": {"errors?": [(*_NUMBER, None)], "tolerance?": _NUMBER, "real_error?": _NUMBER, "kinds?": {"*": str}},
     "report": {"device?": str, "notes?": [str]},
     "extra": dict,
+    "state?": {"links": {"*": str}, "shapes": {"*": [int]}},
 }
 _SUMMARIES = [{"shape": [int], "values": (str, [_NUMBER])}]
 _MODULE = {
@@ -209,6 +210,12 @@ def _contradiction(document: dict[str, Any]) -> str | None:
     if probes.get("errors") and not probes.keys() >= {"tolerance", "kinds"}:
         return "probes.tolerance or probes.kinds is missing"
     inputs = {spec["name"] for spec in signature["inputs"]}
+    state = document.get("state", {"links": {}, "shapes": {}})
+    for output, name in state["links"].items():
+        if output not in (spec["name"] for spec in signature["outputs"]) or name not in inputs:
+            return f"its state links '{output}' to '{name}', which are not an output and an input"
+        if min(state["shapes"].get(name, [-1]), default=0) < 0:
+            return f"the state '{name}' has no shape"
     for index, route in enumerate(routes):
         where, recipe = f"routes[{index}]", route["recipe"]
         if fault := _fault(recipe["options"], get_backend(recipe["backend"]).option_types, f".{where}.recipe.options"):

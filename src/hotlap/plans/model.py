@@ -2,7 +2,6 @@
 
 import copy
 import pkgutil
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,15 +11,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from hotlap.backends.interface import Run
+from hotlap.backends.interface import InPlace, Run
 from hotlap.backends.onnxruntime_session import plain_message, runtime_error
 from hotlap.backends.providers.provider import CPU_PROVIDER
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import DeviceError, HotlapError, InputError
-from hotlap.model.signature import Feed, shapes_of
+from hotlap.model.signature import Feed, Shapes, shapes_of
+from hotlap.plans.calling import like_the_inputs
 from hotlap.plans.plan import DamagedPlan, Plan
 from hotlap.plans.router import Router
 from hotlap.plans.session import SessionMembers, require_running
+from hotlap.plans.stream import Stream
 from hotlap.system import forks
 from hotlap.system.settings import StrPath
 
@@ -136,12 +137,26 @@ class Model(SessionMembers):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inputs by position or name. One output gives one, several a tuple; tensors in give tensors out."""
         feed = self._signature.bind(args, kwargs)
-        outputs = self.run(None, feed)
-        if torch := sys.modules.get("torch"):
-            tensor = next((value for value in feed.values() if isinstance(value, torch.Tensor)), None)
-            if tensor is not None:
-                outputs = [_as_tensor(torch, output, tensor.device) for output in outputs]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return like_the_inputs(self.run(None, feed), feed)
+
+    def stream(self, initial: Mapping[str, Any] | None = None) -> Stream:
+        """Calls in a row, with the state kept between them. It starts as `initial`, by input name, or as zeros."""
+        if not (state := self._router.plan.state).links:
+            raise InputError(
+                "This model has no state. Tune it with state={'output': 'input'}, or --state OUTPUT=INPUT."
+            )
+        return Stream(self._here, state, initial)  # type: ignore[arg-type]
+
+    def _step(self, feed: Feed) -> list[Any]:
+        """A stream's call: every output, in the form in which the next call takes it most cheaply."""
+        return self.run(None, feed)
+
+    def _as_array(self, output: Any) -> Any:
+        """One of those as `run` gives it."""
+        return output
+
+    def _in_place(self, shapes: Shapes) -> InPlace | None:
+        return self._router.in_place(shapes)
 
     def _timed_call(self, feed: Feed) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The call as users make it, with its arguments."""
@@ -178,14 +193,6 @@ class Model(SessionMembers):
     def __repr__(self) -> str:
         recipe = self._router.plan.routes[0].recipe
         return f"<hotlap.Model: {recipe.name} on {self.report.get('device', recipe.device)}>"
-
-
-def _as_tensor(torch: Any, output: Any, device: Any) -> Any:
-    if not isinstance(output, np.ndarray) or output.dtype.kind == "O":
-        return output
-    if output.dtype.name == "bfloat16":
-        return torch.from_numpy(output.view(np.int16)).view(torch.bfloat16).to(device)
-    return torch.from_numpy(output).to(device)
 
 
 def _pack(model: Model) -> tuple[dict[str, bytes], dict[str, Any]]:

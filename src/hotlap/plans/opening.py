@@ -28,7 +28,7 @@ _ABOUT_THE_DEVICE = {
 }
 _ABOUT_THE_SEARCH = {
     *("model", "tuned", "goal", "metric", "tolerance", "budget", "machine", "target", "hardware", "notes"),
-    *("baseline", "trials", "samples", "unverifiable", "complete", "resumed_trials", "seconds"),
+    *("baseline", "trials", "samples", "unverifiable", "complete", "resumed_trials", "seconds", "state"),
 }
 """The keys of a report that stay true whichever route serves. Any other is taken to be about the winner."""
 _WINNERS_FIGURES = ("speedup", "speedup_interval", "error")

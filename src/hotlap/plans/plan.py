@@ -7,7 +7,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from hotlap.errors import InputError, brief
 from hotlap.hardware.cpu import cpu_info
 from hotlap.model.raw.preprocessing import SETTINGS_FILE, Preprocessing
 from hotlap.model.signature import Signature
+from hotlap.model.state import State
 from hotlap.plans import confinement, manifest, shared_weights
 from hotlap.plans.manifest import MANIFEST
 from hotlap.plans.privacy import without_samples
@@ -67,6 +68,8 @@ class Plan:
     """What a kind other than "onnx" needs."""
     shared: dict[str, SharedFile] = field(default_factory=dict)
     """The weights files that are not in the folder, and that `use` puts together from pieces of the stored ones."""
+    state: State = field(default_factory=State)
+    """The outputs that were checked as the next call's inputs."""
     readers: int = field(default=ANYONE, compare=False, repr=False)
     """Who may read its source, and so its copies, as mode bits."""
     held: PinnedFiles = field(default_factory=PinnedFiles, compare=False, repr=False)
@@ -170,6 +173,7 @@ class Plan:
     def write_manifest(self) -> None:
         parts = {"signature": self.signature.to_json(), "routes": [route.to_json() for route in self.routes]}
         parts |= {part: getattr(self, part) for part in _PLAIN_PARTS}
+        parts |= {"state": asdict(self.state)} if self.state.links else {}
         manifest.write_manifest(self.folder, without_samples(parts))
 
     def copy_to(self, destination: Path, *, link: bool = False, weights_once: bool = False) -> "Plan":
@@ -258,6 +262,7 @@ def _read_plan(folder: Path) -> Plan:
             Signature.from_json(document["signature"]),
             [Route.from_json(route) for route in document["routes"]],
             **{part: document[part] for part in _PLAIN_PARTS},
+            state=State(**document.get("state", {})),
             readers=readers_of(folder),
         )
     except TypeError as error:

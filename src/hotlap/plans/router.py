@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap.backends.interface import Run, Runner, Target
+from hotlap.backends.interface import InPlace, Run, Runner, Target
 from hotlap.backends.registry import backend_of
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import HotlapError, InputError, brief
@@ -118,6 +118,12 @@ class Router:
             chosen, every_name, calls = by_shortcut, self.plan.signature.output_names, self.calls
         finite = [] if first or self.plan.kind == "module" else self.plan.finite_inputs  # a drop-in has eager mode
         return if_finite if finite else chosen
+
+    def in_place(self, shapes: Shapes) -> InPlace | None:
+        """The fast route's call on arrays that the caller keeps, if it has one and needs no look at the values."""
+        if self.plan.routes[0].guarded_inputs or self.plan.finite_inputs or self.route_for(shapes):
+            return None
+        return self._runner(0, self.plan.routes[0].bucket(shapes)).in_place(shapes)
 
     def refuses(self, index: int, feed: Feed) -> bool:
         if (stray := self.plan.routes[index].out_of_bounds(feed)) is not None:

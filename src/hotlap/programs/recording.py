@@ -13,10 +13,11 @@ from typing import Any
 
 from hotlap.model.samples import byte_size
 from hotlap.model.signature import Feed
+from hotlap.programs.feedback import Opening
 from hotlap.programs.site import Site, Untunable, overriding
 
 MAX_BYTES = 256 << 20
-"""Of all the recorded calls together."""
+"""Of all the recorded calls together, and again of the streams among them."""
 MAX_CALLS = 500
 """Of one kind."""
 _LOOKS = 3
@@ -125,18 +126,24 @@ class Recorded:
     _kept: list[tuple[float, int, Feed]] = field(default_factory=list)
     _highest_lot: float = 1.0
     _bytes: int = 0
+    opening: Opening = field(default_factory=Opening)
 
     @property
     def feeds(self) -> list[Feed]:
-        return [feed for _, _, feed in sorted(self._kept, key=lambda entry: entry[1])]
+        """Where outputs are fed back, the calls in an unbroken row come first."""
+        in_a_row = self.opening.feeds if self.opening.is_fed_back else []
+        later = (entry for entry in self._kept if entry[1] > len(in_a_row))
+        return in_a_row + [feed for _, _, feed in sorted(later, key=lambda entry: entry[1])]
 
     def offer(self, feed: Feed, lot: float) -> None:
         self.calls += 1
+        copied = self.opening.offer(feed)
         if lot < self._highest_lot:
-            heapq.heappush(self._kept, (-lot, self.calls, copy.deepcopy(feed)))
+            heapq.heappush(self._kept, (-lot, self.calls, copied or copy.deepcopy(feed)))
             self._bytes += byte_size(feed)
 
     def shrink(self, most_bytes: float) -> None:
+        self.opening.shrink(most_bytes)
         while len(self._kept) > MAX_CALLS or (self._bytes > most_bytes and len(self._kept) > 1):
             lot, _, feed = heapq.heappop(self._kept)
             self._highest_lot, self._bytes = -lot, self._bytes - byte_size(feed)
@@ -162,6 +169,7 @@ class Recording(Watcher):
 
         def after(result: Any, seconds: float) -> None:
             recorded.seconds += seconds
+            recorded.opening.note(result)
             try:
                 check and check(result)
             except Untunable as reason:

@@ -22,7 +22,8 @@ class HostReferenced(StagedOnnx):
 
     def open_reference(self, folder: Path) -> Candidate:
         own, shipped = super().open_reference(folder), read_values(self.reference)
-        answers = dict(zip(map(feed_digest, shipped["feeds"]), shipped["reference"], strict=True))
+        # A stream's calls all come, and those with no reference are last.
+        answers = dict(zip(map(feed_digest, shipped["feeds"]), shipped["reference"], strict=False))
         # Always run: its pace decides how many samples this machine can afford, and it answers for the sizes that the
         # search makes up.
         return Candidate(lambda feed: answers.get(feed_digest(feed), own.answer(feed)), own.call)

@@ -113,20 +113,27 @@ def prepare(
     with entry.locked(lambda: progress.stage("Waiting for another tune of this model")):
         try:
             staged.put_in(entry.folder)
-            split = run_reference(staged, samples, digests, entry, on_cpu, progress)
+            split, loop = run_reference(staged, samples, digests, entry, on_cpu, progress)
         finally:
             shutil.rmtree(entry.folder / SOURCE_FOLDER, ignore_errors=True)
     every = split.searchable + split.held_out
     job.files[REFERENCE] = scratch / REFERENCE
-    write_values(scratch / REFERENCE, _shipped(samples, digests, every.feeds, every.reference, split.kinds))
+    shipped = _shipped(samples, digests, every.feeds, every.reference, split.kinds, whole=bool(loop))
+    write_values(scratch / REFERENCE, shipped)
+    job.arguments["state"] = loop.state.links if loop else {}
     job.arguments["spent"] = time.monotonic() - started
     return Prepared(job, sent.graph, entry, module, staged.preprocessing)
 
 
-def _shipped(samples: Samples, digests: list[str], feeds: list[Feed], reference: Any, kinds: Any) -> dict[str, Any]:
-    """Only the samples that have a reference, each once, and the calls in which they occur."""
-    position = {feed_digest(feed): index for index, feed in enumerate(feeds)}
+def _shipped(
+    samples: Samples, digests: list[str], feeds: list[Feed], reference: Any, kinds: Any, *, whole: bool
+) -> dict[str, Any]:
+    """The samples that have a reference, each once, and the calls in which they occur. Streams must be `whole`."""
+    position, feeds = {feed_digest(feed): index for index, feed in enumerate(feeds)}, list(feeds)
     notes, distinct = list(samples.notes), len(set(digests))
+    for digest, feed in zip(digests, samples.feeds, strict=True) if whole else ():
+        if position.setdefault(digest, len(feeds)) == len(feeds):
+            feeds.append(feed)
     if len(feeds) < distinct:
         notes.append(f"Sent {len(feeds):,} of the {distinct:,} distinct samples to the target, picked at random.")
     calls = [position[digest] for digest in digests if digest in position]

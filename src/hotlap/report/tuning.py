@@ -105,6 +105,11 @@ def _accuracy(report: dict[str, Any]) -> str:
 
 def details(report: dict[str, Any]) -> list[str]:
     lines = [_accuracy(report)] if "accuracy" in report else []
+    if loop := report.get("closed_loop"):
+        lines.append(
+            f"On its own state for {loop['steps']:,} steps in {loop['streams']:,} stream{'s' * (loop['streams'] > 1)}, "
+            f"the error is {text.error(loop['error'])}, and {text.error(loop['end_error'])} at the end."
+        )
     if (share := report.get("fast_route_share", 1)) < 1:
         lines.append(f"{share:.0%} of the held-out calls take the fast route. The speed-up includes the others.")
     if sizes := report.get("fast_route_sizes"):

@@ -8,6 +8,7 @@ from typing import Any
 from hotlap.backends.interface import Target
 from hotlap.backends.registry import backend_of
 from hotlap.errors import CheckError, DeviceError, brief
+from hotlap.executors.candidate import Candidate
 from hotlap.executors.race import Lane, turn_seconds
 from hotlap.measure.drop import Drop
 from hotlap.measure.error import Accuracy
@@ -21,7 +22,7 @@ from hotlap.search.limits import Limited, allowed_on_unlike_inputs, baseline_rou
 from hotlap.search.mixed import mix_precisions
 from hotlap.search.state import OutOfTime, SearchState
 from hotlap.search.stress import worst_kind
-from hotlap.search.trial import NO_KIND, UNLIKE_MARGIN, Trial
+from hotlap.search.trial import NO_KIND, UNLIKE_MARGIN, Drift, Trial
 from hotlap.system.worker import Worker, WorkerError
 
 _LEAST_SECONDS_SAVED = 1e-6
@@ -79,7 +80,7 @@ class Confirmation:
 
     def _seconds_to_check(self) -> float:
         split = self._state.split
-        return self._state.check_seconds * (len(split.searchable) + len(split.held_out))
+        return self._state.check_seconds * (len(split.searchable) + len(split.held_out)) + self._state.loop_seconds
 
     def _seconds_to_race(self) -> float:
         latency, overhead = self._state.latency, self._state.executor.overhead
@@ -181,9 +182,13 @@ class Confirmation:
                 target = Target(verdict.plan.folder / route.model, state.source.signature)
                 run = backend_of(route.recipe).build(target, route.recipe).run
                 accuracy = split.judge(part, [run(names, feed, None) for feed in part.feeds])
+                candidate = Candidate(lambda feed: run(names, feed, None))
+                drift = state.loop.drift(split, candidate.apply) if state.loop else None
             except Exception as error:
                 return brief(error)
-            return None if accuracy.passes(state.tolerance) else accuracy.explain(state.tolerance)
+            if not accuracy.passes(state.tolerance):
+                return accuracy.explain(state.tolerance)
+            return drift.reason if drift and drift.least_tolerance > state.tolerance else None
 
         if (
             backend_of(verdict.winner.recipe).takes == "onnx" and verdict.fast_share == 1
@@ -229,6 +234,7 @@ class Confirmation:
         worker = state.baseline_lane().worker
         state.complete &= (in_time := state.has_time(self._seconds_to_check() + 1))
         accuracy, _, drop = self._check(worker, lossy=False, only_fresh=not in_time)
+        trial = replace(trial, drift=self._check_streams(worker, lossy=False))
         lane = state.lane(worker, trial.recipe, state.split.fresh.feeds[:_MOST_TIMED])
         state.race([lane], _ROUNDS if state.has_time(self._seconds_to_race() + 1) else 2)
         winner = replace(trial, accuracy=accuracy, latency=lane.latency, speedup=Ratio(1, 1, 1), energy=lane.energy)
@@ -245,6 +251,7 @@ class Confirmation:
         plan = self._assemble(routes, trial)
         with self._open(plan) as worker:
             accuracy, fast, drop = self._check(worker, trial.recipe.lossy)
+            trial = replace(trial, drift=self._check_streams(worker, trial.recipe.lossy))
             lanes = self._time(plan, trial, worker, fast)
         winner, speedup, share = lanes[0], lanes[0].speedup_over(lanes[1]), sum(fast) / len(fast)
         if self._baseline_competes:
@@ -287,6 +294,7 @@ class Confirmation:
             route = state.route(trial.recipe)[0]
             with contextlib.suppress(Rejected), state.alone(route) as worker:
                 self._check(worker, lossy=False)
+                self._check_streams(worker, lossy=False)
                 return [limited.route, route]
         raise Rejected("skipped", "no exact recipe can take the calls that it cannot")
 
@@ -339,6 +347,20 @@ class Confirmation:
             reason = f"the error varies so much by sample that it may be {upper:.2g} on others"
             raise Rejected("inaccurate", reason, upper)
         return fresh, fast[: len(split.fresh)], self._drop(outputs[: len(split.fresh)])
+
+    def _check_streams(self, worker: Worker, lossy: bool) -> Drift | None:
+        """Every stream to its end, whatever the budget. Returns the drift on the recorded ones."""
+        state, loop = self._state, self._state.loop
+        if not loop:
+            return None
+        drifts = [state.drift(loop, worker)]
+        # Streams in use are longer than recordings, as inputs in use are unlike the samples.
+        if lossy and state.is_strict and loop.longer:
+            drifts.append(state.drift(loop.longer, worker))
+        worst = max(drifts, key=lambda drift: drift.least_tolerance)
+        if worst.least_tolerance > state.tolerance:
+            raise Rejected("inaccurate", worst.reason, worst.least_tolerance)
+        return drifts[0]
 
     def _drop(self, outputs: list[list[Any]]) -> Drop | None:
         """A drop is shown to be within the limit when all of its interval is."""

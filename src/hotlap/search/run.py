@@ -16,6 +16,7 @@ from hotlap.model.samples import Samples, feed_digest
 from hotlap.model.stored import source_readers
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
+from hotlap.search.closed_loop import ClosedLoop, applying_in, find_loop, require_steady
 from hotlap.search.confirm import Confirmation
 from hotlap.search.finalists import rank_finalists
 from hotlap.search.sizes import Sizes
@@ -34,6 +35,8 @@ _REFERENCE_SHARE, _SIZES_SHARE = 0.12, 0.025
 """Of the budget. The confirmation runs the same calls again."""
 _PASSES_OVER_LABELS = 4
 """Added to the default budget: the source's, and those of the recipes that the labels may turn down."""
+_PASSES_OVER_STREAMS = 5
+"""Likewise: two of the source's, and the confirmations."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,15 @@ def search(source: StagedSource, samples: Samples, request: Request, progress: P
             notes = source.put_in(cache.folder)
             with _reference(source, cache, progress) as worker:
                 left = started + (request.budget or math.inf) - source.executor.now()
-                split = _split(source, samples, digests, cache, request, worker, max(1, _REFERENCE_SHARE * left))
+                split, loop = _split(source, samples, digests, cache, request, worker, max(1, _REFERENCE_SHARE * left))
+                if loop and request.is_strict(tolerance):
+                    loop = loop.lengthened(applying_in(worker), split.latency + source.executor.overhead)
                 if split.objective and request.max_drop:
                     split.objective.limit(request.max_drop, tolerance, instead=request.only_drop_counts)
                 most_tokens = source.preprocessing.most_tokens if source.preprocessing else None
                 sizes = Sizes(source.signature, split, most_tokens)
                 sizes.gather(partial(valid_part, worker), _SIZES_SHARE * min(left, default_budget(split.latency)))
-            state = SearchState(source, cache, split, sizes, request, tolerance, started, progress)
+            state = SearchState(source, cache, split, sizes, request, tolerance, started, progress, loop)
             state.notes += notes
             try:
                 return _run(state, plan)
@@ -125,7 +130,7 @@ def _require_energy_counter(request: Request) -> None:
 
 def run_reference(
     source: StagedSource, samples: Samples, digests: list[str], cache: TrialCache, request: Request, progress: Progress
-) -> SampleSplit:
+) -> tuple[SampleSplit, ClosedLoop | None]:
     with _reference(source, cache, progress) as worker:
         seconds = max(1, _REFERENCE_SHARE * (request.budget or math.inf))
         return _split(source, samples, digests, cache, request, worker, seconds)
@@ -152,8 +157,12 @@ def _split(
     request: Request,
     worker: Worker,
     seconds: float,
-) -> SampleSplit:
-    split = split_samples(source, samples, digests, worker, request, cache.sample_count, seconds)
+) -> tuple[SampleSplit, ClosedLoop | None]:
+    loop, calls = find_loop(source, samples, request.state, applying_in(worker))
+    digests = digests if calls is samples else [feed_digest(feed) for feed in calls.feeds]
+    split = split_samples(source, calls, digests, worker, request, cache.sample_count, seconds)
+    if loop and request.state:
+        require_steady(loop.state.links, split.kinds)
     itself = split.judge(split.selection.first(4), split.selection.reference[:4])
     if not itself.outputs:
         raise InputError(
@@ -165,7 +174,7 @@ def _split(
             )
         )
     cache.record_sample_count(len(split.searchable) + len(split.held_out), split.is_cut_short)
-    return split
+    return split, loop
 
 
 def _run(state: SearchState, earlier: Plan | None) -> Tuned:
@@ -178,7 +187,8 @@ def _run(state: SearchState, earlier: Plan | None) -> Tuned:
         state.fallback = source.last_resort
         state.attempt(source.last_resort)
     for_labels = _PASSES_OVER_LABELS * len(state.split.held_out) * state.check_seconds if state.split.max_drop else 0
-    state.budget = budget = state.request.budget or default_budget(state.check_seconds) + for_labels
+    added = for_labels + _PASSES_OVER_STREAMS * state.loop_seconds
+    state.budget = budget = state.request.budget or default_budget(state.check_seconds) + added
     state.progress.budget(budget)
     confirmation = Confirmation(state)
     pending: list[Recipe] = []

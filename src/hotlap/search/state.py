@@ -14,14 +14,16 @@ from hotlap.errors import DeviceError, HotlapError
 from hotlap.executors.race import Lane, quieten, race
 from hotlap.measure.ratio import Ratio
 from hotlap.model.signature import Feed
+from hotlap.model.state import State
 from hotlap.plans.plan import Plan
 from hotlap.plans.route import Route
 from hotlap.search.builder import Builder
+from hotlap.search.closed_loop import ClosedLoop, applying_in
 from hotlap.search.routing import route_for, under_load
 from hotlap.search.sizes import Sizes
 from hotlap.search.split import SampleSet, SampleSplit
 from hotlap.search.stress import Stress, worst_kind
-from hotlap.search.trial import Trial, describe_trial
+from hotlap.search.trial import Drift, Trial, describe_trial
 from hotlap.search.trial_cache import TrialCache
 from hotlap.sources.request import Progress, Request
 from hotlap.sources.staged import StagedSource
@@ -32,6 +34,8 @@ _CLEAR_LOSS = 0.7
 """After the first rounds, a recipe under this share of the best speed is timed no further."""
 _FIRST_ROUNDS, _MORE_ROUNDS = 3, 4
 _LEAST_TIMED = 8
+_SECONDS_IN_A_LOOP = {False: 0.25, True: 1.5}
+"""Of a trial, by whether its recipe is lossy and may win."""
 _GRACE_SECONDS, _GRACE_SHARE = 3.0, 0.1
 
 
@@ -68,21 +72,23 @@ class SearchState:
         tolerance: float,
         started: float,
         progress: Progress,
+        loop: ClosedLoop | None = None,
     ) -> None:
         self.source, self.cache, self.split, self.sizes, self.request = source, cache, split, sizes, request
         self.tolerance, self.progress, self.executor = tolerance, progress, source.executor
-        self.is_strict = request.is_strict(tolerance)
+        self.is_strict, self.loop = request.is_strict(tolerance), loop
         self.trials = {
             trial.recipe.key: trial if self.is_strict else replace(trial, unlike=None)
             for trial in cache.trials()
             if trial.unlike or not (self.is_strict and trial.recipe.lossy and trial.passes(tolerance))
+            if trial.fault or bool(trial.drift) == bool(loop)
         }
         self.resumed = len(self.trials)
         self.has_news = False
         """Whether any trial has run to its end since the cache was read."""
         self.setbacks: set[str] = set()
         """What failed, and may not the next time."""
-        self.notes = list(split.notes)
+        self.notes = [*split.notes, *(loop.notes if loop else ())]
         self.latency = split.latency
         self.table_sizes = dict(source.table_sizes)
         self.started = started
@@ -125,6 +131,11 @@ class SearchState:
     def check_seconds(self) -> float:
         """For one call whose outputs are wanted."""
         return self.latency + self.executor.overhead
+
+    @property
+    def loop_seconds(self) -> float:
+        """For one pass through all the streams."""
+        return self.loop.steps * self.check_seconds if self.loop else 0.0
 
     @property
     def time_limit(self) -> float:
@@ -192,8 +203,8 @@ class SearchState:
 
     def draft(self, routes: list[Route]) -> Plan:
         """A plan over the cache entry's own files."""
-        source = self.source
-        return Plan(self.cache.folder, source.signature, routes, source.kind, extra=source.plan_extra)
+        source, state = self.source, self.loop.state if self.loop else State()
+        return Plan(self.cache.folder, source.signature, routes, source.kind, extra=source.plan_extra, state=state)
 
     def candidate(self, opener: Callable[..., Any], *arguments: Any, for_the_source: bool = False) -> Worker:
         before, limit = self.executor.now(), self.time_left()
@@ -305,7 +316,16 @@ class SearchState:
         accuracy = self.split.judge(part, lane.worker.call("outputs", part.feeds, timeout=self.time_left()))
         figures = (accuracy, lane.latency, speedup, memory, lane.energy)
         reason = details.get("handed_on_because") and f"it hands these calls on: {details.pop('handed_on_because')}"
-        return Trial(lane.recipe, None, reason, *figures, remarks | details, is_held_out=bool(self.split.held_out))
+        trial = Trial(lane.recipe, None, reason, *figures, remarks | details, is_held_out=bool(self.split.held_out))
+        if not self.loop:
+            return trial
+        steps = int(_SECONDS_IN_A_LOOP[lane.recipe.lossy and not hopeless] / self.check_seconds)
+        return replace(trial, drift=self.drift(self.loop.for_a_trial(steps), lane.worker))
+
+    def drift(self, loop: ClosedLoop, worker: Worker) -> Drift:
+        limit = min(self.time_limit + 3 * loop.steps * self.check_seconds, self.time_left(unlimited=True))
+        with self.blaming():
+            return loop.drift(self.split, applying_in(worker, limit))
 
     def _checking_part(self, recipe: Recipe, hopeless: bool) -> SampleSet:
         """What a trial is judged on. The confirmation checks the winner on everything, so this may be short."""

@@ -87,6 +87,12 @@ def summarize(state: "SearchState", verdict: "Verdict", rejections: dict[str, "R
     if verdict.drop:
         report |= {"accuracy": verdict.drop.to_json(), "max_drop": split.max_drop}
         report["samples"]["labels"] = verdict.drop.total
+    if state.loop and winner.drift:
+        report["state"] = state.loop.state.links
+        report["closed_loop"] = {
+            **{"streams": len(state.loop.replays), "steps": state.loop.steps, "longest": state.loop.longest},
+            **{"error": finite(winner.drift.error), "end_error": finite(winner.drift.end_error)},
+        }
     if state.request.goal == "throughput":
         recipe = winner.recipe
         rows_per_call = next((shape[0] for shape in split.shape_counts[0][0].values() if shape), 1)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hotlap.backends.recipe import Recipe
-from hotlap.measure.error import Accuracy
+from hotlap.measure.error import LEAST_MARGIN, Accuracy
 from hotlap.measure.ratio import Ratio
 
 UNLIKE_MARGIN = 1.1
@@ -13,6 +13,17 @@ UNLIKE_MARGIN = 1.1
 NO_KIND = "none"
 _LEAST_WITHOUT_SAMPLES = 2e-4
 """Over the default for generated inputs, which stands for full precision."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far a recipe gets from the source when each is fed its own state."""
+
+    least_tolerance: float
+    error: float
+    end_error: float
+    reason: str
+    """For a tolerance under the least."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class Trial:
     """The worst kind of input unlike the samples, and the error on it. Only where the tolerance must hold there too."""
     is_held_out: bool = True
     """Whether there are real samples to confirm it on."""
+    drift: Drift | None = None
+    """Only for a model with state."""
 
     @property
     def needed_tolerance(self) -> float:
@@ -43,9 +56,13 @@ class Trial:
         if self.fault or self.accuracy is None:
             return math.inf
         if not self.recipe.lossy:
-            return self.accuracy.least_tolerance
-        least = 0 if self.is_held_out else _LEAST_WITHOUT_SAMPLES
+            return max(self.accuracy.least_tolerance, self._needed_in_a_loop)
+        least = max(self._needed_in_a_loop, 0 if self.is_held_out else _LEAST_WITHOUT_SAMPLES)
         return max(self.accuracy.safe_tolerance, UNLIKE_MARGIN * self.unlike[1] if self.unlike else 0, least)
+
+    @property
+    def _needed_in_a_loop(self) -> float:
+        return self.drift.least_tolerance * (LEAST_MARGIN if self.recipe.lossy else 1) if self.drift else 0.0
 
     def explain(self, tolerance: float) -> str | None:
         """Why a recipe that ran does not pass."""
@@ -53,6 +70,8 @@ class Trial:
             return None
         if not self.accuracy.passes(tolerance):
             return self.accuracy.explain(tolerance)
+        if self.drift and self._needed_in_a_loop > tolerance:
+            return self.drift.reason
         if not self.is_held_out and tolerance < _LEAST_WITHOUT_SAMPLES:
             return f"without samples, lower precision needs a tolerance of {_LEAST_WITHOUT_SAMPLES:g} or more"
         if self.accuracy.safe_tolerance <= tolerance:
@@ -90,6 +109,7 @@ class Trial:
             "recipe": Recipe(**document["recipe"]),
             "accuracy": document["accuracy"] and Accuracy.from_json(document["accuracy"]),
             "speedup": document["speedup"] and Ratio(**document["speedup"]),
+            "drift": document.get("drift") and Drift(**document["drift"]),
         }
         return cls(**{**document, **parts})
 

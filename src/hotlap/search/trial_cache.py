@@ -44,6 +44,7 @@ class TrialCache:
             "executor": source.executor.identity(request.device),
             "backends": backend_versions(),
             "without": request.without,
+            "state": request.state,
         }
         self.folder = cache_root(request.device.cache_dir) / STUDIES / json_digest(key)[:24]
         self._name = source.name

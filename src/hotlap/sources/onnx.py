@@ -15,7 +15,7 @@ from hotlap.errors import InputError
 from hotlap.executors.opening import open_unoptimized
 from hotlap.model.generate import generate_samples
 from hotlap.model.raw.rows import is_about_reading
-from hotlap.model.samples import MAX_EXAMPLES, Samples
+from hotlap.model.samples import Samples
 from hotlap.model.signature import Feed, Signature
 from hotlap.model.stored import is_self_contained
 from hotlap.plans.model import Model
@@ -93,7 +93,7 @@ class OnnxSource(Source):
             return generate_samples(
                 self.signature, self.table_sizes, shapes=inputs.shapes, batch=inputs.batch, longest=self.most_tokens
             )
-        calls = self.read_calls(replace(inputs, most=MAX_EXAMPLES))
+        calls = self.read_calls(replace(inputs, most=inputs.most_to_tune_on))
         if overridden := {spec.name for spec in self.signature.defaults} & {
             name for feed in calls.feeds for name in feed
         }:

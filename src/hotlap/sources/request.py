@@ -12,6 +12,7 @@ from hotlap.errors import InputError
 from hotlap.measure.error import Metric, check_metric
 from hotlap.model.generate import ShapeRequest
 from hotlap.model.samples import check_batch
+from hotlap.model.state import Links, checked_links
 
 GOALS = ("latency", "throughput", "memory", "energy")
 DEFAULT_TOLERANCE = 0.01
@@ -32,6 +33,8 @@ class Request:
     """Backends to leave out of the search."""
     max_drop: float | None = None
     """Points of accuracy that the winner may lose on the samples' labels."""
+    state: Links | None = None
+    """The input that each output feeds in the next call. For None, whatever the samples show."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (_is_number(self.tolerance) and self.tolerance >= 0):
@@ -40,6 +43,8 @@ class Request:
             raise InputError(f"The budget must be a number of seconds above 0, not {self.budget!r}.")
         if self.max_drop is not None:
             object.__setattr__(self, "max_drop", _checked_drop(self.max_drop))
+        if self.state is not None:
+            object.__setattr__(self, "state", checked_links(self.state))
         check_batch(self.batch)
         if self.goal not in GOALS:
             raise InputError(f"The goal must be one of {', '.join(GOALS)}, not {self.goal!r}.")

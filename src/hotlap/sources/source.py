@@ -20,8 +20,9 @@ from hotlap.measure.error import OutputKind, output_kinds_of
 from hotlap.model.generate import ShapeRequest, generate_samples, parse_shapes
 from hotlap.model.raw.preprocessing import Preprocessing
 from hotlap.model.raw.samples import RawSamples, is_raw, listed, read_raw
-from hotlap.model.samples import Samples, has_batch_axis, read_samples
+from hotlap.model.samples import MAX_CALLS, MAX_EXAMPLES, Samples, has_batch_axis, read_samples
 from hotlap.model.signature import Feed, Shapes, Signature, format_shape, quoted, shapes_of
+from hotlap.model.state import Links, with_optional_state
 from hotlap.plans.model import Model
 from hotlap.plans.plan import Plan
 from hotlap.sources.request import Progress, Request
@@ -53,10 +54,16 @@ class InputRequest:
     most: int | None = None
     labels: Any = None
     """The name of a column or an array among the samples, a file, or the labels themselves."""
+    state: Links | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None and self.samples is None:
             raise InputError("Labels need the samples that they belong to. Give --samples too.")
+
+    @property
+    def most_to_tune_on(self) -> int:
+        """A random pick would break a stream."""
+        return MAX_CALLS if self.state else MAX_EXAMPLES
 
 
 class Portable(NamedTuple):
@@ -180,7 +187,7 @@ class Source:
         if inputs.samples is not None:
             calls = read_samples(
                 inputs.samples,
-                signature,
+                with_optional_state(signature, inputs.state),
                 batch=inputs.batch,
                 to_inputs=inputs.to_inputs,
                 most=inputs.most,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from hotlap.backends.interface import Run, Runner
+from hotlap.backends.interface import InPlace, Run, Runner
 from hotlap.backends.pytorch import devices
 from hotlap.backends.pytorch.bound import Shortcut, shortcut
 from hotlap.backends.pytorch.build import TorchRun
@@ -274,12 +274,42 @@ class TunedModule(DropIn, Model):
             raise InputError(f"The model cannot run on this input: {brief(error)}") from error
         return [to_array(outputs[name]) for name in output_names or known]
 
+    def _step(self, feed: Feed) -> list[Any]:
+        """On tensors, so that the state stays on the module's device."""
+        tensors = [to_tensor(feed[name]) for name in self._signature.input_names]
+        tensors = [tensor.clone() for tensor in tensors] if self._may_write else tensors
+        if (device := self._home).type != "cpu":
+            tensors = list(self._interface.place(tensors, device))
+        try:
+            result = call_without_gradients(self, (), *self._interface.arguments.unflatten(tensors))
+            outputs = self._interface.flatten_result(result)
+        except HotlapError:
+            raise
+        except Exception as error:
+            raise InputError(f"The model cannot run on this input: {brief(error)}") from error
+        # In eager mode the state may be a view of an input or of another output, into which the caller may write.
+        owners = [tensor.untyped_storage().data_ptr() for tensor in (*tensors, *outputs)]
+        places = enumerate(outputs, len(tensors))
+        return [each.clone() if owners.index(owners[at]) < at else each for at, each in places]
+
+    def _as_array(self, output: Any) -> Any:
+        return to_array(output)
+
+    def _in_place(self, shapes: Shapes) -> InPlace | None:
+        like = [
+            torch.empty(shapes[p.name], dtype=getattr(torch, p.dtype), device="meta") for p in self._interface.inputs
+        ]
+        is_plain = not (self._writes_inputs or self._forward_hooks or self._forward_pre_hooks)
+        return self._router.in_place(shapes) if is_plain and self._interface.admits(like) else None
+
+    @property
+    def _home(self) -> torch.device:
+        device = torch.device(self._router.plan.extra["device"])
+        return CPU if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count() else device
+
     def _timed_call(self, feed: Feed) -> Timed:
         """As a module is timed: with tensors that are already on its device."""
-        device = torch.device(self._router.plan.extra["device"])
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            device = CPU
-        return timed_call(self, placed_call(self._interface.arguments, feed, device), device)
+        return timed_call(self, placed_call(self._interface.arguments, feed, self._home), self._home)
 
     def save(self, path: StrPath) -> Path:
         """Write the plan as a self-contained folder. It holds no pickle, so it cannot hold the module's code."""

@@ -28,7 +28,12 @@ class ProfiledModule:
     def of(cls, opened: Opened, inputs: InputRequest, seconds: float) -> Self:
         """Samples are run for `seconds`."""
         given = read_inputs(
-            opened, inputs.samples, shapes=inputs.shapes, batch=inputs.batch, to_inputs=inputs.to_inputs
+            opened,
+            inputs.samples,
+            shapes=inputs.shapes,
+            batch=inputs.batch,
+            to_inputs=inputs.to_inputs,
+            most=inputs.most_to_tune_on,
         )
         profile = profile_module(opened.module, given.calls, seconds=seconds)
         return cls(opened.name, profile, given.layout, [*opened.notices, *given.notes])

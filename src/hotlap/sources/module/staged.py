@@ -84,6 +84,7 @@ def stage_module(
         shapes=inputs.shapes,
         batch=inputs.batch,
         to_inputs=inputs.to_inputs,
+        most=inputs.most_to_tune_on,
         labels=inputs.labels,
     )
     require_labels(request.max_drop, [*map(len, given.labels.by_call)] if given.labels else None)
