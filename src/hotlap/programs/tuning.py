@@ -22,6 +22,7 @@ LEAST_SHARE = 0.05
 """Of the run. Even at twice the speed, less could not be told from noise."""
 _LEAST_SECONDS, _USEFUL_SECONDS = 3.0, 45.0
 _SEARCH_SECONDS, _SEARCH_CALLS, _LONGEST = 90.0, 600, 3600.0
+_PASSES_OVER_A_STREAM = 6
 
 
 @dataclass(eq=False)
@@ -133,10 +134,13 @@ class Tuner:
         assert recorded
         feeds = recorded.feeds
         site.check_call(recorded.kind, feeds[0])
-        samples = widened(feeds, lambda feed: site.accepts(recorded.kind, feed), site.is_on_the_cpu)
+        samples, runs = feeds, _SEARCH_CALLS + _PASSES_OVER_A_STREAM * len(feeds)
+        if not recorded.opening.is_fed_back:  # pieces of a stream's calls would not follow each other
+            samples = widened(feeds, lambda feed: site.accepts(recorded.kind, feed), site.is_on_the_cpu)
+            runs = _SEARCH_CALLS
         if math.isinf(budget):
             seconds = recorded.seconds / recorded.calls * _mean_size(samples) / _mean_size(feeds)
-            budget = min(_SEARCH_SECONDS + _SEARCH_CALLS * seconds, _LONGEST)
+            budget = min(_SEARCH_SECONDS + runs * seconds, _LONGEST)
         request = replace(request, budget=budget)
         self._progress.stage(f"Tuning {site.name}")
         self._progress.budget(budget)
