@@ -122,7 +122,7 @@ def test_every_page_with_examples_is_followed():
     followed = {"README.md", "tuning.md", "benchmarking.md", "pytorch.md", "kernels.md", "hardware.md", "plans.md"}
     lacks = (NEEDS_MORE_THAN_A_CPU, NEEDS_A_REAL_MODEL)
     runnable = {page.name for page in PAGES for _, text in steps(page) if not any(each.search(text) for each in lacks)}
-    assert runnable == followed | {"architecture.md", "programs.md"}
+    assert runnable == followed | {"architecture.md", "programs.md", "state.md"}
 
 
 @pytest.mark.slow
@@ -154,6 +154,20 @@ def test_the_programs_page(follow):
     app.encode = app.embed
     assert follow("docs/programs.md", app=app, texts=ROWS)["result"].report["parts"]
     assert "run" in vars(app.session)
+
+
+@pytest.mark.slow
+def test_the_state_page(follow):
+    from state.models import by_hand, zeros
+
+    text = """(float[1, 4] x, float[1, 4] state) => (float[1, 4] y, float[1, 4] next_state) {
+        next_state = Add(state, x) y = Neg(next_state) }"""
+    frames = toy.normal(12, 1, 4)
+    calls, expected = by_hand(toy.write("model.onnx", text), frames, {"state": zeros(1, 4)})
+    Path("calls").mkdir()
+    for at, call in enumerate(calls):
+        np.savez(f"calls/{at}.npz", **call)
+    np.testing.assert_allclose(follow("docs/state.md", calls=calls, frames=frames)["y"], expected[-1][0], atol=1e-5)
 
 
 @pytest.mark.slow

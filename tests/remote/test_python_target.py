@@ -15,6 +15,7 @@ import pytest
 from remote import servers
 from remote.commands import HOTLAP, hotlap, write_model, write_samples
 from remote.conftest import AWKWARD
+from state import models as with_state
 
 import hotlap as library
 from hotlap.remote.wire import read_values, write_values
@@ -160,6 +161,18 @@ def test_bench_and_compare_run_there(ssh, without_hotlap, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("state", [None, with_state.LINK], ids=["found", "named and left out"])
+def test_a_stream_is_checked_whole_on_the_target(ssh, without_hotlap, tmp_path, monkeypatch, state):
+    monkeypatch.setattr("hotlap.sources.staged.StagedSource.most_samples", 30)  # of which the host makes a reference
+    path, inputs = with_state.gru(tmp_path / "m.onnx"), np.random.default_rng(0).random((90, 1, 1, 16), np.float32)
+    calls, expected = with_state.by_hand(path, inputs, {"h": with_state.zeros(1, 1, 32)})
+    calls = [{"x": x} for x in inputs] if state else calls
+    model = library.tune(path, calls, state=state, budget=5, **ssh.keywords, remote_python=without_hotlap)
+    assert model.report["state"] == with_state.LINK and model.report["closed_loop"]["longest"] == 90
+    np.testing.assert_allclose([*map(model.stream(), inputs)], [each[0] for each in expected], atol=0.05)
+    ssh.assert_clean()
+
+
 def test_tune_survives_a_dropped_connection_and_brings_the_plan_back(ssh, without_hotlap, tmp_path):
     weight, x = write_model(tmp_path / "m.onnx", external=True), write_samples(tmp_path / "s.npz")
     flags = ["--samples", "s.npz", *ssh.flags, "--remote-python", str(without_hotlap)]
