@@ -9,7 +9,8 @@ LINK = {"next": "h"}
 
 
 def gru(path, width=32):
-    text = f"""(float[1, batch, 16] x, float[1, batch, {width}] h) => (float[1, batch, 8] y, float[1, batch, {width}] next) {{
+    text = f"""(float[1, batch, 16] x, float[1, batch, {width}] h)
+        => (float[1, batch, 8] y, float[1, batch, {width}] next) {{
         all, next = GRU<hidden_size={width}, linear_before_reset=1>(x, w, r, , , h) y = MatMul(next, head) }}"""
     weights = {"w": normal(1, 3 * width, 16, scale=0.2), "r": normal(1, 3 * width, width, scale=width**-0.5)}
     return toy.write(path, text, head=normal(width, 8), **weights)

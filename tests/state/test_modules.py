@@ -72,6 +72,7 @@ def test_an_lstms_pair_is_found_kept_and_saved(tmp_path):
     assert named.report["state"] == model.report["state"]
 
 
+@pytest.mark.slow
 def test_a_cache_that_grows_from_nothing():
     module, empty = Attending().eval(), torch.zeros(1, 0, 8)
     model = hotlap.tune(module, by_hand(module, inputs(30), empty)[0], state={"cache": "cache"}, **QUICK)

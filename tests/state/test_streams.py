@@ -116,7 +116,8 @@ def test_a_state_that_is_the_only_output_is_returned_as_a_copy(tmp_path):
     path = toy.write(tmp_path / "m.onnx", text, w=np.eye(32, dtype=np.float32))
     stream = with_state(toy.model_with(path, toy.native("fp32")), shape=(1, 32)).stream()
     for step in range(1, 5):
-        assert ((output := stream(np.ones((1, 32), np.float32))) == step).all()
+        output = stream(np.ones((1, 32), np.float32))
+        assert (output == step).all()
         output[:] = 0
 
 

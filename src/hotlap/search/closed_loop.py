@@ -12,6 +12,7 @@ from hotlap.model.signature import Feed, Signature, is_float, quoted, shapes_of
 from hotlap.model.state import Links, State, resolve_links
 from hotlap.model.streams import Replay, find_links, find_streams, in_closed_loop, possible_links
 from hotlap.search.split import SampleSet, SampleSplit
+from hotlap.search.stress import plain_error
 from hotlap.search.trial import Drift
 from hotlap.sources.staged import StagedSource
 from hotlap.system.worker import Worker, WorkerError
@@ -89,10 +90,13 @@ class ClosedLoop:
         final = split.measure(SampleSet([], last(_END_SHARE, self.reference)), last(_END_SHARE, only_ends))
         ends = [(each.worst_sample, each.name) for each in final.outputs if final.metric_value is None]
         figures = [(*max(ends, default=(0.0, "")), "at the last step")]
-        for found, where in ((whole, "over all steps"), (end, "towards the end")):
+        for found, least, where in (
+            (whole, whole.least_tolerance, "over all steps"),
+            (end, plain_error(end), "towards the end"),
+        ):
             if found.outputs:  # a state that overflows leaves nothing to compare
                 worst = max(found.outputs, key=lambda output: output.least_tolerance)
-                figures.append((found.least_tolerance, worst.name, where))
+                figures.append((least, worst.name, where))
         needed, name, where = max(figures)
         fault = f"an error of {needed:.2g}" if needed < math.inf else "another NaN or shape"
         reason = f"it drifts in a closed loop of {self.longest:,} steps: '{name}' has {fault} {where}"
