@@ -203,13 +203,40 @@ def test_streamers_and_stopping_rules_see_each_token(llama):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"output_hidden_states": True}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}],
+    [{"output_hidden_states": True}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}, {"assistant_early_exit": 1}, {"is_causal": False}],
     ids=lambda settings: next(iter(settings)),
 )
 def test_what_is_not_served_runs_as_before_and_is_counted(llama, settings):
     tokens = torch.tensor([[5, 6, 7, 5, 6, 7, 5, 6]])
     ours, theirs = llama.both(tokens, is_fast=False, return_dict_in_generate=True, **settings)
     assert torch.equal(ours.sequences, theirs.sequences) and ours.keys() == theirs.keys()
+    llama.both(tokens, is_fast=False, max_new_tokens=30, **settings)
+    llama.check(input_ids=tokens)
+
+
+def test_the_models_own_hook_runs_once_and_is_not_captured(exports):
+    def raise_one(module, args, outputs):
+        outputs.logits[..., 7] += 1
+
+    model, source = build("llama"), build("llama")
+    hooks = [each.register_forward_hook(raise_one) for each in (model, source)]
+    pair = Pair(model, source, accelerated(model, exports, tolerance=EXACT))
+    pair.check(**inputs(model, 60))
+    for hook in hooks:
+        hook.remove()
+    pair.check(**inputs(model, 60))
+
+
+def test_a_window_that_only_the_cache_keeps_is_not_tuned(exports):
+    result = accelerated(model := build("llama", sliding_window=64), exports)
+    assert "generate" not in vars(model) and "drops keys" in result.report["reason"]
+
+
+@pytest.mark.slow
+def test_whisper_is_served_with_a_mask_of_the_whole_recording_and_after_eager_attention(pairs):
+    whisper = pairs("whisper")
+    whisper.model.config._attn_implementation = "eager"  # as its word timestamps leave it
+    whisper.check(**inputs(whisper.model, 61), attention_mask=torch.ones(1, 333, dtype=torch.long))
 
 
 def test_embeddings_in_place_of_a_prompt(llama):

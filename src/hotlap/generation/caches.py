@@ -56,6 +56,8 @@ class Loan:
         is_plain = all(type(side) is DynamicCache and not side.offloading for side in sides)
         if not is_plain or len(sides) != len(self.stores) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
             raise Unsupported("another kind of cache")
+        if any(0 < len(side.layers) < store.layout.layers for side, store in zip(sides, self.stores, strict=True)):
+            raise Unsupported("a cache for only some of the layers")
         self._earlier = [side.get_seq_length() for side in sides]
         if any(self._earlier[1:]):
             raise Unsupported("a cache that already holds an encoder's keys")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import Cache
 
+from hotlap.model.pytorch.isolation import shallow_copy
 from hotlap.native.decoder import MASK, POSITIONS, SOURCE, SOURCE_MASK, TOKENS, Feed
 from hotlap.native.views import Unsupported
 
@@ -17,8 +18,7 @@ _NO_MATTER = {"return_dict", "use_cache", "cache_position"}
 
 def stand_in(module: Any, **methods: Callable[..., Any]) -> Any:
     """The same layers, weights and hooks, with other methods. The module itself stays as other threads know it."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _compiled_call_impl=None)
+    twin = shallow_copy(module)
     for name, method in methods.items():  # `generate` reads their signatures
         vars(twin)[name] = functools.update_wrapper(functools.partial(method), getattr(module, name), updated=())
     return twin
@@ -43,23 +43,28 @@ def _mask(given: Any, batch: int, length: int | None) -> np.ndarray:
     return (mask != 0).astype(np.int64)
 
 
+def _source_mask(given: Any, batch: int, length: int | None) -> Feed:
+    """One that does not fit is left out, which matters only to a model that reads it. Whisper's often does not."""
+    try:
+        return {SOURCE_MASK: _mask(given, batch, length)}
+    except Unsupported:
+        return {}
+
+
 def _refuse_others(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    others = [
-        name for name, value in kwargs.items() if name not in _NO_MATTER and not (value is None or value is False)
-    ]
-    if args or others or kwargs.get("return_dict") is False:
-        raise Unsupported(others[0] if others else "a call that is not generate's own")
+    for name, value in kwargs.items():
+        if not (name in _NO_MATTER or value is None or (value is False and name.startswith("output_"))):
+            raise Unsupported(name)
+    if args or kwargs.get("return_dict") is False:
+        raise Unsupported("a call that is not generate's own")
 
 
 def read_source(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Feed:
     """A call of the encoder. Raises Unsupported."""
     rest = dict(kwargs)
-    source, mask = (
-        _plain(rest.pop(model.main_input_name, None), "an input", "if", None),
-        rest.pop("attention_mask", None),
-    )
+    source, mask = _plain(rest.pop(model.main_input_name, None), "an input", "if", None), rest.pop("attention_mask", None)
     _refuse_others(args, rest)
-    return {SOURCE: source, SOURCE_MASK: _mask(mask, len(source), source.shape[-1])}
+    return {SOURCE: source} | _source_mask(mask, len(source), source.shape[-1])
 
 
 @dataclass
@@ -102,11 +107,11 @@ def read_step(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step
         source = {name: rest.pop(name, None) for name in (model.main_input_name, "attention_mask")}
         if (outputs := rest.pop("encoder_outputs", None)) is None:
             step.source = read_source(model, (), source)
-            given[SOURCE_MASK] = step.source[SOURCE_MASK]
+            given |= {name: mask for name, mask in step.source.items() if name != SOURCE}
         else:
             step.encoded = outputs[0]
             length = None if source["attention_mask"] is not None else step.encoded.shape[1]
-            given[SOURCE_MASK] = _mask(source["attention_mask"], batch, length)
+            given |= _source_mask(source["attention_mask"], batch, length)
     _refuse_others(args, rest)
     return step
 

@@ -50,8 +50,9 @@ _seen = _Seen()  # `capturing` holds a lock
 class _Layer(DynamicLayer):
     """It has a length, and what it hands back has only the right shape."""
 
-    def __init__(self, number: int, count: int, length: Any, is_cross: bool) -> None:
+    def __init__(self, number: int, count: int, length: Any, is_cross: bool, window: int | None) -> None:
         super().__init__()
+        self.window = window
         self.number, self.count, self.length, self.is_cross = number, count, length, is_cross
 
     def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -95,6 +96,8 @@ def _attention(
     (layer, new, whole), _seen.attended = updated, _seen.attended + 1
     if key is not whole[0] or value is not whole[1]:
         raise Unsupported("it computes with its cache before attention")
+    if layer.window not in (None, others.get("sliding_window")):
+        raise Unsupported("its cache drops keys that its mask does not hide")
     settings: dict[str, Any] = {"layer": layer.number, "is_cross": int(layer.is_cross), "scale": float(scale)}
     settings["layout"] = [layer.count, int(key.shape[1]), int(key.shape[3]), int(value.shape[3])]
     shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
@@ -128,14 +131,15 @@ def _decoded(model: Any, given: dict[str, Any]) -> Any:
         made = DynamicCache(config=model.config.get_text_config(decoder=True))
         if not all(isinstance(layer, DynamicLayer) for layer in made.layers):
             raise Unsupported("it has a state other than keys and values")
-        made.layers = [_Layer(number, len(made.layers), length, is_cross) for number in range(len(made.layers))]
+        windows = [None if is_cross else getattr(layer, "sliding_window", None) for layer in made.layers]
+        made.layers = [_Layer(number, len(windows), length, is_cross, each) for number, each in enumerate(windows)]
         return made
 
     past = cache(given[MASK].shape[1] - given[TOKENS].shape[1], False)
     past = EncoderDecoderCache(past, cache(0, True)) if ENCODED in given else past
     head = model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, given[WANTED])):
-        logits = model(**decoder_arguments(model, given), **{cache_keyword(model): past}, use_cache=True).logits
+        logits = model.forward(**decoder_arguments(model, given), **{cache_keyword(model): past}, use_cache=True).logits
     if _seen.attended != len(past) * (1 + (ENCODED in given)):
         raise Unsupported("its attention does not go through transformers' interface")
     return logits

@@ -16,6 +16,7 @@ import torch
 from hotlap.generation.calls import read_source, read_step
 from hotlap.generation.quality import Quality, Sample
 from hotlap.generation.serving import FastGeneration, Generation
+from hotlap.generation.stored import Generator
 from hotlap.native.decoder import MASK, SOURCE, SOURCE_MASK, TOKENS, Decoder, Feed
 from hotlap.native.views import Unsupported
 
@@ -65,6 +66,8 @@ class Recorder(_Keyed):
         self._source = {}
         with suppress(Unsupported):
             self._source = {name: each.copy() for name, each in read_source(self.model, args, kwargs).items()}
+            sizes = self._source[SOURCE].shape
+            self._source.setdefault(SOURCE_MASK, np.ones((sizes[0], sizes[-1]), np.int64))
         return super().encode(*args, **kwargs)
 
     def prepare(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -90,7 +93,7 @@ class Recorder(_Keyed):
 
     def _rows(self) -> Iterator[Sample]:
         """Each without its padding, and without what follows its end."""
-        ends = np.ravel(self.model.generation_config.eos_token_id or [])
+        ends = [] if (given := self.model.generation_config.eos_token_id) is None else np.ravel(given)
         for row, (tokens, mask) in enumerate(zip(self._tokens, self._mask, strict=True)):
             source = {name: each[row * len(each) // len(self._tokens)][None] for name, each in self._source.items()}
             if source and source[SOURCE].dtype == np.int64:
@@ -101,25 +104,19 @@ class Recorder(_Keyed):
 
 
 class Follower(_Keyed, FastGeneration):
-    def __init__(
-        self,
-        model: Any,
-        decoder: Decoder,
-        count: Callable[[str | None], None],
-        recorded: Recorded,
-        found: list[Quality] | None,
-    ) -> None:
-        """Each step's quality is added to `found`, unless the run is being timed."""
-        super().__init__(model, decoder, count)
+    def __init__(self, model: Any, tuned: Generator, recorded: Recorded, found: list[Quality] | None) -> None:
+        """Each fast step's quality is added to `found`, unless the run is being timed."""
+        left = self._left = list[str | None]()
+        super().__init__(model, tuned, left.append)
         self._recorded, self._found = recorded, found
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         theirs = self._recorded.logits.get(self.key(kwargs))
-        if theirs is None and self._found is not None:  # more was generated than could be recorded
-            return Generation.forward(self, *args, **kwargs)
+        if theirs is None and self._found is not None:
+            return self.leave_step("more than was recorded", args, kwargs)
         outputs = super().forward(*args, **kwargs)
         if theirs is not None and theirs.shape == outputs.logits.shape:
-            if self._found is not None:
+            if self._found is not None and self._left[-1] is None:
                 self._found.append(Quality.of(theirs[:, -1], outputs.logits[:, -1]))
             outputs.logits = theirs.clone()
         return outputs

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hotlap.errors import HotlapError
 from hotlap.generation.capture import capture
 from hotlap.generation.quality import Quality, Sample, kl_limit
 from hotlap.generation.sensitivity import divergences
@@ -46,6 +47,16 @@ class _Layer(NamedTuple):
 
 def tune(model: Any, samples: Sequence[Sample], request: Request, progress: Progress, deadline: float) -> Generator:
     """Raises Unsupported, with the reason."""
+    try:
+        return _tuned(model, samples, request, progress, deadline)
+    except (Unsupported, HotlapError):
+        raise
+    except Exception as error:  # torch's exporters, the model's code and ONNX Runtime raise every kind
+        raise_if_repairable(error)
+        raise Unsupported(f"its steps cannot be exported: {explain(error)}") from error
+
+
+def _tuned(model: Any, samples: Sequence[Sample], request: Request, progress: Progress, deadline: float) -> Generator:
     assert request.tolerance is not None
     exact, samples = private_copy(model).float(), samples[:: -(-len(samples) // _MOST_SAMPLES)]
     stages = _stages(exact, samples[0], request, progress)
@@ -76,14 +87,7 @@ def _stages(exact: Any, sample: Sample, request: Request, progress: Progress) ->
 
     def write(folder: Path) -> dict[str, Any]:
         progress.stage("Capturing the model's steps")
-        try:
-            graphs = capture(exact, source)
-        except Unsupported:
-            raise
-        except Exception as error:
-            raise_if_repairable(error)
-            raise Unsupported(f"its steps cannot be exported: {explain(error)}") from error
-        for name, graph in graphs.items():
+        for name, graph in capture(exact, source).items():
             write_stages(graph, ModuleWeights(exact).tensors, folder / name)
         return {"model": type(exact).__name__}
 
@@ -125,7 +129,7 @@ class _Search:
         return Quality.total(map(Quality.of, [self._wanted[id(each)] for each in samples], found))
 
     def run(self) -> tuple[dict[str, str], Decoder, Quality]:
-        """4 bits are never a default: 8 are then as fine as Q8_0's, whatever the model and the samples."""
+        """4 bits are never a default: a few prompts say too little of what they lose on others."""
         is_coarse = sum(len(self._wanted[id(each)][0]) for each in self._held_out) >= _LEAST_FOR_4_BITS
         allowed = ["4-bit"] * (is_coarse and not self._is_strict) + ["8-bit"]
         precisions, predicted = {each.name: allowed[0] for each in self.layers}, 0.0

@@ -13,7 +13,8 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 from hotlap.generation.caches import Loan, loan_of
 from hotlap.generation.calls import Step, read_encoded, read_source, read_step, stand_in
 from hotlap.generation.capture import cache_keyword
-from hotlap.native.decoder import TOKENS, Decoder, Feed, State
+from hotlap.generation.stored import Generator
+from hotlap.native.decoder import SOURCE, TOKENS, Feed, State
 from hotlap.native.views import Unsupported
 
 _LOGITS_OF_A_THREAD = 500_000
@@ -54,13 +55,14 @@ def _openmp() -> Any:
 
 
 class FastGeneration(Generation):
-    def __init__(self, model: Any, decoder: Decoder, count: Callable[[str | None], None]) -> None:
+    def __init__(self, model: Any, tuned: Generator, count: Callable[[str | None], None]) -> None:
         """`count` is told of each step: None if it was fast, and otherwise what it was left to the source for."""
         super().__init__(model)
-        self._decoder, self._count, self._dtype, self._keyword = decoder, count, model.dtype, cache_keyword(model)
+        self._decoder, self._count, self._dtype, self._keyword = tuned.decoder, count, model.dtype, cache_keyword(model)
         self._loans, self._refused = weakref.WeakSet[Loan](), weakref.WeakKeyDictionary[Any, str]()
         self._encoded: tuple[Feed, np.ndarray] | None = None
         self._limit: Any = None
+        self._source_shape = tuple(tuned.record["source_shape"] or ())
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -84,8 +86,10 @@ class FastGeneration(Generation):
 
     def _encode(self, source: Feed) -> np.ndarray:
         """Whisper encodes its sound once to tell the language, and then again."""
-        known = self._encoded
-        if not known or not all(np.array_equal(known[0][name], source[name]) for name in self._decoder.encoder_inputs):
+        if self._source_shape not in ((), source[SOURCE].shape[1:]):
+            raise Unsupported("sound or a picture of another size than was tuned")
+        known: Any = self._encoded
+        if not known or not all(np.array_equal(known[0][name], source.get(name, ())) for name in self._decoder.encoder_inputs):
             known = self._encoded = {name: each.copy() for name, each in source.items()}, self._decoder.encode(source)
         return known[1]
 
@@ -106,16 +110,19 @@ class FastGeneration(Generation):
             step = read_step(self.model, args, kwargs)
             logits = self._decoder.decode(self._state(step), step.given, step.last)
         except Unsupported as reason:
-            self._leave(str(reason))
-            if (cache := kwargs.get(self._keyword)) is not None:
-                self._refused[cache] = str(reason)
-                if loan := loan_of(cache):
-                    loan.give_back()
-            return super().forward(*args, **kwargs)
+            return self.leave_step(str(reason), args, kwargs)
         self._count(None)
         self._hold_threads(logits)
         kind = Seq2SeqLMOutput if self.model.config.is_encoder_decoder else CausalLMOutputWithPast
         return kind(logits=torch.from_numpy(logits), **{self._keyword: step.cache})
+
+    def leave_step(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._leave(reason)
+        if (cache := kwargs.get(self._keyword)) is not None:
+            self._refused[cache] = reason
+            if loan := loan_of(cache):
+                loan.give_back()
+        return super().forward(*args, **kwargs)
 
     def _state(self, step: Step) -> State:
         cache, batch = step.cache, len(step.given[TOKENS])

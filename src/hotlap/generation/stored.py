@@ -25,6 +25,7 @@ from hotlap.system.files import read_sealed, seal
 
 MANIFEST, _VERSION = "generator.json", 1
 _STAGES = [f"{part}/{Path(FILE).with_suffix(suffix)}" for part in (DECODER, ENCODER) for suffix in (".json", ".bin")]
+FILES = (MANIFEST, *_STAGES)
 _PROBED, _LOOSE_SETTINGS = 24, {"transformers_version", "use_cache", "architectures", "task_specific_params"}
 
 
@@ -58,7 +59,8 @@ def _settings(model: Any) -> dict[str, Any]:
 def _probe(model: Any, source_shape: list[int] | None) -> list[float]:
     """Some of the module's logits for made-up tokens. They show a change to its code that its weights do not."""
     random, source = np.random.default_rng(0), {}
-    tokens = random.integers(model.get_output_embeddings().weight.shape[0], size=(1, _PROBED))
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    tokens = random.integers(min(len(each.weight) for each in tables), size=(1, _PROBED))
     if source_shape is not None:
         source[SOURCE] = random.standard_normal((1, *source_shape), np.float32) if source_shape else tokens
         source[SOURCE_MASK] = np.ones((1, source[SOURCE].shape[-1]), np.int64)

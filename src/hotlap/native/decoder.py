@@ -103,6 +103,8 @@ class _Program:
 
     def run(self, values: Feed, caches: list[KeyValues | None]) -> np.ndarray:
         prelude = self._prelude
+        if SOURCE_MASK not in values and self.reads(SOURCE_MASK):
+            raise Unsupported("a mask that does not fit the encoder's input")
         try:
             if self._masks:
                 found = self._masks(prelude.inputs, prelude.outputs, [values[name] for name in prelude.inputs])

@@ -14,7 +14,8 @@ from hotlap.model.pytorch.digest import weights_digest
 from hotlap.model.pytorch.isolation import in_training_mode
 from hotlap.model.signature import Feed
 from hotlap.programs.modules import ModuleSite, special_mode
-from hotlap.programs.site import Answer, Site, Untunable, remove_overrides
+from hotlap.programs.parts import GENERATOR_SUFFIX
+from hotlap.programs.site import Answer, Site, Untunable
 from hotlap.programs.snapshot import Snapshot
 from hotlap.sources.request import Progress, Request
 from hotlap.system.permissions import ANYONE
@@ -22,14 +23,16 @@ from hotlap.system.permissions import ANYONE
 if TYPE_CHECKING:
     from hotlap.generation.recording import Recorded
 
-_SETTINGS = "generation_config"  # transformers reads them, and no step does
+_NO_MATTER = frozenset({"generation_config", "_previous_max_cache_length", "_attn_implementation_internal"})
+"""Attributes that change as transformers generates, and that no served step reads."""
+_USUAL_ATTENTION = ("eager", "sdpa")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class GeneratorSite(Site):
     """Only `generate` is replaced. What it calls is imported once a program calls it, since that takes seconds."""
 
-    kind, method, suffix, tunes_itself = "generator", "generate", ".generator", True
+    kind, method, suffix, tunes_itself = "generator", "generate", GENERATOR_SUFFIX, True
 
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target)
@@ -53,18 +56,15 @@ class GeneratorSite(Site):
         model = self.target
         if not (inspect.ismethod(self.original) and self.original.__func__ is type(model).generate):
             return "has a generate of its own, which a tuned model would skip"
-        if "forward" in vars(self._bare()):
+        if "forward" in vars(self._module.bare()):
             return "has a forward of its own, which a tuned model would skip"
+        if model.config._attn_implementation not in _USUAL_ATTENTION:
+            return "has another attention than eager and sdpa, which a tuned model would skip"
         if in_training_mode(model):
             return "is in training mode. Call eval() on it"
         if not all(type(x) is torch.nn.Parameter and x.is_cpu and x.dtype in _FLOATS for x in model.parameters()):
             return "has quantised weights, or is not on the CPU, where alone generation is tuned"
         return self._module.obstacle()
-
-    def _bare(self) -> Any:
-        vars(bare := object.__new__(type(self.target))).update(vars(self.target))
-        remove_overrides(vars(bare))
-        return bare
 
     def recorder(self) -> Answer:
         from hotlap.generation.recording import Recorded, Recorder
@@ -81,7 +81,7 @@ class GeneratorSite(Site):
         if not (self._recorded and self._recorded.samples):
             raise Untunable("generates only in ways that are not tuned, such as from embeddings or with pictures")
         try:
-            return tune(self._bare(), list(self._recorded.samples.values()), request, progress, deadline)
+            return tune(self._module.bare(), list(self._recorded.samples.values()), request, progress, deadline)
         except Unsupported as reason:
             raise Untunable(f"generates as before, because {reason}") from None
 
@@ -94,7 +94,7 @@ class GeneratorSite(Site):
     def load(self, folder: Path, request: DeviceRequest) -> Any:
         from hotlap.generation.stored import Generator
 
-        return Generator.load(self._bare(), folder, request)
+        return Generator.load(self._module.bare(), folder, request)
 
     def is_lossy(self, model: Any) -> bool:
         return False  # not in a way that a followed run would show
@@ -103,7 +103,7 @@ class GeneratorSite(Site):
         from hotlap.generation.recording import Follower
         from hotlap.generation.serving import FastGeneration
 
-        (tuned,), original, snapshot = models, self.original, Snapshot(self.target, False, _SETTINGS)
+        (tuned,), original, snapshot = models, self.original, Snapshot(self.target, False, _NO_MATTER)
 
         def count(reason: str | None) -> None:
             tuned.count(reason)
@@ -114,14 +114,14 @@ class GeneratorSite(Site):
             if mode := special_mode():
                 tuned.count(f"a call {mode}")
                 return original(*args, **kwargs)
-            if not snapshot.holds():
+            if not (snapshot.holds() and self.target.config._attn_implementation in _USUAL_ATTENTION):
                 tuned.count("a changed model")
                 self.warn_once("its weights, layers, hooks, attributes or training mode are not as they were tuned")
                 return original(*args, **kwargs)
             if self._is_following and self._recorded:
-                follower = Follower(self.target, tuned.decoder, lambda _: None, self._recorded, self._found)
+                follower = Follower(self.target, tuned, self._recorded, self._found)
                 return follower.generate(args, kwargs)
-            return FastGeneration(self.target, tuned.decoder, count).generate(args, kwargs)
+            return FastGeneration(self.target, tuned, count).generate(args, kwargs)
 
         return answer
 
@@ -134,6 +134,8 @@ class GeneratorSite(Site):
             yield
         finally:
             self._is_following, self._found = False, None
+        if found == []:
+            raise Untunable("has no step of generation that could be compared with the source's")
         if found and (kl := Quality.total(found).kl) > GUARD * (model.report["kl_limit"] + model.report["source_kl"]):
             raise Untunable(f"has tokens whose predictions are off by {kl:.2g} nats")
 

@@ -16,7 +16,7 @@ from hotlap.model.pytorch.eager import are_equal
 from hotlap.model.pytorch.examples import try_call
 from hotlap.model.pytorch.holdings import HOOKS
 from hotlap.model.pytorch.interface import Arguments, Call, Tensors, forward_signature
-from hotlap.model.pytorch.isolation import device_of, draws_undone, in_training_mode, private_copy
+from hotlap.model.pytorch.isolation import device_of, draws_undone, in_training_mode, private_copy, shallow_copy
 from hotlap.model.pytorch.loading import Opened
 from hotlap.model.pytorch.tensors import to_array, to_tensor
 from hotlap.model.pytorch.trees import Mismatch, describe, gather, nodes, rebuild, tensors_in
@@ -61,15 +61,14 @@ class ModuleSite(Site):
 
     @cached_property
     def _signature(self) -> inspect.Signature:
-        return forward_signature(self._bare())
+        return forward_signature(self.bare())
 
-    def _bare(self) -> torch.nn.Module:
+    def bare(self) -> torch.nn.Module:
         """The module as `forward` sees it, with the same layers and weights."""
         module = getattr(self.target, "_orig_mod", self.target)
         if isinstance(module, torch.jit.ScriptModule):  # it can be neither taken apart nor given hooks
             return module
-        bare = object.__new__(type(module))
-        vars(bare).update(vars(module), _compiled_call_impl=None)
+        bare = shallow_copy(module)
         remove_overrides(vars(bare))
         if inspect.ismethod(vars(bare).get("forward")) and bare.forward.__self__ is module:
             vars(bare)["forward"] = bare.forward.__func__.__get__(bare)
@@ -131,7 +130,7 @@ class ModuleSite(Site):
         if not in_training_mode(self.target):
             return
         results = []
-        for module in (self._bare(), private_copy(self._bare())):
+        for module in (self.bare(), private_copy(self.bare())):
             args, kwargs = kind.call(feed)
             with torch.no_grad(), draws_undone():
                 results.append(tensors_in(module(*args, **kwargs)))
@@ -145,23 +144,23 @@ class ModuleSite(Site):
 
     def accepts(self, kind: Any, feed: Feed) -> bool:
         # On a GPU, an input that the module refuses can end the process.
-        module = self._bare() if self.is_on_the_cpu else self._copy_on_cpu
+        module = self.bare() if self.is_on_the_cpu else self._copy_on_cpu
         return try_call(module, kind.call(feed)) is None
 
     @cached_property
     def _copy_on_cpu(self) -> torch.nn.Module:
-        return private_copy(self._bare()).cpu()
+        return private_copy(self.bare()).cpu()
 
     def source(self, kind: Any, feeds: list[Feed]) -> tuple[Source, list[Any]]:
         from hotlap.sources.module.source import ModuleSource
 
         vars(self).pop("_copy_on_cpu", None)
-        opened = Opened(private_copy(self._bare()), type(self.target).__name__, ())
+        opened = Opened(private_copy(self.bare()), type(self.target).__name__, ())
         return ModuleSource(opened, None, False, "ignore"), [kind.call(feed) for feed in feeds]
 
     def open(self, plan: Plan, request: DeviceRequest) -> Model:
         """It shares the program's weights, and is called only while they are as they were."""
-        return open_plan(plan, request, Opened(self._bare(), type(self.target).__name__, ()))
+        return open_plan(plan, request, Opened(self.bare(), type(self.target).__name__, ()))
 
     def answer_with(self, models: Sequence[Any]) -> Answer:
         original, snapshot = self.original, Snapshot(self.target, self.may_train)

@@ -18,6 +18,7 @@ from hotlap.system.files import json_digest, replacing_folder, write_json
 from hotlap.system.permissions import ANYONE
 
 MANIFEST, FORMAT, FORMAT_VERSION = "program.json", "hotlap-program", 1
+GENERATOR_SUFFIX = ".generator"
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,12 +108,12 @@ def _destination(folder: Path) -> Path:
         if is_plan(folder) and folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is one model's plan, so it was left alone. Choose another name.")
         return check_destination(folder)
-    suffixes = [".generator" if each["kind"] == "generator" else ".lap" for each in _read_manifest(folder)["parts"]]
+    suffixes = [GENERATOR_SUFFIX if each["kind"] == "generator" else Site.suffix for each in _read_manifest(folder)["parts"]]
     own = [_plan_name(number, suffix) for number, suffix in enumerate(suffixes)]
     if others := sorted(set(os.listdir(folder)) - {MANIFEST, ".DS_Store", *own}):  # noqa: PTH208
         raise InputError(f"{folder} also holds {others[0]}, which would be lost. Move it, or choose another name.")
     for name in own:
-        if name.endswith(".lap"):
+        if name.endswith(Site.suffix):
             check_destination(folder / name)
         elif stray := _stray_file(folder / name):
             raise InputError(f"{stray} would be lost. Move it, or choose another name.")
@@ -120,8 +121,10 @@ def _destination(folder: Path) -> Path:
 
 
 def _stray_file(generator: Path) -> Path | None:
-    own = ("generator.json", "model.json", "model.bin", ".DS_Store")
-    return next((each for each in generator.rglob("*") if each.is_file() and each.name not in own), None)
+    from hotlap.generation.stored import FILES
+
+    files = (each for each in generator.rglob("*") if each.is_file() and each.name != ".DS_Store")
+    return next((each for each in files if each.relative_to(generator).as_posix() not in FILES), None)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

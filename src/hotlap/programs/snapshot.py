@@ -26,7 +26,7 @@ def is_models_own(hook: Any, module: torch.nn.Module) -> bool:
 class Snapshot:
     """Its layers, weights, hooks, attributes and globals. Its own hooks run around `forward`, so may change."""
 
-    def __init__(self, module: torch.nn.Module, may_train: bool = True, ignored: str | None = None) -> None:
+    def __init__(self, module: torch.nn.Module, may_train: bool = True, ignored: frozenset[str] = frozenset()) -> None:
         """Unless it `may_train`, it holds only in eval mode."""
         self._module, self._held = module, Holdings(module, Override, ignored)
         self.tensors, self._tables = self._held.tensors, self._held.tables
@@ -68,7 +68,7 @@ class Snapshot:
 
     def _may_stay(self, table: Any, copy: dict[Any, Any], key: Any, in_its_own_call: bool) -> bool:
         now, then = table.get(key, _MISSING), copy.get(key, _MISSING)
-        if _is_same(now, then) or (key is not None and key == self._held.ignored):
+        if _is_same(now, then) or key in self._held.ignored:
             return True
         if id(table) in self._held.hooks:
             return is_models_own(now, self._module)

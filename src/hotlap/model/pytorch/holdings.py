@@ -29,8 +29,8 @@ _UNNAMED = ("call", "getattr", "getattribute", "getitem", "iter", "len", "contai
 
 
 class Holdings:
-    def __init__(self, module: torch.nn.Module, stand_in: type, ignored: str | None) -> None:
-        """Of a `stand_in` for a method, only what it wraps counts. A layer's attribute may be `ignored`."""
+    def __init__(self, module: torch.nn.Module, stand_in: type, ignored: frozenset[str]) -> None:
+        """Of a `stand_in` for a method, only what it wraps counts. Attributes may be `ignored` by name."""
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.tables: list[Any] = []
@@ -111,7 +111,7 @@ class Holdings:
 
     def _visit_layer(self, layer: torch.nn.Module) -> None:
         for name, value in list(self._attributes(layer).items()):
-            if name in _BOOKKEEPING or name == self.ignored or (layer is self._module and name in HOOKS):
+            if name in _BOOKKEEPING or name in self.ignored or (layer is self._module and name in HOOKS):
                 continue
             if name in _LAYERS_OWN and isinstance(value, dict):
                 self.tables.append(value)

@@ -26,6 +26,13 @@ _PRODUCTS = (
 _ROUNDED_BY = {**dict.fromkeys(_PRODUCTS, "matmul"), "convolution": "conv", "_cudnn_rnn": "rnn"}
 
 
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """With the same layers, weights and hooks. Unlike `copy.copy`, it runs none of the module's code."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _compiled_call_impl=None)
+    return twin
+
+
 def private_copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy in eval mode, with its own weights."""
     module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
