@@ -45,10 +45,12 @@ PROMPT_TOKENS, TUNING_PROMPTS, SPOKEN_WORDS = 128, 5, 45
 SOURCE, HOTLAP, Q8_0 = "transformers:fp32", "hotlap:default", "llama.cpp:Q8_0"
 PEERS = {
     "llama.cpp": ["F32", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"],
-    "ctranslate2": ["float32", "float32-mkl", "int16-mkl", "int8", "int8-mkl"],
+    "ctranslate2": ["float32", "float32-mkl", "int8"],
     "onnxruntime-genai": ["fp32", "int8", "int4-mixed", "int4"],
     "openvino-genai": ["fp32", "fp16", "int8", "int4"],
 }
+# MKL's integer kernels are several times slower on AMD's CPUs than CTranslate2's own choice, and would fill the run.
+ONLY_BY_NAME = ["ctranslate2:int16-mkl", "ctranslate2:int8-mkl"]
 # A peer's quality counts as equal up to this much more KL, since a few hundred positions cannot tell such two apart.
 EQUAL_RATIO, ROUNDING_KL = 1.1, 1e-6
 
@@ -196,11 +198,15 @@ class Contestant:
 
 def names(model, options):
     every = [SOURCE, HOTLAP, *(f"{peer}:{precision}" for peer in model.peers for precision in PEERS[peer])]
+    if not options.engines:
+        print(f"Raced only when --engines names them: {' '.join(ONLY_BY_NAME)}")
     chosen = []
     for wanted in options.engines or every:
-        matches = [name for name in every if wanted in (name, name.split(":")[0])]
+        matches = (
+            [wanted] if wanted in every + ONLY_BY_NAME else [each for each in every if each.startswith(f"{wanted}:")]
+        )
         if not matches:
-            sys.exit(f"There is no {wanted} for this model. Choose from: {' '.join(every)}")
+            sys.exit(f"There is no {wanted} for this model. Choose from: {' '.join(every + ONLY_BY_NAME)}")
         chosen += matches
     return list(dict.fromkeys(chosen + [f"hotlap:{tolerance}" for tolerance in options.tolerances]))
 
