@@ -285,13 +285,13 @@ def race(model, job, options):
                 workers.enter_context(each.worker())
                 each.ask("load", str(each.path))
                 each.assess()
-                each.ask("time", 0, [model.new_tokens])  # some engines prepare a kernel for each new length
+                each.ask("time", 0, [4])  # some engines prepare their kernels in the first steps
                 each.wait_until_quiet()
                 field[each.name] = each
             except EngineError as error:
                 print(f"{each.name} is left out: {error}", flush=True)
         memory = Bandwidth(options.threads) if model.kind == "chat" else None
-        for number in range(options.rounds):
+        for number in range(options.rounds or (3 if len(field) > 8 else 7)):
             for each in random.Random(number).sample(list(field.values()), len(field)):
                 each.take_turn(number)
             if memory:
@@ -331,13 +331,13 @@ def main():
     add("--retune", action="store_true", help="make hotlap's plans again")
     add("--beams", type=int, help="for flan-t5 (default 1) and whisper (default 5)")
     add("--threads", type=int, default=2)
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, help="default: 7, or 3 with more than 8 rows")
     add("--generations", type=int, default=1000, help="for memory")
     options = parser.parse_args()
     model = MODELS[options.model]
     if options.beams and model.kind == "chat":
         parser.error("--beams is for flan-t5 and whisper")
-    if options.rounds < 2 or options.generations < 10:
+    if (options.rounds is not None and options.rounds < 2) or options.generations < 10:
         parser.error("it takes at least 2 rounds, or 10 generations")
     if hasattr(os, "sched_setaffinity"):  # the workers inherit it, and hotlap sizes its pool by it
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])

@@ -3,7 +3,7 @@
 Peers run under another interpreter, so each engine imports its own packages and only when it is used.
 An engine has:
     convert(job, path)     writes the model in the engine's format; a process of its own runs it once
-    generate(item, count)  makes exactly `count` new tokens, with the end token held back
+    generate(item, count)  makes exactly `count` new tokens, and does not stop at the end token
     logits(item, tokens)   the scores before each of `tokens`, which are fed one step at a time
     build()                the version, and what the engine says about its vector instructions
 """
