@@ -203,7 +203,13 @@ def test_streamers_and_stopping_rules_see_each_token(llama):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"output_hidden_states": True}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}, {"assistant_early_exit": 1}, {"is_causal": False}],
+    [
+        {"output_hidden_states": True},
+        {"cache_implementation": "static"},
+        {"prompt_lookup_num_tokens": 3},
+        {"assistant_early_exit": 1},
+        {"is_causal": False},
+    ],
     ids=lambda settings: next(iter(settings)),
 )
 def test_what_is_not_served_runs_as_before_and_is_counted(llama, settings):

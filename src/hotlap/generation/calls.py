@@ -62,7 +62,10 @@ def _refuse_others(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 def read_source(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Feed:
     """A call of the encoder. Raises Unsupported."""
     rest = dict(kwargs)
-    source, mask = _plain(rest.pop(model.main_input_name, None), "an input", "if", None), rest.pop("attention_mask", None)
+    source, mask = (
+        _plain(rest.pop(model.main_input_name, None), "an input", "if", None),
+        rest.pop("attention_mask", None),
+    )
     _refuse_others(args, rest)
     return {SOURCE: source} | _source_mask(mask, len(source), source.shape[-1])
 

@@ -5,7 +5,7 @@ and timed with each step computed by native, compared with the source's, and the
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from hotlap.generation.calls import read_source, read_step
 from hotlap.generation.quality import Quality, Sample
 from hotlap.generation.serving import FastGeneration, Generation
 from hotlap.generation.stored import Generator
-from hotlap.native.decoder import MASK, SOURCE, SOURCE_MASK, TOKENS, Decoder, Feed
+from hotlap.native.decoder import MASK, SOURCE, SOURCE_MASK, TOKENS, Feed
 from hotlap.native.views import Unsupported
 
 _MOST_BYTES, _MOST_SAMPLES = 2 << 30, 256

@@ -89,7 +89,9 @@ class FastGeneration(Generation):
         if self._source_shape not in ((), source[SOURCE].shape[1:]):
             raise Unsupported("sound or a picture of another size than was tuned")
         known: Any = self._encoded
-        if not known or not all(np.array_equal(known[0][name], source.get(name, ())) for name in self._decoder.encoder_inputs):
+        if not known or not all(
+            np.array_equal(known[0][name], source.get(name, ())) for name in self._decoder.encoder_inputs
+        ):
             known = self._encoded = {name: each.copy() for name, each in source.items()}, self._decoder.encode(source)
         return known[1]
 

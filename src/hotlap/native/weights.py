@@ -1,6 +1,7 @@
 """Weight matrices in panels, at the precision and for the target that will multiply by them."""
 
 import contextlib
+import functools
 import math
 import mmap
 import sys
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotlap.native.codegen.targets import InstructionSet
-from hotlap.native.kernels.groups import GROUP, GROUP_BITS, Grouping
+from hotlap.native.kernels.groups import GROUP, GROUP_BITS, STREAMS, Grouping
 from hotlap.native.kernels.rounding import LARGEST_CODE, LONGEST_LENGTH, WIDEST_INT8
 from hotlap.native.kernels.tiles import CODE_SIZES, steps_for
 from hotlap.native.views import Buffer, Unsupported, View
@@ -114,20 +115,27 @@ def pack(
 def _in_groups(weights: np.ndarray, grouping: Grouping, arena: Arena) -> Matrix:
     (width, columns), (bits, panel) = weights.shape, grouping
     groups, count, fields = -(-width // GROUP), -(-columns // panel), 16 // bits
-    memory, factors = arena.take(count * grouping.panel_bytes(groups)), np.zeros((count, 3, panel), np.float32)
-    panels, start = memory.reshape(count, -1), grouping.codes_start(groups)
+    stream, factors = grouping.stream_bytes(count * groups), np.zeros((count, 3, panel), np.float32)
+    memory = arena.take(STREAMS * stream + count * groups * grouping.multiplier_bytes)
+    streams = memory[: STREAMS * stream].reshape(STREAMS, -1)[:, : stream - stream % grouping.code_bytes]
+    dealt, all_multipliers = (
+        streams.reshape(STREAMS, -1, grouping.code_bytes),
+        memory[STREAMS * stream :].reshape(count, -1),
+    )
     for first in range(0, count, together := max(1, _CACHED_WEIGHTS // (width * panel))):
         taken = min(together, count - first)
         part, given = np.zeros((groups * GROUP, taken * panel), np.float32), weights[:, first * panel :]
         part[:width, : given.shape[1]] = given[:, : taken * panel]
         codes, multipliers, scales = _rounded_groups(part.reshape(groups, GROUP, -1), bits)
-        codes = (codes.view(np.uint16) & (2**bits - 1)).reshape(-1, fields, 2, taken * panel)
-        words = sum(codes[:, field] << bits * field for field in range(fields)).reshape(-1, 2, taken, panel)  # type: ignore[union-attr]
-        stored = panels[first : first + taken, start:].view(np.uint16).reshape(taken, -1, panel, 2)
-        for at in range(2):
-            stored[..., at] = words[:, at].swapaxes(0, 1)
-        by_panel = multipliers.reshape(groups, taken, panel).swapaxes(0, 1).reshape(taken, -1).view(np.uint8)
-        panels[first : first + taken, : by_panel.shape[1]] = by_panel
+        codes = (codes.view(np.uint16) & (2**bits - 1)).reshape(-1, fields, 2, taken, panel)
+        words = functools.reduce(np.bitwise_or, [codes[:, field] << bits * field for field in range(fields)])
+        paired, numbers = (
+            np.stack([words[:, at].swapaxes(0, 1) for at in range(2)], -1),
+            first * groups + np.arange(taken * groups),
+        )
+        dealt[numbers % STREAMS, numbers // STREAMS] = paired.reshape(len(numbers), -1).view(np.uint8)
+        by_panel = multipliers.reshape(groups, taken, panel).swapaxes(0, 1).reshape(taken, -1)
+        all_multipliers[first : first + taken] = by_panel.view(np.uint8)
         factors[first : first + taken, 0] = scales.reshape(taken, panel)
     panels_held, factors_held = Buffer(len(memory), memory), View.of(factors).buffer
     return Matrix(1, width, columns, "int16", panel, panels_held, factors_held, grouping=grouping)

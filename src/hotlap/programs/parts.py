@@ -108,7 +108,9 @@ def _destination(folder: Path) -> Path:
         if is_plan(folder) and folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is one model's plan, so it was left alone. Choose another name.")
         return check_destination(folder)
-    suffixes = [GENERATOR_SUFFIX if each["kind"] == "generator" else Site.suffix for each in _read_manifest(folder)["parts"]]
+    suffixes = [
+        GENERATOR_SUFFIX if each["kind"] == "generator" else Site.suffix for each in _read_manifest(folder)["parts"]
+    ]
     own = [_plan_name(number, suffix) for number, suffix in enumerate(suffixes)]
     if others := sorted(set(os.listdir(folder)) - {MANIFEST, ".DS_Store", *own}):  # noqa: PTH208
         raise InputError(f"{folder} also holds {others[0]}, which would be lost. Move it, or choose another name.")

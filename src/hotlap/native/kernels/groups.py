@@ -12,12 +12,16 @@ from hotlap.native.kernels.tiles import dot
 
 GROUP, GROUP_STEPS = 32, 16
 GROUP_BITS = {"8-bit": 8, "4-bit": 4}
-_AHEAD = 2048
-"""Bytes. A core's own prefetching leaves too few lines on their way."""
+STREAMS = 4
+"""A core that reads at four places in turn gets a quarter more from memory than one that reads straight on."""
+_AHEAD = 512
 
 
 class Grouping(NamedTuple):
-    """A panel has all of its multipliers and then its codes. Each 16-bit word of those holds two or four steps."""
+    """Groups are numbered through one panel after another, and their codes are dealt out to the streams.
+
+    Each 16-bit word of codes holds two or four steps. The multipliers follow the last stream.
+    """
 
     bits: int
     panel: int
@@ -31,11 +35,14 @@ class Grouping(NamedTuple):
     def code_bytes(self) -> int:
         return self.panel * GROUP * self.bits // 8
 
-    def codes_start(self, groups: Any) -> Any:
-        return (groups * self.multiplier_bytes + 63) // 64 * 64
+    def stream_bytes(self, groups: Any) -> Any:
+        """For so many in all. Streams start in different sets of a cache."""
+        return ((groups + STREAMS - 1) // STREAMS * self.code_bytes + 4095) // 4096 * 4096 + 4096 // STREAMS
 
-    def panel_bytes(self, groups: Any) -> Any:
-        return self.codes_start(groups) + groups * self.code_bytes
+    def places(self, matrix: Value, stream: Value, group: Value) -> tuple[Value, Value]:
+        """Of a group's multipliers and its codes."""
+        multipliers = matrix + (stream * STREAMS + group * self.multiplier_bytes)
+        return multipliers, matrix + (group % STREAMS * stream + group // STREAMS * self.code_bytes)
 
     def multipliers(self, address: Value) -> list[Value]:
         """A group's, as vectors of int32."""
@@ -43,13 +50,13 @@ class Grouping(NamedTuple):
         found = [f.load(address + at * kind.size, kind.by(lanes)).to(I32) for at in range(0, self.panel, lanes)]
         return [each & 255 for each in found] if self.bits == 8 else found
 
-    def steps(self, codes: Value, prefetches: bool = False) -> Iterator[tuple[Value, list[Value]]]:
+    def steps(self, codes: Value) -> Iterator[tuple[Value, list[Value]]]:
         """For a `for` statement: each step of a group, with its codes as vectors of int16."""
         f, lanes, fields = codes.f, codes.f.target.lanes, 16 // self.bits
         with f.loop(0, GROUP_STEPS // fields) as word:
             line = codes + word * (4 * self.panel)
-            for at in range(0, 4 * self.panel * prefetches, 64):
-                f.prefetch(line + (at + _AHEAD))
+            for at in range(0, 4 * self.panel, 64):
+                f.prefetch(line + (at + max(_AHEAD, self.code_bytes)))
             words = [f.load(line + 4 * at, I16.by(2 * lanes)) for at in range(0, self.panel, lanes)]
             for field in range(fields):
                 yield word * fields + field, [x << 16 - self.bits * (field + 1) >> 16 - self.bits for x in words]
@@ -57,11 +64,11 @@ class Grouping(NamedTuple):
 
 def expand(f: Function, grouping: Grouping) -> None:
     """Write some groups as a panel of int16."""
-    multipliers, codes, groups, result = f.parameters(PTR, PTR, I64, PTR)
-    with f.loop(0, groups) as group:
-        found = grouping.multipliers(multipliers + group * grouping.multiplier_bytes)
-        pairs = [(each & 0xFFFF | each << 16).bits_as(I16) for each in found]
-        for step, vectors in grouping.steps(codes + group * grouping.code_bytes):
+    matrix, stream, first, count, result = f.parameters(PTR, I64, I64, I64, PTR)
+    with f.loop(0, count) as group:
+        multipliers, codes = grouping.places(matrix, stream, first + group)
+        pairs = [(each & 0xFFFF | each << 16).bits_as(I16) for each in grouping.multipliers(multipliers)]
+        for step, vectors in grouping.steps(codes):
             line = result + (group * GROUP_STEPS + step) * (4 * grouping.panel)
             for at, (vector, pair) in enumerate(zip(vectors, pairs, strict=True)):
                 f.store(line + at * 4 * f.target.lanes, vector * pair)
@@ -69,17 +76,17 @@ def expand(f: Function, grouping: Grouping) -> None:
 
 def grouped_tile(f: Function, grouping: Grouping, rows: int) -> None:
     """As tiles.py's, straight from the codes."""
-    starts, offset, multipliers, codes, groups, sums, resumes = f.parameters(PTR, I64, PTR, PTR, I64, PTR, I64)
+    matrix, stream, first, count, starts, offset, sums, resumes = f.parameters(PTR, I64, I64, I64, PTR, I64, PTR, I64)
     kind, vectors = I32.by(f.target.lanes), grouping.panel // f.target.lanes
     origins = [f.load(starts + 8 * row, PTR) + offset for row in range(rows)]
     places = [sums + at * 4 * kind.lanes for at in range(rows * vectors)]
     with f.when(resumes.equals(0)):
         for place in places:
             f.store(place, f.value(0, kind))
-    with f.loop(0, groups) as group:
-        parts, own = [f.variable(0, kind) for _ in places], multipliers + group * grouping.multiplier_bytes
-        f.prefetch(own + grouping.panel_bytes(groups))
-        for step, weights in grouping.steps(codes + group * grouping.code_bytes, prefetches=True):
+    with f.loop(0, count) as group:
+        parts, (own, codes) = [f.variable(0, kind) for _ in places], grouping.places(matrix, stream, first + group)
+        f.prefetch(own + 16 * grouping.multiplier_bytes)
+        for step, weights in grouping.steps(codes):
             for row, origin in enumerate(origins):
                 pair = f.value(f.load(origin + (group * GROUP_STEPS + step) * 4, I32), kind)
                 for part, vector in zip(parts[row * vectors :], weights, strict=False):

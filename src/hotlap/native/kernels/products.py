@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hotlap.native.codegen.builder import F32, I32, I64, PTR, Value
 from hotlap.native.codegen.targets import InstructionSet
 from hotlap.native.expressions import Expression
-from hotlap.native.kernels.groups import GROUP, GROUP_STEPS, Grouping, expand, grouped_tile
+from hotlap.native.kernels.groups import GROUP, GROUP_STEPS, STREAMS, Grouping, expand, grouped_tile
 from hotlap.native.kernels.launch import Kernel, Launch, Operation, parts_for
 from hotlap.native.kernels.rounding import HEADER, Scaling
 from hotlap.native.kernels.rows import Epilogue, overwritable, pieces, row_address, row_arguments, row_stride, runs
@@ -108,19 +108,21 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
         with f.loop(0, units, stretch) as done:
             taken = (units - done).at_most(stretch)
             weights = k.pointer("panels") + (panel * units + done) * unit_steps * (4 * width)
-            following = weights + taken * unit_steps * (4 * width)
+            following, apart, shares = (
+                weights + taken * unit_steps * (4 * width),
+                taken * unit_steps * 64,
+                max(width // 16, 1),
+            )
             if grouping:
-                stored = k.pointer("panels") + panel * grouping.panel_bytes(units)
-                multipliers = stored + done * grouping.multiplier_bytes
-                codes = stored + grouping.codes_start(units) + done * grouping.code_bytes
-                weights, following = k.scratch + _EXPANDED, codes + taken * grouping.code_bytes
+                apart, shares, weights = grouping.stream_bytes(panels * units), STREAMS, k.scratch + _EXPANDED
+                groups = (k.pointer("panels"), apart, panel * units + done, taken)
+                following = k.pointer("panels") + (panel * units + done + taken) // STREAMS * grouping.code_bytes
                 if expands:
-                    f.call((expand, grouping), multipliers, codes, taken, weights)
+                    f.call((expand, grouping), *groups, weights)
             with f.loop(0, rows, tile_rows) as top:
                 height, tile = (rows - top).at_most(tile_rows), sums + (stretch < units).select(top * (4 * width), 0)
                 # The first few tiles each fetch a part of the weights that come next.
-                share, shares = top // tile_rows, width * (grouping.bits if grouping else 16) // 256
-                ahead = (share < max(shares, 1)).select(following + taken * unit_steps * share * 64, weights)
+                ahead = ((share := top // tile_rows) < shares).select(following + share * apart, weights)
                 is_last = (done + taken).equals(units)
                 if epilogue.prefetches:
                     with f.when(is_last), f.loop(top, top + height) as row:
@@ -139,8 +141,9 @@ def product_kernel(k: Kernel, form: Form, epilogue: Epilogue) -> None:
                 if grouping and not expands:
                     for exactly in range(1, tile_rows + 1):
                         with f.when(height.equals(exactly)):
-                            given = (part.starts, part.offset, multipliers, codes, taken, tile, part.resumes)
-                            f.call((grouped_tile, grouping, exactly), *given)
+                            f.call(
+                                (grouped_tile, grouping, exactly), *groups, part.starts, part.offset, tile, part.resumes
+                            )
                 else:
                     part = part._replace(ahead=ahead if tall else None)
                     multiply_up_to(f, precision, tile_rows, height, width, part, taps)
