@@ -131,7 +131,8 @@ def pairs(exports):
 
     def pair(family):
         if family not in made:
-            result = accelerated(model := build(family), exports, tolerance=EXACT)
+            with mock.patch("hotlap.generation.search._MOST_TRIALS", 2):  # the last has every layer in int16
+                result = accelerated(model := build(family), exports, tolerance=EXACT)
             assert ["kl" in part for part in result.report["parts"]] == [True], result
             made[family] = Pair(model, build(family), result)
         return made[family]
@@ -158,6 +159,9 @@ def llama(pairs):
         {"num_beams": 3},
         {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2},
         {"use_cache": False},
+        {"eos_token_id": list(range(100, 200, 3)), "min_new_tokens": 4},
+        {"suppress_tokens": [*range(3, 150), 999], "begin_suppress_tokens": list(range(150, 190))},
+        {"max_new_tokens": 30},
     ],
     ids=lambda settings: next(iter(settings), "greedy"),
 )
@@ -243,6 +247,21 @@ def test_whisper_is_served_with_a_mask_of_the_whole_recording_and_after_eager_at
     whisper = pairs("whisper")
     whisper.model.config._attn_implementation = "eager"  # as its word timestamps leave it
     whisper.check(**inputs(whisper.model, 61), attention_mask=torch.ones(1, 333, dtype=torch.long))
+
+
+def test_a_generation_that_is_left_half_way_goes_on_in_the_source(llama):
+    from hotlap.native.decoder import Decoder
+    from hotlap.native.views import Unsupported
+
+    def step(decoder, state, tokens, real=Decoder.step):
+        if state.own.length == 18:
+            raise Unsupported("a NaN")
+        return real(decoder, state, tokens)
+
+    with mock.patch.object(Decoder, "step", step):
+        for beams in (1, 2):
+            llama.check(**inputs(llama.model, 62, 3), num_beams=beams, is_fast=False)
+    assert llama.steps["left"]["a NaN"] == 2 * 6
 
 
 def test_embeddings_in_place_of_a_prompt(llama):

@@ -96,8 +96,8 @@ class Sample:
     def decoded_by(self, decoder: Decoder) -> torch.Tensor:
         """The same, as a generation computes them: the prompt at once, and then a token at a time."""
         given, (batch, count) = self.given, self.given[TOKENS].shape
-        state, found = decoder.start(batch, decoder.encode(self.source) if self.source else None), []
-        for start, stop in zip([0, *range(self.prompt, count)], range(self.prompt, count + 1), strict=True):
-            cut = {name: given[name][:, start * (name != MASK) : stop].copy() for name in (TOKENS, POSITIONS, MASK)}
-            found.append(decoder.decode(state, given | cut, 1 if start else self._of_prompt))
+        state = decoder.start(batch, decoder.encode(self.source) if self.source else None)
+        prompt = {name: given[name][:, : self.prompt].copy() for name in (TOKENS, POSITIONS, MASK)}
+        found = [decoder.decode(state, given | prompt, self._of_prompt)]
+        found += [decoder.step(state, given[TOKENS][:, at : at + 1].copy()) for at in range(self.prompt, count)]
         return torch.from_numpy(np.concatenate(found, 1))

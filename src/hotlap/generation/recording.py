@@ -15,12 +15,13 @@ import torch
 
 from hotlap.generation.calls import read_source, read_step
 from hotlap.generation.quality import Quality, Sample
-from hotlap.generation.serving import FastGeneration, Generation
+from hotlap.generation.serving import NEXT, FastGeneration, Generation
 from hotlap.generation.stored import Generator
 from hotlap.native.decoder import MASK, SOURCE, SOURCE_MASK, TOKENS, Feed
 from hotlap.native.views import Unsupported
 
 _MOST_BYTES, _MOST_SAMPLES = 2 << 30, 256
+_DATA = ("input_ids", "decoder_input_ids")
 
 
 @dataclass
@@ -36,15 +37,19 @@ class _Keyed(Generation):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._hash = hashlib.sha1(usedforsecurity=False)
+        self._hash, self._is_first = hashlib.sha1(usedforsecurity=False), True
 
     def key(self, kwargs: dict[str, Any]) -> bytes:
-        for value in kwargs.values():
-            if type(value) is torch.Tensor:
-                self._hash.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+        """Masks and positions count only at first, since later ones follow from those."""
+        tokens = [kwargs[NEXT][0][:, -1:]] if NEXT in kwargs else [kwargs.get(name) for name in _DATA]
+        for value in kwargs.values() if self._is_first else tokens:
+            if value is not None and type(value) is torch.Tensor:
+                self._hash.update(value.detach().cpu().double().numpy().tobytes())
+        self._is_first = False
         return self._hash.digest()
 
     def encode(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_first = True
         self.key(kwargs)
         return super().encode(*args, **kwargs)
 
@@ -93,7 +98,7 @@ class Recorder(_Keyed):
 
     def _rows(self) -> Iterator[Sample]:
         """Each without its padding, and without what follows its end."""
-        ends = [] if (given := self.model.generation_config.eos_token_id) is None else np.ravel(given)
+        ends: Any = [] if (given := self.model.generation_config.eos_token_id) is None else np.ravel(given)
         for row, (tokens, mask) in enumerate(zip(self._tokens, self._mask, strict=True)):
             source = {name: each[row * len(each) // len(self._tokens)][None] for name, each in self._source.items()}
             if source and source[SOURCE].dtype == np.int64:

@@ -5,7 +5,7 @@ from the module's own table, the keys and values for an encoder's result, and th
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ ENCODER, DECODER = "encoder", "decoder"
 
 _PIECE, _ROUNDED_TO = 192, 8
 """A prompt runs in pieces, the last of them padded. So few sizes are ever laid out, and its masks stay small."""
+_STEPS_AHEAD = 24
 
 Feed = dict[str, np.ndarray]
 
@@ -46,14 +47,14 @@ class _Stage(NativeSegment):
         self.layouts = {node.settings["is_cross"]: Layout.of(node.settings["layout"]) for node in nodes}
         reading = [node for node in nodes if node.op == "CachedAttention"]
         self._biases = {(name, node.settings["is_cross"]) for node in reading for name in node.inputs[3:]}
-        self._cuts = dict.fromkeys(CACHES, np.s_[:1]) | {name: np.s_[..., :1] for name, _ in self._biases}
+        self.cuts = dict.fromkeys(CACHES, np.s_[:1]) | {name: np.s_[..., :1] for name, _ in self._biases}
         self._written = CACHES[not reading]
         self._sized_by = TOKENS if reading else ENCODED
         if nodes and self._sized_by not in segment.inputs:
             raise ValueError("a stage is not given what it adds to its cache")
 
     def as_given(self, name: str, views: dict[str, View]) -> Any:
-        if name in self._cuts or name == COUNTS:
+        if name in self.cuts or name == COUNTS:
             return Growing(name, views[name], views[self._sized_by].shape[1] * (name == self._written))
         return views[name]
 
@@ -70,7 +71,7 @@ class _Stage(NativeSegment):
             if values[name].shape[-1] != counts[2 * is_cross + 1]:
                 raise Unsupported("a mask is not as long as the keys are")
         values[COUNTS] = np.array(counts, np.int64)
-        arrays, cuts = [values[name] for name in self.segment.inputs], self._cuts
+        arrays, cuts = [values[name] for name in self.segment.inputs], self.cuts
         sized = [values[name][cuts[name]] if name in cuts else values[name] for name in self.segment.inputs]
         if not (chosen := self.schedule_for(sized)):
             raise Unsupported(self.refusal)
@@ -101,18 +102,26 @@ class _Program:
     def reads(self, name: str) -> bool:
         return name in (*self._prelude.inputs, *self.body.segment.inputs)
 
-    def run(self, values: Feed, caches: list[KeyValues | None]) -> np.ndarray:
+    def masks(self, values: Feed) -> Feed:
+        """What the first stage gives."""
         prelude = self._prelude
         if SOURCE_MASK not in values and self.reads(SOURCE_MASK):
             raise Unsupported("a mask that does not fit the encoder's input")
         try:
-            if self._masks:
-                found = self._masks(prelude.inputs, prelude.outputs, [values[name] for name in prelude.inputs])
-                values.update(zip(prelude.outputs, found, strict=True))
+            found = (
+                self._masks(prelude.inputs, prelude.outputs, [values[x] for x in prelude.inputs]) if self._masks else ()
+            )
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own
+            raise Unsupported("a position or a mask that does not fit the model") from error
+        return dict(zip(prelude.outputs, found, strict=True))
+
+    def run(self, given: Feed, caches: list[KeyValues | None], masks: Feed | None = None) -> np.ndarray:
+        values = given | (self.masks(given) if masks is None else masks)
+        try:
             for node in self._lookups.nodes:
                 values[node.outputs[0]] = self._weights.rows(node.settings["weights"], values[node.inputs[0]])
-        except Exception as error:  # ONNX Runtime's errors have no base class of their own
-            raise Unsupported("a token, a position or a mask does not fit the model") from error
+        except (IndexError, RuntimeError) as error:
+            raise Unsupported("a token that the model does not know") from error
         return self.body.advance(values, caches)[0]
 
 
@@ -123,7 +132,10 @@ class State:
     own: KeyValues
     cross: KeyValues | None = None
     """It has a sequence for each run of rows with the same source, as beams are."""
-    encoded: np.ndarray | None = None
+    given: Feed = field(default_factory=dict)
+    """The encoder's result, and the masks and positions of the last step that was prepared."""
+    ahead: list[tuple[Feed, Feed]] = field(default_factory=list)
+    """The inputs and the first stage's results for the next steps, the last first."""
 
     def reorder(self, rows: np.ndarray) -> None:
         if self.cross:
@@ -149,7 +161,7 @@ class Decoder:
     def encode(self, source: Feed) -> np.ndarray:
         if not self._encoder:
             raise Unsupported("an encoder that was not tuned")
-        return self._encoder.run(dict(source), [])
+        return self._encoder.run(source, [])
 
     def start(self, batch: int, encoded: np.ndarray | None = None) -> State:
         own = KeyValues(self._decoder.body.layouts[0], batch)
@@ -162,12 +174,17 @@ class Decoder:
             beams = 1
         cross, distinct = KeyValues(self._decoder.memory.layouts[1], batch // beams), encoded[::beams].copy()
         self._decoder.memory.advance({ENCODED: distinct, TOKENS: np.zeros((len(distinct), 1), np.int64)}, [None, cross])
-        return State(own, cross, encoded)
+        return State(own, cross, {ENCODED: encoded})
 
     def decode(self, state: State, given: Feed, last: int) -> np.ndarray:
         """The logits after the `last` of the new tokens. `given` has those, their positions, and the masks."""
         past, count, found = state.own.length, given[TOKENS].shape[1], []
-        given = given if state.encoded is None else given | {ENCODED: state.encoded}
+        if count == 1 and MASK in state.given:
+            expected = self._next_step(state)[0]
+            if all(np.array_equal(expected.get(name, ()), given[name]) for name in given.keys() - {TOKENS}):
+                return self.step(state, given[TOKENS])
+        given = {name: each for name, each in state.given.items() if name == ENCODED} | given
+        state.given, state.ahead = given, []
         try:
             if count == 1:
                 return self._decoder.run(given | {WANTED: _FIRST}, [state.own, state.cross])
@@ -179,6 +196,44 @@ class Decoder:
             state.own.length = past
             raise
         return found[0] if len(found) == 1 else np.concatenate(found, 1)
+
+    def step(self, state: State, tokens: np.ndarray) -> np.ndarray:
+        """`decode` for one more token of each sequence, which is not masked and has the next position."""
+        given, masks = self._next_step(state)
+        logits = self._decoder.run(given | {TOKENS: tokens}, [state.own, state.cross], masks)
+        state.ahead.pop()
+        return logits
+
+    def _next_step(self, state: State) -> tuple[Feed, Feed]:
+        if not state.ahead:
+            state.ahead = self._next_steps(state.given)[::-1]
+            state.given = state.ahead[0][0]
+        return state.ahead[-1]
+
+    def _next_steps(self, last: Feed) -> list[tuple[Feed, Feed]]:
+        """Their masks are cut from those of one prompt, since a call of ONNX Runtime would meet cold caches."""
+        (batch, length), program = last[MASK].shape, self._decoder
+        mask = np.concatenate([last[MASK], np.ones((batch, _STEPS_AHEAD), np.int64)], 1)
+        positions = last[POSITIONS][:, -1:] + np.arange(1, _STEPS_AHEAD + 1)
+
+        def given(start: int, stop: int) -> Feed:
+            own = {MASK: mask[:, : length + stop].copy(), POSITIONS: positions[:, start:stop].copy()}
+            return last | own | {TOKENS: np.zeros((batch, stop - start), np.int64), WANTED: _FIRST}
+
+        steps = [(first := given(0, 1), one := program.masks(first))]
+        try:
+            every = program.masks(given(0, _STEPS_AHEAD))
+        except Unsupported:  # the table of positions ends among them
+            return steps
+
+        def cut(name: str, at: int) -> np.ndarray:
+            sizes = zip(one[name].shape, every[name].shape, strict=True)
+            places = [slice(a) if a == b else slice(at, at + 1) if a == 1 else slice(a + at) for a, b in sizes]
+            return every[name][tuple(places)].copy()
+
+        if all(np.array_equal(cut(name, 0), one[name]) for name in one):
+            steps += [(given(at, at + 1), {name: cut(name, at) for name in one}) for at in range(1, _STEPS_AHEAD)]
+        return steps
 
     def _piece(self, state: State, given: Feed, start: int, stop: int, wanted: np.ndarray) -> np.ndarray:
         """Padding repeats the last token. No token sees those after it, and they are forgotten at once."""
