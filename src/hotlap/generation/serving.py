@@ -102,7 +102,7 @@ class FastGeneration(Generation):
         may_skip = not is_watched and are_usual(update, "prepare_inputs_for_generation")
         return methods | rules | ({update: self._update} if may_skip else {})
 
-    # In the usual loops, a step's inputs follow from the last one's. So they are prepared only if the source needs them.
+    # In the usual loops, a step's inputs follow from the last one's, and are prepared only if the source needs them.
 
     def _processors(self, generation_config: Any, **others: Any) -> Any:
         """Each loop starts here."""

@@ -1,6 +1,7 @@
 """A transformers model inside a program, as its `generate` is called."""
 
 import inspect
+import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _NO_MATTER = frozenset({"generation_config", "_previous_max_cache_length", "_attn_implementation_internal"})
 """Attributes that change as transformers generates, and that no served step reads."""
 _USUAL_ATTENTION = ("eager", "sdpa")
+_starting = threading.Lock()
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -66,11 +68,15 @@ class GeneratorSite(Site):
             return "has quantised weights, or is not on the CPU, where alone generation is tuned"
         return self._module.obstacle()
 
-    def recorder(self) -> Answer:
-        from hotlap.generation.recording import Recorded, Recorder
+    def recorder(self) -> Answer | None:
+        def record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            from hotlap.generation.recording import Recorded, Recorder
 
-        recorded = self._recorded = Recorded()
-        return lambda args, kwargs: Recorder(self.target, recorded).generate(args, kwargs)
+            with _starting:
+                self._recorded = self._recorded or Recorded()
+            return Recorder(self.target, self._recorded).generate(args, kwargs)
+
+        return None if self.obstacle() else record
 
     def tune(self, request: Request, progress: Progress, deadline: float) -> Any:
         from hotlap.generation.search import tune

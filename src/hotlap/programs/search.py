@@ -35,7 +35,7 @@ def search_program(
     run = seeded
     for site in survey.sites:
         site.settle()
-    again = leaves_of(survey.run(run))
+    again = leaves_of(survey.run(run, {site: site.recorder() for site in survey.sites}))
     in_models = survey.share(sum(seconds for stack, seconds in survey.seconds.items() if len(stack) == 1))
     report: dict[str, Any] = {
         **{"speedup": 1.0, "speedup_interval": [1.0, 1.0], "error": 0.0, "tolerance": tolerance},

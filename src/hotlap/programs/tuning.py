@@ -59,13 +59,7 @@ class Tuner:
         tried: set[Site] = set()
         while sites := [site for site in self._outermost() if site not in tried]:
             tried.update(sites)
-            self._progress.stage("Recording the program's calls")
-            recording = Recording(sites)
-            recording.run(self._run, {site: site.recorder() for site in sites})
-            jobs = [
-                Job(each.site, recording.share(each.seconds), each.calls, each, reason=each.obstacle)
-                for each in recording.kinds.values()
-            ]
+            jobs = self._recorded(sites)
             jobs.sort(key=lambda job: -job.share)
             for at, job in enumerate(jobs):
                 if job.reason is None and job.share < LEAST_SHARE:
@@ -80,6 +74,18 @@ class Tuner:
                 else:
                     self.jobs += [job for job in own if job is own[0] or job.share >= LEAST_SHARE]
         self.jobs = self._passed_over_in_vain() + self.jobs
+
+    def _recorded(self, sites: list[Site]) -> list[Job]:
+        """A site that tunes itself was recorded during the survey."""
+        survey, recording = self._survey, Recording(site for site in sites if not site.tunes_itself)
+        if recording.sites:
+            self._progress.stage("Recording the program's calls")
+            recording.run(self._run)
+        jobs = [
+            Job(each.site, recording.share(each.seconds), each.calls, each, reason=each.obstacle)
+            for each in recording.kinds.values()
+        ]
+        return jobs + [Job(x, survey.share(survey.seconds_in(x)), survey.calls[x]) for x in sites if x.tunes_itself]
 
     def _passed_over_in_vain(self) -> list[Job]:
         """The outermost models that cannot be tuned, unless most of their time is in layers that were searched."""
@@ -131,11 +137,11 @@ class Tuner:
 
     def _search(self, job: Job, request: Request, budget: float, started: float) -> Part:
         site, recorded = job.site, job.recorded
-        assert recorded
         if site.tunes_itself:
             model = site.tune(request, self._progress, started + budget)
             self._searched.add(site)
             return Part(site, model)
+        assert recorded
         feeds = recorded.feeds
         site.check_call(recorded.kind, feeds[0])
         samples, runs = feeds, _SEARCH_CALLS + _PASSES_OVER_A_STREAM * len(feeds)

@@ -50,10 +50,10 @@ class Grouping(NamedTuple):
         found = [f.load(address + at * kind.size, kind.by(lanes)).to(I32) for at in range(0, self.panel, lanes)]
         return [each & 255 for each in found] if self.bits == 8 else found
 
-    def steps(self, codes: Value) -> Iterator[tuple[Value, list[Value]]]:
-        """For a `for` statement: each step of a group, with its codes as vectors of int16."""
+    def steps(self, codes: Value) -> Iterator[tuple[int, list[Value]]]:
+        """Each step of a group, with its codes as vectors of int16."""
         f, lanes, fields = codes.f, codes.f.target.lanes, 16 // self.bits
-        with f.loop(0, GROUP_STEPS // fields) as word:
+        for word in range(GROUP_STEPS // fields):
             line = codes + word * (4 * self.panel)
             for at in range(0, 4 * self.panel, 64):
                 f.prefetch(line + (at + max(_AHEAD, self.code_bytes)))
