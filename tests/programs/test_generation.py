@@ -28,6 +28,7 @@ WHISPER |= {"d_model": 64, "max_source_positions": 100, "max_target_positions": 
 FAMILIES = {
     "llama": ("LlamaForCausalLM", LLAMA),
     "mistral": ("MistralForCausalLM", LLAMA | {"sliding_window": 9}),
+    "phi3": ("Phi3ForCausalLM", LLAMA),  # it prepares each step itself, and asks whether the cache is empty
     "gpt2": (
         "GPT2LMHeadModel",
         WORDS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 44, "initializer_range": 0.1},

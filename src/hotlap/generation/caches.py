@@ -27,6 +27,9 @@ class _Lent(DynamicCache):
         self.loan.give_back()
         return self.__reduce_ex__(protocol)
 
+    def __len__(self) -> int:
+        return self.loan.stores[self.side].layout.layers
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.loan.stores[self.side].length
 

@@ -68,14 +68,14 @@ def _private_mappings() -> list[Span]:
 def _page_faults() -> tuple[int, int]:
     import resource
 
-    usage = resource.getrusage(resource.RUSAGE_SELF)
+    usage = resource.getrusage(resource.RUSAGE_SELF)  # type: ignore[attr-defined,unused-ignore]
     return os.getpid(), usage.ru_minflt + usage.ru_majflt
 
 
 def _read_flags(runs: list[range]) -> list[bytes]:
     file = os.open("/proc/self/pagemap", os.O_RDONLY)  # each time, as a forked child has its own
     try:
-        entries = [os.pread(file, len(run) * _ENTRY_BYTES, run.start * _ENTRY_BYTES) for run in runs]
+        entries = [os.pread(file, len(run) * _ENTRY_BYTES, run.start * _ENTRY_BYTES) for run in runs]  # type: ignore[attr-defined,unused-ignore]
     finally:
         os.close(file)
     if any(len(each) != len(run) * _ENTRY_BYTES for each, run in zip(entries, runs, strict=True)):
