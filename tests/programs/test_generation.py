@@ -408,6 +408,22 @@ def test_plans_serve_another_copy_of_the_model(pair, tmp_path):
     assert sum(each.stat().st_size for each in folder.rglob("*")) < 4 * model.num_parameters() / 2
 
 
+def test_plans_follow_the_only_generator_into_a_program_and_to_bench(llama, tmp_path):
+    inner = hotlap.accelerate(app := {"model": build("llama")}, plans=llama.result.save(tmp_path / "bare"))
+    assert "model" in inner.report["parts"][0]["name"] and inner.report["speedup"] is None
+    Pair(app["model"], llama.source, inner).check(**inputs(llama.source, 59))
+    with pytest.raises(InputError, match="this program lacks"):
+        hotlap.accelerate([build("llama"), build("llama")], plans=tmp_path / "bare")
+    build("llama").bfloat16().save_pretrained(tmp_path / "half")
+    plans = inner.save(tmp_path / "inner")
+    with pytest.raises(InputError, match="in the same dtype"):
+        hotlap.bench(tmp_path / "half", plans=plans, new_tokens=3)
+    build("llama").save_pretrained(tmp_path / "full")
+    with mock.patch("hotlap.generation.stored.Generator.count") as count:
+        assert "with plans" in hotlap.bench(tmp_path / "full", plans=plans, new_tokens=3).recipe
+    assert {call.args for call in count.call_args_list} == {(None,)}  # every step was fast
+
+
 def test_plans_are_refused_for_any_other_model(llama, tmp_path):
     folder = llama.result.save(tmp_path / "plans")
     other = build("llama")

@@ -64,6 +64,8 @@ def test_an_lstms_pair_is_found_kept_and_saved(tmp_path):
     for each in (model, hotlap.load(model.save(tmp_path / "m.lap"))):
         stream = each.stream()
         torch.testing.assert_close(torch.stack([*map(stream, unseen)]), right, atol=0.01, rtol=0)
+        stream.reset({"state": module(unseen[0], start)[1]})
+        torch.testing.assert_close(stream(unseen[1]), right[1], atol=0.01, rtol=0)
         stream.reset()
         np.testing.assert_allclose(stream.run(None, {"x": unseen[0].numpy()})[0], right[0], atol=0.01)
     with pytest.raises(InputError, match="input 'hidden', but the inputs are 'x', 'state_0', 'state_1'"):

@@ -100,8 +100,8 @@ def _from_plans(
 ) -> tuple[list[Part], dict[str, Any]]:
     reference = leaves_of(run()) if run else []
     parts, report = open_parts(folder, find_sites(app) if run else sites, request.device)
-    pairs = [(saved, part.model.report) for saved, part in zip(report["parts"], parts, strict=True)]
-    if any(now.get("tuned_elsewhere") or now["speedup"] != saved["speedup"] for saved, now in pairs):
+    pairs = [(saved, x.model.report | {"name": x.site.name}) for saved, x in zip(report["parts"], parts, strict=True)]
+    if any(now.get("tuned_elsewhere") or any(now[x] != saved[x] for x in ("speedup", "name")) for saved, now in pairs):
         report |= dict.fromkeys(("speedup", "speedup_interval", "error"))  # they were measured otherwise
     report["parts"] = [saved | now for saved, now in pairs]
     if run and reference and parts:

@@ -26,7 +26,7 @@ from hotlap.system.files import read_sealed, seal
 MANIFEST, _VERSION = "generator.json", 1
 _STAGES = [f"{part}/{Path(FILE).with_suffix(suffix)}" for part in (DECODER, ENCODER) for suffix in (".json", ".bin")]
 FILES = (MANIFEST, *_STAGES)
-_PROBED, _LOOSE_SETTINGS = 24, {"transformers_version", "use_cache", "architectures", "task_specific_params"}
+_PROBED, _LOOSE_SETTINGS = 24, {"transformers_version", "use_cache", "dtype", "architectures", "task_specific_params"}
 
 
 def machine() -> list[Any]:

@@ -1,7 +1,7 @@
 """One sequence of calls to a model with state, which keeps the state between them."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Stream:
         names, initial = list(self._start.links.values()), {} if initial is None else initial
         if not isinstance(initial, Mapping):
             raise InputError(f"Give the state as a dict of {quoted(names)}, not as a {type(initial).__name__}.")
+        initial = dict(_flattened(initial, names))
         if strangers := [name for name in initial if name not in names]:
             raise InputError(f"The state is {quoted(names)}, and {quoted(strangers)} is no part of it.")
         state = {
@@ -125,6 +126,17 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<hotlap.Stream of {self._model!r}>"
+
+
+def _flattened(values: Mapping[str, Any], names: list[str]) -> Iterator[tuple[str, Any]]:
+    """A module's tuple, list or dict stands for its tensors."""
+    for name, value in values.items():
+        is_group = name not in names and any(each.startswith(f"{name}_") for each in names)
+        if is_group and isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from _flattened({f"{name}_{key}": item for key, item in items}, names)
+        else:
+            yield name, value
 
 
 def _form_of(feed: Feed) -> list[Any] | None:

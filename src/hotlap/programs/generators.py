@@ -114,7 +114,7 @@ class GeneratorSite(Site):
         def count(reason: str | None) -> None:
             tuned.count(reason)
             if reason:
-                self.warn_once("a generation is not one that native serves", reason)
+                self.warn_once("some steps are unlike those that were tuned", reason)
 
         def answer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if mode := special_mode():

@@ -150,6 +150,11 @@ def open_parts(folder: Path, sites: Sequence[Site], request: DeviceRequest) -> t
     """With the report that they were saved with."""
     folder = folder.expanduser().absolute()
     document, named, parts = _read_manifest(folder), {(site.name, site.kind): site for site in sites}, []
+    # A generator was judged by itself, so the only one may move, as out of a pipeline.
+    saved = [entry["name"] for entry in document["parts"] if entry["kind"] == "generator"]
+    present = [site for site in sites if site.kind == "generator"]
+    if len(saved) == len(present) == 1:
+        named[saved[0], "generator"] = present[0]
     for number, entry in enumerate(document["parts"]):
         if not (site := named.get((entry["name"], entry["kind"]))):
             raise InputError(
@@ -159,7 +164,10 @@ def open_parts(folder: Path, sites: Sequence[Site], request: DeviceRequest) -> t
         if reason := site.obstacle():
             raise InputError(f"{site.name} {reason}.")
         if site.digest() != entry["digest"]:
-            raise InputError(f"The weights or layers of {site.name} differ from those that {folder} was made for.")
+            raise InputError(
+                f"The weights or layers of {site.name} differ from those that {folder} was made for. "
+                "Load the same ones, in the same dtype, or accelerate it again."
+            )
         site.may_train = entry["may_train"]
         parts.append(Part(site, site.load(folder / _plan_name(number, site.suffix), request)))
     return parts, document["report"]

@@ -24,4 +24,6 @@ def summary(report: dict[str, Any]) -> str:
 
 
 def _closeness(part: dict[str, Any]) -> str:
-    return f"(KL {part['kl']:.2g}; the same top token in {part['same_top_token']:.1%} of {part['predictions']})"
+    before = f", and {part['source_kl']:.2g} in its own 16 bits" if part["source_kl"] else ""
+    agreement = f"the same top token in {part['same_top_token']:.1%} of {part['predictions']} predictions"
+    return f"(KL {part['kl']:.2g}{before}; {agreement})"
