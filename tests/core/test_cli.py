@@ -20,7 +20,7 @@ def test_importing_loads_no_runtime():
 
 def test_the_public_names():
     verbs = {"accelerate", "bench", "compare", "devices", "export", "inspect", "load", "tune"}
-    results = {"Acceleration", "Benchmark", "Comparison", "Device", "ExportResult", "Model"}
+    results = {"Acceleration", "Benchmark", "Comparison", "Device", "ExportResult", "Model", "Stream"}
     assert set(hotlap.__all__) == verbs | results | {"CheckError", "DeviceError", "HotlapError", "InputError"}
     assert all(callable(getattr(hotlap, name)) for name in hotlap.__all__)
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from manual.pages import quoted, reference_rows
 
 import hotlap
 from hotlap.errors import InputError
@@ -396,6 +397,12 @@ def test_a_model_in_bfloat16_is_judged_against_its_weights_in_float32(exports):
     assert (
         cache_of(model.generate(**inputs(model, 0), max_new_tokens=3, **DETAILS)).layers[0].keys.dtype == torch.bfloat16
     )
+
+
+def test_the_reference_has_the_reports_keys(llama):
+    documented = {key for names, _ in reference_rows("A generator") for key in quoted(names)}
+    usual = {"name", "calls", "share", "model", "winner", "speedup", "error", "tolerance", "notes"}
+    assert llama.result.report["parts"][0].keys() == documented | usual
 
 
 def test_plans_serve_another_copy_of_the_model(pair, tmp_path):

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from hotlap.backends.request import DeviceRequest
@@ -144,7 +145,8 @@ class Override:
         target = self.site.target
         vars(target)[self.site.method] = self
         # A copy of the object must not share this, since it would answer for the original.
-        vars(target).update({name: _Copier(target, name) for name in _COPIERS if hasattr(type(target), name)})
+        methods = {name: getattr(type(target), name) for name in _COPIERS if hasattr(type(target), name)}
+        vars(target).update({name: _Copier(MethodType(method, target)) for name, method in methods.items()})
 
     def take_out(self) -> None:
         """Where another library has wrapped it since, it stays, and only passes calls on."""
@@ -158,9 +160,11 @@ class Override:
         return getattr(self.__wrapped__, name)
 
 
+@dataclass
 class _Copier:
-    def __init__(self, target: Any, name: str) -> None:
-        self._method = partial(getattr(type(target), name), target)
+    """One that is put back equals the one before, so the object does not seem to have changed."""
+
+    _method: MethodType
 
     def __call__(self) -> Any:
         result = dict(result) if isinstance(result := self._method(), dict) else result
