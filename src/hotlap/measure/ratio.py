@@ -28,3 +28,12 @@ def paired_ratio(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
     while (tail := tail + math.comb(count, trim + 1)) / 2**count <= 0.025:
         trim += 1
     return Ratio(statistics.median(ratios), ratios[trim], ratios[-1 - trim])
+
+
+def unpaired_ratio(baseline: Sequence[float], other: Sequence[float]) -> Ratio:
+    """The same from every ratio of one's timing to the other's, whose extremes are Mann and Whitney's widest interval.
+
+    With three timings against five it covers 96%: two of their 56 orders lie outside it.
+    """
+    ratios = [base / cost for base in baseline for cost in other]
+    return Ratio(statistics.median(ratios), min(ratios), max(ratios))

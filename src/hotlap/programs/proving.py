@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio
+from hotlap.measure.ratio import LEAST_GAIN, Ratio, paired_ratio, unpaired_ratio
 from hotlap.measure.timing import wait_until_quiet
 from hotlap.programs.parts import Part, followed
 from hotlap.programs.results import Difference, Leaf, difference, leaves_of
@@ -17,7 +17,8 @@ from hotlap.sources.request import Progress, Request
 
 ROUNDS, _LEAST_ROUNDS, _MOST_ROUNDS = 6, 2, 21  # 6 is the fewest whose extremes are a 95% interval
 _LEAST_TURN = 0.05
-_CLEAR_GAIN = 1.15
+_CLEAR_GAIN, _GREAT_GAIN = 1.15, 2.0
+_SLOW_RUN, _SLOW_ROUNDS, _MORE_TURNS = 2.0, 3, 2  # seconds; and the 3 timings against 5 that `unpaired_ratio` needs
 _SAFER = 3
 
 
@@ -25,6 +26,11 @@ class Timing(NamedTuple):
     speedup: Ratio
     before: list[float]
     after: list[float]
+
+    @property
+    def is_short(self) -> bool:
+        """Too few for an interval of 95%."""
+        return len(self.before) == len(self.after) < ROUNDS
 
 
 class Proof:
@@ -92,6 +98,13 @@ class Proof:
                 with followed(_parts((before, after)[side]), checks=False):
                     times[side].append(self._turn())
             ratio, rounds = paired_ratio(*times), number + 1
+            # A slow program's own runs are most of the wait, so a great gain is shown with more of the fast ones.
+            is_great = min(times[0]) > max(_SLOW_RUN, _GREAT_GAIN * max(times[1]))
+            if is_great and rounds == _SLOW_ROUNDS and races_left == 1:
+                with followed(_parts(after), checks=False):
+                    more = times[1] + [self._turn() for _ in range(_MORE_TURNS)]
+                if (unpaired := unpaired_ratio(times[0], more)).low > _CLEAR_GAIN:
+                    return Timing(unpaired, times[0], more)
             is_decided = ratio.low > _CLEAR_GAIN or ratio.high < LEAST_GAIN or (races_left > 1 and ratio.low > 1)
             is_decided |= rounds >= 2 * ROUNDS and (ratio.low > 1 or ratio.value < LEAST_GAIN)
             is_late = time.monotonic() + (time.monotonic() - now) / rounds > ends

@@ -106,5 +106,5 @@ def _prove(proof: Proof, tuner: Tuner) -> dict[str, Any]:
         ),
         "run_ms": statistics.median(timing.after) * 1e3,
         "baseline_run_ms": statistics.median(timing.before) * 1e3,
-        "notes": [f"The budget allowed {rounds} timed rounds, so the interval is under 95%."] * (rounds < ROUNDS),
+        "notes": [f"The budget allowed {rounds} timed rounds, so the interval is under 95%."] * timing.is_short,
     }
