@@ -1,5 +1,6 @@
 """Every change that alters a module's answers is seen, and nothing else is taken for one."""
 
+import collections
 import copy
 import gc
 import io
@@ -110,6 +111,18 @@ def test_a_global_that_is_set_back_holds_again(script):
     assert not snapshot.holds()
     script["TABLE"] = {"gain": [1]}
     assert snapshot.holds()
+
+
+def test_a_table_that_makes_what_it_hands_out_is_no_change(script):
+    class Registry(collections.OrderedDict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    script["net"].for_the_helper = layers = Registry(relu=nn.ReLU)
+    snapshot = Snapshot(script["net"])
+    assert snapshot.holds()
+    layers["relu"] = nn.Tanh
+    assert not snapshot.holds()
 
 
 def layer_on(memory, rows, folder):

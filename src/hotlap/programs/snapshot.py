@@ -92,7 +92,8 @@ def _are_equal(tables: list[Any], copies: list[Any]) -> bool:
 
 
 def _copies(tables: list[Any]) -> list[Any]:
-    return [dict(table) if isinstance(table, dict | types.MappingProxyType) else table.copy() for table in tables]
+    """Of a dict, what it stores. A subclass may make a new object for each lookup, as a registry of layers does."""
+    return [dict(dict.items(table)) if isinstance(table, dict) else table.copy() for table in tables]
 
 
 def _is_same(one: Any, other: Any) -> bool:
