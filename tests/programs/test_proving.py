@@ -1,13 +1,18 @@
-"""How often a program is timed, with scripted timings."""
+"""How often a program is timed and its parts are searched, with scripted timings and winners."""
 
 import itertools
 import math
+from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from hotlap.measure.ratio import unpaired_ratio
 from hotlap.programs.proving import Proof
+from hotlap.programs.results import leaves_of
+from hotlap.programs.tuning import Job
 from hotlap.sources.request import Request
 
 
@@ -46,3 +51,37 @@ def test_three_timings_against_five_cover_95_percent():
         ratio = unpaired_ratio(three, [*times - set(three)])
         covered.append(ratio.low < 1 < ratio.high)
     assert 0.95 <= sum(covered) / len(covered) < 1
+
+
+EXACT = 1e-7
+
+
+@pytest.mark.parametrize(
+    ("errors", "gain", "asked", "kept"),
+    [
+        ([8e-3, 1e-4], 1, [], 8e-3),
+        ([8e-3, 1e-3, 1e-4], 20, [2e-4], 1e-4),
+        ([8e-3, 3e-5, EXACT], 1000, [3e-5, 3e-6], EXACT),
+        ([8e-3, 1e-3], 20, [2e-4], None),
+        ([8e-3, EXACT], 1e6, [3e-5], None),
+    ],
+)
+def test_a_magnified_error_is_searched_away_or_the_part_is_left(monkeypatch, errors, gain, asked, kept):
+    """`errors` are those of the model's recipes, the fastest first."""
+    site = SimpleNamespace(is_lossy=lambda model: model.report["error"] > EXACT)
+    job, tolerances = Job(site, 1.0, 1), []
+
+    def tune(job, request):
+        tolerances.append(request.tolerance)
+        error = next((each for each in errors if each <= request.tolerance * 1.01), None)
+        job.part = error and SimpleNamespace(model=SimpleNamespace(report={"error": error}))
+
+    def run():
+        return np.full(8, 1 + gain * job.part.model.report["error"])
+
+    monkeypatch.setattr("hotlap.programs.proving.followed", lambda parts, checks: nullcontext())
+    tune(job, request := Request(tolerance=0.01))
+    proof = Proof(run, leaves_of(np.ones(8)), request, mock.Mock(), np.inf)
+    assert proof.right_ones([job], SimpleNamespace(tune=tune)) == [job] * bool(kept)
+    assert tolerances[1:] == asked
+    assert job.part.model.report["error"] == kept if kept else "spoils the result" in job.reason
