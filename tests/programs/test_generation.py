@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from manual.pages import quoted, reference_rows
 
 import hotlap
 from hotlap.errors import InputError
+from hotlap.programs.site import Untunable
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -374,6 +376,21 @@ def test_each_layer_gets_the_fewest_bits_that_the_tolerance_allows(exports, tole
 def test_a_tolerance_that_nothing_keeps_leaves_generate_alone(exports):
     result = accelerated(model := build("llama"), exports, tolerance=0)
     assert "generate" not in vars(model) and "even in int16" in result.report["reason"]
+
+
+@pytest.mark.parametrize("version", ["4.46.3", "5.3.0.dev0"])
+def test_an_old_transformers_is_named_and_nothing_that_it_lacks_is_imported(llama, exports, tmp_path, version):
+    folder, model = llama.result.save(tmp_path / "plans"), build("llama")
+    lacking = dict.fromkeys(name for name in sys.modules if name.startswith("hotlap.generation."))
+    with mock.patch("transformers.__version__", version), pytest.MonkeyPatch.context() as patch:
+        for name in lacking:
+            patch.setitem(sys.modules, name, None)
+        with mock.patch("hotlap.programs.tuning.Tuner._search", side_effect=Untunable("is a layer")):
+            assert f"transformers {version}. Upgrade it to 5.4" in accelerated(model, exports).report["reason"]
+        with pytest.raises(InputError, match=f"transformers {version}"):
+            hotlap.accelerate(model, plans=folder)
+        llama.result.save(folder)
+    assert "generate" not in vars(model)
 
 
 def test_a_fault_that_only_the_programs_own_calls_show_is_caught(exports):

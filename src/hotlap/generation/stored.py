@@ -14,18 +14,16 @@ import torch
 from hotlap.backends.request import DeviceRequest
 from hotlap.backends.threads import thread_count
 from hotlap.errors import InputError, brief
+from hotlap.generation import MANIFEST, STAGES
 from hotlap.generation.quality import Sample
 from hotlap.generation.weights import ModuleWeights
 from hotlap.hardware.cpu import cpu_info
 from hotlap.native.codegen.targets import available
-from hotlap.native.decoder import DECODER, ENCODER, SOURCE, SOURCE_MASK, Decoder, Feed
-from hotlap.native.program import FILE
+from hotlap.native.decoder import SOURCE, SOURCE_MASK, Decoder, Feed
 from hotlap.native.runner import NOT_FOR_THESE_SHAPES
 from hotlap.system.files import read_sealed, seal
 
-MANIFEST, _VERSION = "generator.json", 1
-_STAGES = [f"{part}/{Path(FILE).with_suffix(suffix)}" for part in (DECODER, ENCODER) for suffix in (".json", ".bin")]
-FILES = (MANIFEST, *_STAGES)
+_VERSION = 1
 _PROBED, _LOOSE_SETTINGS = 24, {"transformers_version", "use_cache", "dtype", "architectures", "task_specific_params"}
 
 
@@ -34,7 +32,7 @@ def machine() -> list[Any]:
 
 
 def read_stages(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in names if name in _STAGES}
+    return {name: (folder / name).read_bytes() for name in names if name in STAGES}
 
 
 def _write_stages(stages: dict[str, bytes], folder: Path) -> None:

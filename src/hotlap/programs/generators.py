@@ -1,6 +1,7 @@
 """A transformers model inside a program, as its `generate` is called."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _NO_MATTER = frozenset({"generation_config", "_previous_max_cache_length", "_attn_implementation_internal"})
 """Attributes that change as transformers generates, and that no served step reads."""
+_OLDEST_TRANSFORMERS = (5, 4)  # the hub extra's, though a program may bring its own
 _USUAL_ATTENTION = ("eager", "sdpa")
 _starting = threading.Lock()
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -55,7 +57,10 @@ class GeneratorSite(Site):
         self._module.settle()
 
     def obstacle(self) -> str | None:
-        model = self.target
+        model, version = self.target, sys.modules["transformers"].__version__
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+            oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
+            return f"generates with transformers {version}. Upgrade it to {oldest} or later to speed up generate"
         if not (inspect.ismethod(self.original) and self.original.__func__ is type(model).generate):
             return "has a generate of its own, which a tuned model would skip"
         if "forward" in vars(self._module.bare()):

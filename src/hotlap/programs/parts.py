@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotlap import generation
 from hotlap.backends.request import DeviceRequest
 from hotlap.errors import InputError, brief
 from hotlap.plans.model import Model
@@ -123,10 +124,9 @@ def _destination(folder: Path) -> Path:
 
 
 def _stray_file(generator: Path) -> Path | None:
-    from hotlap.generation.stored import FILES
-
     files = (each for each in generator.rglob("*") if each.is_file() and each.name != ".DS_Store")
-    return next((each for each in files if each.relative_to(generator).as_posix() not in FILES), None)
+    own = (generation.MANIFEST, *generation.STAGES)
+    return next((each for each in files if each.relative_to(generator).as_posix() not in own), None)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

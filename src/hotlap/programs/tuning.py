@@ -88,12 +88,16 @@ class Tuner:
         return jobs + [Job(x, survey.share(survey.seconds_in(x)), survey.calls[x]) for x in sites if x.tunes_itself]
 
     def _passed_over_in_vain(self) -> list[Job]:
-        """The outermost models that cannot be tuned, unless most of their time is in layers that were searched."""
+        """The outermost models that cannot be tuned, unless most of their time is in layers that were searched.
+
+        A generator is always among them, since its layers gain far less one by one.
+        """
         survey, jobs = self._survey, []
         for site, reason in self._passed_over.items():
             inside = {stack[-1] for stack in survey.seconds if stack[0] is site}
             share = survey.share(survey.seconds.get((site,), 0.0))
-            if share >= LEAST_SHARE and 2 * sum(job.share for job in self.jobs if job.site in inside) < share:
+            searched = 0 if site.tunes_itself else sum(job.share for job in self.jobs if job.site in inside)
+            if share >= LEAST_SHARE and 2 * searched < share:
                 jobs.append(Job(site, share, survey.calls[site], reason=reason))
         return jobs
 
