@@ -14,12 +14,12 @@ import torch
 from hotlap.backends.request import DeviceRequest
 from hotlap.backends.threads import thread_count
 from hotlap.errors import InputError, brief
-from hotlap.generation import MANIFEST, STAGES
+from hotlap.generation import MANIFEST
 from hotlap.generation.quality import Sample
 from hotlap.generation.weights import ModuleWeights
 from hotlap.hardware.cpu import cpu_info
 from hotlap.native.codegen.targets import available
-from hotlap.native.decoder import SOURCE, SOURCE_MASK, Decoder, Feed
+from hotlap.native.decoder import SOURCE, SOURCE_MASK, STAGES, Decoder, Feed
 from hotlap.native.runner import NOT_FOR_THESE_SHAPES
 from hotlap.system.files import read_sealed, seal
 

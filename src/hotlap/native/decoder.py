@@ -22,6 +22,8 @@ from hotlap.native.weights import Arena
 TOKENS, MASK, POSITIONS, WANTED = "tokens", "mask", "positions", "wanted"
 SOURCE, SOURCE_MASK, ENCODED = "source", "source_mask", "encoded"
 ENCODER, DECODER = "encoder", "decoder"
+STAGES = [f"{part}/{Path(FILE).with_suffix(suffix)}" for part in (DECODER, ENCODER) for suffix in (".json", ".bin")]
+"""The files that a `Decoder` may read from its folder."""
 
 _PIECE, _ROUNDED_TO = 192, 8
 """A prompt runs in pieces, the last of them padded. So few sizes are ever laid out, and its masks stay small."""

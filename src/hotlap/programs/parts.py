@@ -124,8 +124,10 @@ def _destination(folder: Path) -> Path:
 
 
 def _stray_file(generator: Path) -> Path | None:
+    from hotlap.native.decoder import STAGES
+
     files = (each for each in generator.rglob("*") if each.is_file() and each.name != ".DS_Store")
-    own = (generation.MANIFEST, *generation.STAGES)
+    own = (generation.MANIFEST, *STAGES)
     return next((each for each in files if each.relative_to(generator).as_posix() not in own), None)
 
 
