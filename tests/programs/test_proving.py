@@ -12,7 +12,7 @@ import pytest
 from hotlap.measure.ratio import unpaired_ratio
 from hotlap.programs.proving import Proof
 from hotlap.programs.results import leaves_of
-from hotlap.programs.tuning import Job
+from hotlap.programs.tuning import Job, Tuner
 from hotlap.sources.request import Request
 
 
@@ -85,3 +85,13 @@ def test_a_magnified_error_is_searched_away_or_the_part_is_left(monkeypatch, err
     assert proof.right_ones([job], SimpleNamespace(tune=tune)) == [job] * bool(kept)
     assert tolerances[1:] == asked
     assert job.part.model.report["error"] == kept if kept else "spoils the result" in job.reason
+
+
+@pytest.mark.parametrize("generates", [True, False])
+def test_only_a_generator_is_reported_as_passed_over_when_its_layers_were_searched(generates):
+    model, layer = mock.Mock(tunes_itself=generates), mock.Mock()
+    survey = SimpleNamespace(seconds={(model,): 1.0, (model, layer): 0.9}, calls={model: 1}, share=float)
+    survey.obstacles = {model: "is too old"}
+    tuner = Tuner(lambda: None, survey, Request(), mock.Mock(), math.inf)
+    tuner.jobs.append(Job(layer, 0.9, 1))
+    assert [job.reason for job in tuner._passed_over_in_vain()] == ["is too old"] * generates
